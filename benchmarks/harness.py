@@ -1,0 +1,107 @@
+"""Timing, memory and reporting, shared by the benchmarks."""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import jrbm
+
+
+class Timing(NamedTuple):
+    first: float  # the first call, with its compilation
+    rounds: list[float]
+
+    @property
+    def seconds(self):
+        return statistics.median(self.rounds)
+
+    @property
+    def compile_seconds(self):
+        return max(self.first - self.seconds, 0)
+
+    def over(self, other):
+        """The median, over rounds, of this time divided by the other's in the same round."""
+        return statistics.median(a / b for a, b in zip(self.rounds, other.rounds, strict=True))
+
+
+def seconds(call):
+    started = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - started
+
+
+def interleave(*calls, rounds=5):
+    """Times the calls in turn, so that a machine whose speed drifts is fair to each."""
+    firsts = [seconds(call) for call in calls]
+    times = [[seconds(call) for call in calls] for _ in range(rounds)]
+    return [Timing(first, [row[i] for row in times]) for i, first in enumerate(firsts)]
+
+
+def compiled_megabytes(function, *args):
+    """The memory that XLA sets aside for one call."""
+    sizes = jax.jit(function).lower(*args).compile().memory_analysis()
+    total = sizes.temp_size_in_bytes + sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+    return total / 1e6
+
+
+def peak_megabytes():
+    """The peak so far: of the device's memory if it reports one, and otherwise of the process."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"] / 1e6
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def reference(name):
+    if "JRBM_REFERENCE_DIR" not in os.environ:
+        sys.exit(f"Set JRBM_REFERENCE_DIR to the folder that holds {name}: see docs/contributing.md.")
+    return Path(os.environ["JRBM_REFERENCE_DIR"]) / name
+
+
+def random_model(num_visible, num_hidden, scale=0.3, seed=0):
+    rng = np.random.default_rng(seed)
+    shapes = [(num_visible, num_hidden), num_visible, num_hidden]
+    return jrbm.RBM(*(jax.numpy.asarray(scale * rng.normal(size=s), "float32") for s in shapes))
+
+
+def _cell(value):
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _print_table(title, rows):
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [columns] + [[_cell(row.get(column, "")) for column in columns] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print(f"\n{title}")
+    for line in cells:
+        print("  ".join(map(str.ljust, line, widths)).rstrip(), flush=True)
+
+
+def main(description, *sections):
+    """Runs the chosen sections, each of which yields rows, and reports them as tables and JSON."""
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    options = parser.parse_args()
+    device = jax.devices()[0]
+    report = {
+        "device": f"{device.platform} ({device.device_kind}), {os.cpu_count()} host cores",
+        "jax": jax.__version__,
+    }
+    print(f"{report['device']}, JAX {report['jax']}")
+    for name in options.only:
+        report[name] = list(by_name[name]())
+        _print_table(by_name[name].__doc__, report[name])
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=2, default=float) + "\n")

@@ -1,0 +1,69 @@
+"""Large models whose log Z has a closed form, in NumPy float64. The tests use them too."""
+
+import math
+
+import numpy as np
+
+import jrbm
+
+
+def make(weights, visible_bias, hidden_bias):
+    return jrbm.RBM(*(np.asarray(x, np.float32) for x in (weights, visible_bias, hidden_bias)))
+
+
+def join(models):
+    """Independent models side by side. Their log Z values add."""
+    shapes = np.array([model.weights.shape for model in models])
+    weights = np.zeros(shapes.sum(0))
+    for model, (row, column) in zip(models, shapes.cumsum(0), strict=True):
+        rows, columns = model.weights.shape
+        weights[row - rows : row, column - columns : column] = model.weights
+    biases = ([getattr(m, name) for m in models] for name in ("visible_bias", "hidden_bias"))
+    return make(weights, *map(np.concatenate, biases))
+
+
+def ising_torus(side, coupling):
+    """An even `side`×`side` Ising torus, with one layer for each checkerboard colour, and log Z."""
+    row, column = np.divmod(np.arange(side * side), side)
+    gaps = [abs(x[:, None] - x[None]) for x in (row, column)]
+    neighbours = sum(np.minimum(gap, side - gap) for gap in gaps) == 1
+    black = (row + column) % 2 == 0
+    couplings = coupling * neighbours[black][:, ~black]
+    model = make(4 * couplings, -2 * couplings.sum(1), -2 * couplings.sum(0))
+    return model, _kaufman(side, coupling) - couplings.sum()
+
+
+def _kaufman(side, coupling):
+    """log Z of the spins, as the four products of Kaufman (1949)."""
+    twice = 2 * coupling
+    angles = np.pi * np.arange(2 * side) / side
+    gamma = np.arccosh(np.maximum(np.cosh(twice) / np.tanh(twice) - np.cos(angles), 1))
+    gamma[0] = twice + np.log(np.tanh(coupling))
+    factors = np.array(
+        [2 * f(side * gamma[start::2] / 2) for start in (0, 1) for f in (np.cosh, np.sinh)]
+    )
+    logs, signs = np.log(abs(factors)).sum(1), np.sign(factors).prod(1)
+    total = logs.max() + np.log((signs * np.exp(logs - logs.max())).sum())
+    return total - np.log(2) + side**2 / 2 * np.log(2 * np.sinh(twice))
+
+
+def count_log_weights(size, weight, bias):
+    """For an equal-weight square model, the log weight of each number of active hidden units."""
+    counts = np.arange(size + 1)
+    ways = np.array([math.log(math.comb(size, count)) for count in range(size + 1)])
+    return ways + bias * counts + size * np.logaddexp(0, bias + weight * counts)
+
+
+def equal_weights(size, weight, bias):
+    """A `size`×`size` model with one weight and one bias throughout, and its log Z."""
+    model = make(np.full((size, size), weight), np.full(size, bias), np.full(size, bias))
+    stored = float(model.weights[0, 0]), float(model.visible_bias[0])
+    return model, np.logaddexp.reduce(count_log_weights(size, *stored))
+
+
+def relabel(model, log_z, visible, hidden):
+    """The same model with the units flagged by two 0/1 vectors inverted, and its log Z."""
+    w, b, c = (np.asarray(x, float) for x in (model.weights, model.visible_bias, model.hidden_bias))
+    s, t = 1 - 2 * visible, 1 - 2 * hidden
+    offset = visible @ w @ hidden + b @ visible + c @ hidden
+    return make(s[:, None] * w * t, s * (b + w @ hidden), t * (c + visible @ w)), log_z - offset

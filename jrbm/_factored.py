@@ -1,0 +1,220 @@
+"""The factored kernel: a multiply-add and a multiply in place of each softplus.
+
+A visible unit's input is `a + l`, where `l ≥ 0` comes from the low bits of the hidden state and `a`
+from the rest. Then
+
+    1 + exp(a + l) = (1 + exp(a)) · (1 + sigmoid(a) · expm1(l))
+
+`expm1(l)` is one table for the whole sum, and the terms in `a` are computed once for each high
+state. The factors of many units are multiplied before one log is taken.
+
+The layouts suit XLA's CPU code: each hot loop is a single elementwise fusion whose innermost axis
+is one vector wide, with its operands adjacent in memory. See docs/method.md before changing them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jrbm._layer import dot, sigmoid, softplus
+from jrbm._params import RBM
+
+# How many factors are multiplied as plain floats: the fast choice, then one for larger weights.
+RUN_LENGTHS = (8, 2)
+_GROUP = 2 * RUN_LENGTHS[0]
+_MAX_GROUPS_PER_LOG = 7
+_FRACTIONS_PER_SUM = 32
+
+
+class Table(NamedTuple):
+    """What all tiles share."""
+
+    least_input: jax.Array  # (V,): b, plus the least that the low bits can add
+    high_weights: jax.Array  # (V, units that are not low)
+    excess: jax.Array  # (low, V): expm1(l)
+    packed: jax.Array  # the same, as (low / lanes, V / units per log, units per log, lanes)
+
+
+def _units_per_log(width: int) -> int:
+    """The multiple of a group that wastes least, counting a log as one more group."""
+    groups = -(-width // _GROUP)
+    counts = range(_MAX_GROUPS_PER_LOG, 0, -1)
+    return _GROUP * min(counts, key=lambda count: -(-groups // count) * (count + 1))
+
+
+def padded_width(width: int) -> int:
+    return -(-width // _units_per_log(width)) * _units_per_log(width)
+
+
+def deal(spans: jax.Array) -> jax.Array:
+    """An order of the units that gives each run of factors a like share of large spans."""
+    ranks = np.arange(len(spans))
+    pairs = np.stack([ranks, ranks[::-1]], axis=1)[: len(spans) // 2]
+    dealt = pairs.reshape(RUN_LENGTHS[0] // 2, -1, 2).transpose(1, 0, 2).ravel()
+    return jnp.argsort(spans)[dealt]
+
+
+def make_table(params: RBM, low: jax.Array, lanes: int) -> tuple[Table, jax.Array]:
+    """The table, and for each of `RUN_LENGTHS` whether the kernel is exact with it."""
+    low_weights, high_weights = jnp.split(params.weights, [low.shape[1]], axis=1)
+    rise, fall = jnp.maximum(low_weights, 0), jnp.maximum(-low_weights, 0)
+    spans = dot(low, rise.T) + dot(1 - low, fall.T)
+    excess = jnp.expm1(spans)
+    lanes, width = min(lanes, len(low)), excess.shape[1]
+    packed = excess.reshape(len(low) // lanes, lanes, -1, _units_per_log(width)).transpose(0, 2, 3, 1)
+    table = Table(params.visible_bias - fall.sum(1), high_weights, excess, packed)
+
+    # A factor is at most exp(l), and the largest sum of l over a run has a closed form.
+    limit = math.log(jnp.finfo(low.dtype).max) - 2
+
+    def largest_sums(length: int) -> jax.Array:
+        runs = (x.reshape(-1, length, x.shape[1]).sum(1) for x in (rise, fall))
+        return jnp.repeat(jnp.maximum(*runs).sum(1), length)
+
+    # sigmoid(a) underflows near -limit, where exp(a + l) must still be negligible.
+    needs = [jnp.maximum(largest_sums(length), largest_sums(1) / 0.69) for length in RUN_LENGTHS]
+    return table, (jnp.stack(needs).max(1) < limit) & _rounding_is_negligible(params)
+
+
+def _rounding_is_negligible(params: RBM) -> jax.Array:
+    """Each factor is rounded near 1, which tells only if many units add up to a log Z near 0."""
+    # Two lower bounds on log Z: the state h = 0, and Jensen's for a uniform h.
+    inputs = params.visible_bias[:, None] + params.weights.sum(1)[:, None] * np.array([[0, 0.5]], "f")
+    bounds = softplus(inputs).sum(0)
+    least_log_z = jnp.maximum(bounds[0], bounds[1] + (params.hidden_bias / 2 + math.log(2)).sum())
+    return (params.weights != 0).any(1).sum() <= 50 * (1 + least_log_z)
+
+
+def _reduce(combine: Callable[..., jax.Array], terms: list[jax.Array]) -> jax.Array:
+    """Combines terms as a tree, whose branches a processor can overlap."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return combine(_reduce(combine, terms[:half]), _reduce(combine, terms[half:]))
+
+
+def _slices(array: jax.Array) -> Sequence[jax.Array]:
+    """The entries along axis 3, which a hot loop unrolls. Each keeps that axis, with length 1."""
+    return lax.split(array, [1] * array.shape[3], axis=3)
+
+
+def _sum_of_fusion(terms: jax.Array) -> jax.Array:
+    """Sums over axis 1, and drops the unrolled axis.
+
+    The select changes no value that matters. Without it XLA's CPU backend pulls the end of the hot
+    loop into the reduction, and computes the rest once for each operand: five times slower.
+    """
+    return jnp.where(terms > -1, terms, jnp.nan)[:, :, :, 0].sum(1)
+
+
+def _log_of_product(runs: list[jax.Array]) -> jax.Array:
+    """log Π runs, for finite runs ≥ 1, whose product may overflow.
+
+    Two runs fit in a float if one is first moved to the bottom of its range. After that the
+    exponents are added as integers, and only the mantissas are multiplied.
+    """
+    dtype = runs[0].dtype
+    info, integer = jnp.finfo(dtype), np.dtype(f"int{8 * dtype.itemsize}").type
+    one, lowering = integer((info.maxexp - 1) << info.nmant), integer(-info.minexp << info.nmant)
+    exponents, mantissas = [], []
+    for first, second in zip(runs[::2], runs[1::2], strict=True):
+        lowered = lax.bitcast_convert_type(lax.sub(first.view(integer), lowering), dtype)
+        bits = lax.mul(lowered, second).view(integer)
+        exponents.append(lax.shift_right_logical(bits, integer(info.nmant)))
+        mantissa = lax.bitwise_or(lax.bitwise_and(bits, integer((1 << info.nmant) - 1)), one)
+        mantissas.append(mantissa.view(dtype))
+    # A lowered 1 has the exponent field 1.
+    exponent = (_reduce(lax.add, exponents) - len(exponents)).astype(dtype)
+    return jnp.log(_reduce(lax.mul, mantissas)) + exponent * math.log(2)
+
+
+def _high_inputs(table: Table, high: jax.Array) -> jax.Array:
+    """`a`, shaped `(high, V)`."""
+    return table.least_input[None] + dot(high, table.high_weights.T)
+
+
+def _log_factors(table: Table, means: jax.Array, run_length: int) -> jax.Array:
+    """Σ_i log(1 + sigmoid(a_i)·expm1(l_i)) for a tile, shaped `(low / lanes, high, lanes)`."""
+    means, excess = means[None, :, :, :, None], table.packed[:, :, None]
+    if run_length != RUN_LENGTHS[0]:
+        # The rarely used kernel is kept short, because it is compiled on every first call.
+        _, _, high, _, _ = means.shape
+        means = means.reshape(-1, high, means.shape[3] // _GROUP, _GROUP).transpose(0, 2, 1, 3)
+        means = means.reshape(1, -1, high, _GROUP, 1)
+        excess = excess.reshape(len(excess), -1, 1, _GROUP, excess.shape[4])
+    one = means.dtype.type(1)
+    pairs = zip(_slices(means), _slices(excess), strict=True)
+    factors = [lax.add(lax.mul(mean, rise), one) for mean, rise in pairs]
+    starts = range(0, len(factors), run_length)
+    runs = [_reduce(lax.mul, factors[start : start + run_length]) for start in starts]
+    return _sum_of_fusion(_log_of_product(runs))
+
+
+def log_normalisers(
+    table: Table, high: jax.Array, kernel: jax.Array, fallback: Callable[[], jax.Array]
+) -> jax.Array:
+    """Σ_i softplus(b + W·h)_i for each state of a tile, shaped `(high, low)`.
+
+    `kernel` indexes `RUN_LENGTHS`, and calls `fallback` if it is past the end.
+    """
+    inputs = _high_inputs(table, high)
+    means = sigmoid(inputs).reshape(len(high), table.packed.shape[1], -1).transpose(1, 0, 2)
+    from_high = softplus(inputs).sum(1, keepdims=True)
+
+    def factored(run_length: int) -> jax.Array:
+        logs = _log_factors(table, means, run_length)
+        return from_high + logs.transpose(1, 0, 2).reshape(len(high), -1)
+
+    return lax.switch(kernel, [*(partial(factored, length) for length in RUN_LENGTHS), fallback])
+
+
+def _sum_fractions(
+    weights: jax.Array, x: jax.Array, offset: jax.Array, slope: jax.Array | None, lanes: int
+) -> jax.Array:
+    """Σ_k weights[j, k] / (offset[k] + slope[k]·x[j]), for each j and each unit.
+
+    Fractions are added in pairs, which halves the divisions. No slope means a slope of 1.
+    """
+    rows, terms = weights.shape
+    count, lanes = min(_FRACTIONS_PER_SUM, terms), math.gcd(lanes, x.shape[1])
+
+    # The axes are: block of units, block of k, j, k within its block, unit within its block.
+    def by_term(array: jax.Array) -> Sequence[jax.Array]:
+        return _slices(array.reshape(terms // count, 1, count, -1, lanes).transpose(3, 0, 1, 2, 4))
+
+    above = _slices(weights.reshape(1, rows, -1, count, 1).transpose(0, 2, 1, 3, 4))
+    x = x.reshape(rows, 1, -1, 1, lanes).transpose(2, 1, 0, 3, 4)
+    scaled = [x] * count if slope is None else [lax.mul(each, x) for each in by_term(slope)]
+    below = list(map(lax.add, by_term(offset), scaled))
+    pairs = [
+        lax.div(lax.add(lax.mul(a, d), lax.mul(c, b)), lax.mul(b, d))
+        for a, b, c, d in zip(above[::2], below[::2], above[1::2], below[1::2], strict=True)
+    ]
+    return _sum_of_fusion(_reduce(lax.add, pairs)).transpose(1, 0, 2).reshape(rows, -1)
+
+
+def weighted_means(
+    table: Table, high: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Sums of weight × p(v = 1 | h): for each low state `(low, V)`, and each high `(high, V)`.
+
+    With `q = sigmoid(a)`, `e = exp(l)` and `m = e - 1`, that probability is `e / (1/q + m)`, and
+    also `q / (1/e + q·m/e)`. Neither form subtracts. The denominators are scaled so that the
+    product of two stays in range.
+    """
+    inputs = _high_inputs(table, high)
+    info, lanes = jnp.finfo(inputs.dtype), table.packed.shape[3]
+    scale = 2.0 ** (info.maxexp // 2 - 2)
+    excess, growth = table.excess, 1 + table.excess
+
+    inverse_mean = 1 + jnp.exp(jnp.minimum(-inputs, math.log(info.max) - 3))
+    by_low = _sum_fractions(weights.T, excess / scale, inverse_mean / scale, None, lanes)
+    mean = sigmoid(inputs)
+    by_high = _sum_fractions(weights, mean, scale / growth, scale * (excess / growth), lanes)
+    return by_low * (growth / scale), by_high * (mean * scale)

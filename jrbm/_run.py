@@ -1,0 +1,109 @@
+"""Long loops, run in short blocks so that they show progress and stop on Ctrl-C.
+
+One long XLA call cannot be interrupted, and a callback inside it miscounts under `grad` and
+sharding. So an untraced loop is a Python loop over short compiled calls. A traced one is a single
+`fori_loop`. Both take the same steps, and give the same result.
+"""
+
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.tree_util import Partial
+
+Carry = TypeVar("Carry")
+
+_BLOCK_SECONDS = 0.2
+_QUIET_SECONDS = 2.0
+# Hosts must launch the same calls, so they cannot each size blocks by their own clock.
+_STEPS_PER_BLOCK_ACROSS_HOSTS = 16
+
+
+@jax.jit
+def _probe() -> int:
+    return 0
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether work on `trees` would be traced, as it is inside `jit` even for constants."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((trees, _probe())))
+
+
+class Progress:
+    """A bar over `total` steps. With `show=None` it appears late, and only for a person."""
+
+    def __init__(self, description: str, total: int, show: bool | None) -> None:
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._bar = None
+        if (show or (show is None and watched)) and not is_traced():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                desc=description,
+                total=total,
+                delay=0 if show else _QUIET_SECONDS,
+                leave=bool(show),
+                bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+            )
+
+    def advance(self, steps: int) -> None:
+        if self._bar is not None:
+            self._bar.update(steps)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@jax.jit
+def _block(step: Partial, carry: Carry, start: int, stop: int) -> Carry:
+    return lax.fori_loop(start, stop, step, carry)
+
+
+@jax.jit(static_argnames="num_steps")
+def _whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
+    return lax.fori_loop(0, num_steps, step, carry)
+
+
+def blocks(
+    step: Partial, carry: Carry, num_steps: int, *, pause_every: int | None = None
+) -> Iterator[tuple[int, Carry]]:
+    """Runs an untraced loop, and yields the steps done and the carry after each block.
+
+    A block also ends at each multiple of `pause_every`.
+    """
+    local = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(carry))
+    size = 1 if local else _STEPS_PER_BLOCK_ACROSS_HOSTS
+    done = 0
+    while done < num_steps:
+        stop = min(done + size, num_steps)
+        if pause_every:
+            stop = min(stop, (done // pause_every + 1) * pause_every)
+        started = time.perf_counter()
+        carry = jax.block_until_ready(_block(step, carry, done, stop))
+        if local:
+            rate = (stop - done) / max(time.perf_counter() - started, 1e-6)
+            size = max(1, int(rate * _BLOCK_SECONDS))
+        done = stop
+        yield done, carry
+
+
+def run(step: Partial, carry: Carry, num_steps: int, bar: Progress, *, weight: int = 1) -> Carry:
+    """Applies `carry = step(index, carry)` for each index, and moves `bar` by `weight` each time.
+
+    `step` is a `Partial` of a module-level function, so that its arrays are arguments of the
+    compiled loop, and new values compile nothing.
+    """
+    if is_traced(step, carry):
+        return _whole(step, carry, num_steps)
+    reported = 0
+    for done, latest in blocks(step, carry, num_steps):
+        bar.advance((done - reported) * weight)
+        reported, carry = done, latest
+    return carry

@@ -1,0 +1,82 @@
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors
+from safetensors.numpy import save_file
+
+import jrbm
+from tests import oracle
+
+PARAMS = oracle.random_model(5, 3)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, jnp.bfloat16])
+def test_round_trip_of_a_fortran_ordered_model(path, dtype, x64):
+    params = jax.tree.map(lambda x: np.asfortranarray(x.astype(dtype)), PARAMS)
+    params.visible_bias[0] = -np.inf
+    jrbm.save(path, params)
+    assert jrbm.load(str(path)).weights.dtype == dtype
+    oracle.assert_fields_close(jrbm.load(path), oracle.arrays(params), atol=0)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata() == {"jrbm_format_version": "1"}
+
+
+@pytest.mark.parametrize("metadata", [None, {"jrbm_format_version": "1"}])
+def test_every_released_format_opens(path, metadata):
+    save_file(vars(PARAMS), path, metadata)
+    oracle.assert_fields_close(jrbm.load(path), oracle.arrays(PARAMS), atol=0)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata", "message"),
+    [
+        (vars(PARAMS), {"jrbm_format_version": "2"}, "Upgrade"),
+        ({"W": PARAMS.weights}, None, "no tensor named weights"),
+        (vars(PARAMS) | {"hidden_bias": np.zeros(4)}, None, "shape"),
+        (vars(PARAMS) | {"hidden_bias": np.full(3, np.nan)}, None, "NaN"),
+    ],
+)
+def test_bad_contents(path, tensors, metadata, message):
+    save_file(tensors, path, metadata)
+    with pytest.raises(ValueError, match=f"model.safetensors.*{message}"):
+        jrbm.load(path)
+
+
+def test_missing_and_truncated_files(path):
+    with pytest.raises(FileNotFoundError):
+        jrbm.load(path)
+    jrbm.save(path, PARAMS)
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(ValueError, match="truncated"):
+        jrbm.load(path)
+
+
+def test_a_failed_write_leaves_the_old_file_whole(path, monkeypatch):
+    def fail(_):
+        raise OSError(28, "No space left on device")
+
+    jrbm.save(path, PARAMS)
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"No space.*model\.safetensors"):
+        jrbm.save(path, oracle.M)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_saving_keeps_links_and_permissions(path):
+    jrbm.save(path, PARAMS)
+    path.chmod(0o640)
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    jrbm.save(link, oracle.M)
+    assert jrbm.load(path).weights.shape == (2, 2)
+    assert path.stat().st_mode & 0o777 == 0o640

@@ -1,16 +1,38 @@
 """Exact, fast probabilities for binary restricted Boltzmann machines, in JAX."""
 
+from jrbm._ais import AISResult, ais
 from jrbm._data import init
-from jrbm._exact import log_partition
+from jrbm._estimate import estimate_log_partition
+from jrbm._exact import log_partition, moments, sample
+from jrbm._kernels import Moments
 from jrbm._gibbs import gibbs, sample_hidden, sample_visible
+from jrbm._fit import FitResult, fit
+from jrbm._history import History
+from jrbm._losses import contrastive_loss, log_pseudolikelihood
+from jrbm._update import FitState
 from jrbm._io import load, save
-from jrbm._marginal import log_marginal
+from jrbm._marginal import impute, log_marginal
 from jrbm._model import energy, free_energy, hidden_mean, visible_mean
 from jrbm._params import RBM, transpose
+from jrbm._verdict import Estimate
 
 __all__ = [
     "RBM",
+    "AISResult",
+    "Estimate",
+    "ais",
+    "Moments",
+    "impute",
+    "moments",
+    "sample",
+    "FitResult",
+    "FitState",
+    "History",
+    "contrastive_loss",
+    "fit",
+    "log_pseudolikelihood",
     "energy",
+    "estimate_log_partition",
     "free_energy",
     "gibbs",
     "hidden_mean",

@@ -24,6 +24,7 @@ from jrbm._checks import (
 )
 from jrbm._layer import dot, logit
 from jrbm._params import RBM
+from jrbm._random import descend, integers, spawn, sum_tree
 
 _ROWS_AT_ONCE = 1024
 # Keeps the bias of a constant column finite, and within reach of training.
@@ -36,7 +37,13 @@ class Data(NamedTuple):
     rows: jax.Array
     shares: jax.Array | None  # one for each row, with a mean of 1
     observed: jax.Array | None  # boolean, shaped as `rows`
-    valid: jax.Array  # False if a traced value is bad
+    valid: ArrayLike  # False if a traced value is bad
+    picker: jax.Array | None  # the `sum_tree` of the shares
+
+    def pick(self, seed: jax.Array, count: int) -> jax.Array:
+        """Independent row numbers, so that neither the order nor the count of rows biases them."""
+        seeds = spawn(seed, count)
+        return integers(seeds, len(self.rows)) if self.picker is None else descend(self.picker, seeds)
 
     def take(self, index: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
         """Some rows, cast and with 0 at their holes, and their mask."""
@@ -81,7 +88,8 @@ def check_data(
         raise ValueError(
             f"data has shape {rows.shape}, but must be a table of rows. Use reshape(-1, {width})."
         )
-    valid, mask = jnp.array(True), None
+    valid: ArrayLike = np.True_
+    mask = None
     if observed is not None:
         mask, valid = check_mask(observed, rows.shape, may_add_rows=False)
         valid = valid.all()
@@ -98,7 +106,7 @@ def check_data(
         shares = check_sample_weight(sample_weight, rows.shape[:1])
         valid &= jnp.isfinite(shares).all()
     mask = None if mask is None else jnp.broadcast_to(mask, rows.shape)
-    return Data(jnp.asarray(rows), shares, mask, valid)
+    return Data(jnp.asarray(rows), shares, mask, valid, None if shares is None else sum_tree(shares))
 
 
 def check_no_row_options(sample_weight: ArrayLike | None, observed: ArrayLike | None) -> None:

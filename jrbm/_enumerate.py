@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from jrbm import _mesh
 from jrbm._checks import check_count
 from jrbm._kernels import Moments, Plan, make_plan, restore_order, tile_log_weights, tile_moments
 from jrbm._params import RBM, swap_layers
@@ -21,6 +23,7 @@ from jrbm._tiles import MAX_UNITS, Tally, Tiling, add, choose_tiling, empty_tall
 class Options:
     method: str = "auto"
     progress: bool | None = False
+    mesh: Mesh | None = None
 
 
 def check_enumerable(num_units: int, max_units: int, subject: str, alternative: str) -> None:
@@ -51,13 +54,14 @@ def on_platform(work: Callable[..., Any], params: RBM, options: Options, *args: 
     """Calls `work(plan, options, *args)`, with tiles that suit where the code will run."""
     if is_traced(params, args):
         return _on_lowered_platform(work, params, options, *args)
-    on_cpu = next(iter(params.weights.devices())).platform == "cpu"
-    return _with_tiling(work, _tiling(params, on_cpu), options, params, *args)
+    devices = params.weights.devices() if options.mesh is None else options.mesh.devices.flat
+    on_cpu = next(iter(devices)).platform == "cpu"
+    return _with_tiling(work, _tiling(params, options, on_cpu), options, params, *args)
 
 
 @jax.jit(static_argnums=(0, 2))
 def _on_lowered_platform(work: Callable[..., Any], params: RBM, options: Options, *args: Any) -> Any:
-    cpu, other = (_tiling(params, on_cpu) for on_cpu in (True, False))
+    cpu, other = (_tiling(params, options, on_cpu) for on_cpu in (True, False))
     return lax.platform_dependent(
         params,
         *args,
@@ -66,8 +70,9 @@ def _on_lowered_platform(work: Callable[..., Any], params: RBM, options: Options
     )
 
 
-def _tiling(params: RBM, on_cpu: bool) -> Tiling:
-    return choose_tiling(tuple(sorted(params.weights.shape, reverse=True)), on_cpu)
+def _tiling(params: RBM, options: Options, on_cpu: bool) -> Tiling:
+    shape = tuple(sorted(params.weights.shape, reverse=True))
+    return choose_tiling(shape, on_cpu, 1 if options.mesh is None else options.mesh.size)
 
 
 def _with_tiling(
@@ -77,10 +82,18 @@ def _with_tiling(
     return work(make_plan(params, tiling, options.method), options, *args)
 
 
-def over_tiles(step: Partial, carry: Any, tiling: Tiling, options: Options) -> Any:
-    """Applies `carry = step(tile, carry)` to every tile."""
-    with Progress(f"2^{tiling.num_units} states", tiling.num_tiles, options.progress) as bar:
-        return run(step, carry, tiling.num_tiles, bar)
+def progress_bar(plan: Plan, options: Options, num_steps: int) -> Progress:
+    return Progress(f"2^{plan.tiling.num_units} states", num_steps, options.progress)
+
+
+def _over_tiles(add_tile: Callable[..., Tally], plan: Plan, tally: Tally, options: Options) -> Tally:
+    """Applies `tally = add_tile(plan, tile, tally)` to every tile."""
+    step, num_tiles = Partial(add_tile, plan), plan.tiling.num_tiles
+    if options.mesh is None:
+        with progress_bar(plan, options, num_tiles) as bar:
+            return run(step, tally, num_tiles, bar)
+    with progress_bar(plan, options, -(-num_tiles // options.mesh.size)) as bar:
+        return _mesh.sum_tiles(options.mesh, step, tally, num_tiles, bar)
 
 
 def add_weights(plan: Plan, tile: jax.Array, tally: Tally) -> Tally:
@@ -109,14 +122,14 @@ def _read_moments(plan: Plan, tally: Tally) -> tuple[jax.Array, Moments]:
 
 def _sum_weights(plan: Plan, options: Options) -> jax.Array:
     tally = empty_tally(jnp.zeros((), plan.params.weights.dtype))
-    return _read_log_z(over_tiles(Partial(add_weights, plan), tally, plan.tiling, options))
+    return _read_log_z(_over_tiles(add_weights, plan, tally, options))
 
 
 def _sum_moments(plan: Plan, options: Options) -> tuple[jax.Array, Moments]:
     visible, hidden = plan.params.weights.shape
     zeros = partial(jnp.zeros, dtype=plan.params.weights.dtype)
     tally = empty_tally((zeros(()), Moments(zeros(visible), zeros(hidden), zeros((visible, hidden)))))
-    return _read_moments(plan, over_tiles(Partial(_add_moments, plan), tally, plan.tiling, options))
+    return _read_moments(plan, _over_tiles(_add_moments, plan, tally, options))
 
 
 def _moments_by_autodiff(params: RBM, options: Options) -> tuple[jax.Array, Moments]:

@@ -84,10 +84,10 @@ def make_table(params: RBM, low: jax.Array, lanes: int) -> tuple[Table, jax.Arra
 
 def _rounding_is_negligible(params: RBM) -> jax.Array:
     """Each factor is rounded near 1, which tells only if many units add up to a log Z near 0."""
-    # Two lower bounds on log Z: the state h = 0, and Jensen's for a uniform h.
-    inputs = params.visible_bias[:, None] + params.weights.sum(1)[:, None] * np.array([[0, 0.5]], "f")
-    bounds = softplus(inputs).sum(0)
-    least_log_z = jnp.maximum(bounds[0], bounds[1] + (params.hidden_bias / 2 + math.log(2)).sum())
+    # Two lower bounds on log Z: the state h = 0, and Jensen's with h drawn from its biases alone.
+    hidden = jnp.stack([jnp.zeros_like(params.hidden_bias), sigmoid(params.hidden_bias)], axis=1)
+    bounds = softplus(params.visible_bias[:, None] + dot(params.weights, hidden)).sum(0)
+    least_log_z = jnp.maximum(bounds[0], bounds[1] + softplus(params.hidden_bias).sum())
     return (params.weights != 0).any(1).sum() <= 50 * (1 + least_log_z)
 
 

@@ -34,7 +34,58 @@ def fold(seeds: jax.Array, step: jax.Array | int) -> jax.Array:
     return _hash(seeds, 2 * jnp.asarray(step).astype(jnp.uint32) + jnp.arange(2, dtype=jnp.uint32))
 
 
+def spawn(seed: jax.Array, count: int) -> jax.Array:
+    """`count` seeds from one."""
+    return _hash(seed, jnp.arange(2 * count, dtype=jnp.uint32)).reshape(count, 2)
+
+
+def integers(seeds: jax.Array, limit: int) -> jax.Array:
+    """One number from 0 to `limit - 1` for each seed."""
+    words = _hash(seeds, jnp.arange(2, dtype=jnp.uint32))
+    # The topmost words would favour small numbers, so those are drawn again.
+    fair = words[..., 0] <= np.uint32(2**32 // limit * limit - 1)
+    return (jnp.where(fair, words[..., 0], words[..., 1]) % limit).astype(jnp.int32)
+
+
 def uniform(seeds: jax.Array, width: int, dtype: DTypeLike) -> jax.Array:
     """`width` numbers in (0, 1] for each seed, on a grid of 2**-31."""
     words = _hash(seeds, jnp.arange(width, dtype=jnp.uint32))
     return ((words >> 1).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-31
+
+
+@jax.jit
+def sum_tree(weights: jax.Array) -> jax.Array:
+    """Partial sums in heap order: entry `i` is the sum of entries `2i` and `2i + 1`.
+
+    Unlike a cumulative sum, it keeps every weight's relative precision.
+    """
+    levels = [jnp.pad(weights, (0, (1 << (len(weights) - 1).bit_length()) - len(weights)))]
+    while len(levels[-1]) > 1:
+        levels.append(levels[-1][::2] + levels[-1][1::2])
+    return jnp.concatenate([levels[-1], *reversed(levels)])
+
+
+def descend(tree: jax.Array, seeds: jax.Array) -> jax.Array:
+    """For each of a vector of seeds, an index drawn in proportion to the weights of a `sum_tree`."""
+    leaves = len(tree) // 2
+
+    def down(level: jax.Array, node: jax.Array) -> jax.Array:
+        left, right = tree[2 * node], tree[2 * node + 1]
+        coin = uniform(fold(seeds, level), 1, tree.dtype)[:, 0]
+        # The lighter side takes the small numbers, where the uniforms are finest.
+        lighter = (coin * (left + right) <= jnp.minimum(left, right)) & (left > 0) & (right > 0)
+        return 2 * node + (lighter == (right < left))
+
+    root = jnp.ones_like(seeds[:, 0], jnp.int32)
+    return lax.fori_loop(0, leaves.bit_length() - 1, down, root) - leaves
+
+
+@jax.jit
+def fingerprint(tree: object) -> jax.Array:
+    """A 32-bit hash of the shapes and bits of some arrays."""
+    word = jnp.uint32(0)
+    for leaf in jax.tree.leaves(lax.stop_gradient(tree)):
+        words = lax.bitcast_convert_type(leaf, jnp.uint32).ravel()
+        places = _scramble(jnp.arange(1, len(words) + 1, dtype=jnp.uint32))
+        word = _scramble(word + _scramble(words ^ places).sum(dtype=jnp.uint32))
+    return word

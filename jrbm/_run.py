@@ -67,8 +67,13 @@ def _block(step: Partial, carry: Carry, start: int, stop: int) -> Carry:
 
 
 @jax.jit(static_argnames="num_steps")
-def _whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
+def run_whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
     return lax.fori_loop(0, num_steps, step, carry)
+
+
+def closes_over_tracers(step: Partial, carry: Any) -> bool:
+    """Whether `step` hides traced values, as an optimizer does under `vmap` over its rate."""
+    return is_traced(_block(step, carry, 0, 0))
 
 
 def blocks(
@@ -101,7 +106,7 @@ def run(step: Partial, carry: Carry, num_steps: int, bar: Progress, *, weight: i
     compiled loop, and new values compile nothing.
     """
     if is_traced(step, carry):
-        return _whole(step, carry, num_steps)
+        return run_whole(step, carry, num_steps)
     reported = 0
     for done, latest in blocks(step, carry, num_steps):
         bar.advance((done - reported) * weight)

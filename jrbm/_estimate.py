@@ -96,8 +96,8 @@ class _Annealer:
         shares = _first_shares(found)
         mean = dot(shares, found.means) if mean is None else mean
         base = _modes.broad_base(params, mean)
-        schedule = 1 - jnp.square(jnp.linspace(1, 0, STAGES + 1, dtype=mean.dtype))
-        # Blank sightings keep the shapes fixed from round to round.
+        schedule = 1 - jnp.linspace(1, 0, STAGES + 1, dtype=mean.dtype) ** 2
+        # The last two parts hold places for the pilots, so that no shape changes.
         seen = _modes.pool(held_out, found, found, found)
         shares = jnp.pad(shares, (count, 2 * count))
         log_z = jnp.array(-jnp.inf, mean.dtype)
@@ -109,7 +109,7 @@ class _Annealer:
                 params, pilot, slot, seen, shares, mean, log_z, schedule
             )
             peaks = _modes.find_peaks(seen)
-            base = _modes.fit_base(self.next_key(), params, seen.means, shares, mean, peaks, log_z)
+            base = _modes.fit_base(self.next_key(), params, seen, shares, mean, peaks, log_z)
 
         schedules, v, start_bounds = _final_starts(self.next_key(), schedule, held_out, peaks)
         chains = self.anneal(base, schedules, v, self.budget.final_steps)
@@ -171,11 +171,9 @@ def _evidence(
     v = chains.visible[num_reverse:]
     # A start counts only if it is about as good as the states where forward chains end.
     bounds, shares = _modes.sight(params, v).bounds, _modes.tempered_shares(forward, 0.3)
-    usual = dot(shares, bounds)
-    spread = jnp.sqrt(dot(shares, jnp.square(bounds - usual)))
     at_peak = jnp.arange(num_reverse) < _PEAKS_IN_REVERSE
-    typical = ~at_peak & (start_bounds > usual - 2 * spread - 1)
-    heavy = start_bounds > usual
+    typical = ~at_peak & _modes.plausible(start_bounds, bounds, shares, 2)
+    heavy = _modes.plausible(start_bounds, bounds, shares, 0)
     lower_bound = jnp.maximum(peaks.bounds[0], pilot_log_z - _PILOT_SLACK)
     return v, forward, -reverse, typical, heavy, lower_bound
 

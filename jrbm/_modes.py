@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.sparse.linalg import cg
 
 from jrbm._layer import dot, logit, sigmoid, softplus
 from jrbm._model import hidden_input, log_weight, visible_input
@@ -126,7 +127,35 @@ def _mixture(params: RBM, log_shares: jax.Array, logits: jax.Array) -> Mixture:
         jax.nn.log_softmax(log_shares),
         _attainable(visible, params.weights, params.visible_bias),
         _attainable(hidden, params.weights.T, params.hidden_bias),
+        jnp.zeros_like(logits[0]),
     )
+
+
+def plausible(bounds: jax.Array, usual: jax.Array, shares: jax.Array, slack: float) -> jax.Array:
+    """Which bounds are within `slack` standard deviations of some weighted usual ones."""
+    centre = dot(shares, usual)
+    return bounds >= centre - slack * (jnp.sqrt(dot(shares, jnp.square(usual - centre))) + 0.5)
+
+
+def _fit_bend(params: RBM, base: Mixture, seen: Sightings, shares: jax.Array) -> jax.Array:
+    """The linear part of log p - log q over the model's states, by ridge regression.
+
+    Left alone, it shifts mass between kinds of state, say thin digits and thick ones, just below
+    β = 1, where chains change kind most slowly. As the bend it moves that shift to lower β.
+    """
+    used = plausible(seen.bounds, seen.bounds, shares, 3).astype(shares.dtype)
+    v, h = jnp.split(seen.means, [len(params.visible_bias)], axis=1)
+    target = (h * (hidden_input(params, v) - base.hidden[:1])).sum(1) + dot(
+        v, params.visible_bias - base.visible[0]
+    )
+    target = used * (target - dot(used, target) / used.sum())
+    features = used[:, None] * (seen.means - dot(used, seen.means)[None] / used.sum())
+    ridge = 1 + jnp.square(features).sum() / used.sum()
+
+    def normal(bend: jax.Array) -> jax.Array:
+        return dot(dot(features, bend), features) + ridge * bend
+
+    return cg(normal, dot(target, features), maxiter=40)[0]
 
 
 @jax.jit
@@ -141,14 +170,14 @@ def broad_base(params: RBM, mean: jax.Array) -> Mixture:
 def fit_base(
     key: jax.Array,
     params: RBM,
-    means: jax.Array,
+    seen: Sightings,
     shares: jax.Array,
     mean: jax.Array,
     peaks: Sightings,
     log_z: jax.Array,
 ) -> Mixture:
-    """A mixture of `mean`, clusters of weighted `means`, and the peaks; or `mean` alone."""
-    cluster_shares, centres = _cluster(key, means, shares)
+    """A mixture of `mean`, clusters of the weighted sightings, and the peaks; or `mean` alone."""
+    cluster_shares, centres = _cluster(key, seen.means, shares)
     in_peaks = jax.nn.logsumexp(peaks.bounds)
     gap = log_z - in_peaks
     peak_shares = jax.nn.log_softmax(peaks.bounds / 2) + jnp.minimum(0, (3 - gap) / 2)
@@ -159,5 +188,7 @@ def fit_base(
     firmness = jnp.where(jnp.arange(len(mean)) < len(params.visible_bias), 1, 0.5).astype(mean.dtype)
     logits = logit(jnp.clip(jnp.concatenate([mean[None], centres, peaks.means]), 0.01, 0.99))
     logits = logits.at[1 : 1 + _NUM_CLUSTERS].multiply(firmness[None])
-    choices = _mixture(params, log_shares, logits), broad_base(params, mean)
+    broad = broad_base(params, mean)
+    broad = broad._replace(bend=_fit_bend(params, broad, seen, shares))
+    choices = _mixture(params, log_shares, logits), broad
     return jax.tree.map(lambda few, many: jnp.where(gap < _FEW_MODES_GAP, few, many), *choices)

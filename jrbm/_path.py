@@ -2,7 +2,7 @@
 
 With components `q_k` over both layers, the distribution at inverse temperature β is
 
-    p_β(v, h, k) ∝ share_k · q_k(v, h)^(1 - β) · exp(-β·E(v, h))
+    p_β(v, h, k) ∝ share_k · q_k(v, h)^(1 - β) · exp(-β·E(v, h) + β·(1 - β)·bend·(v, h))
 
 Its normaliser is 1 at β = 0 and Z at β = 1. Given `k` it is an RBM, so a Gibbs sweep moves it.
 """
@@ -28,6 +28,7 @@ class Mixture(NamedTuple):
     log_shares: jax.Array  # (K,)
     visible: jax.Array  # (K, V) logits
     hidden: jax.Array  # (K, H) logits
+    bend: jax.Array  # (V + H,) fields that act only on the way
 
 
 @jax.tree_util.register_dataclass
@@ -91,10 +92,13 @@ def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
     components = jax.nn.log_softmax(base.log_shares[None] + (1 - before) * log_q)
     components -= (beta - before) * log_q
     log_p = (v * chains.visible_input).sum(1) + dot(h, params.hidden_bias)
-    gain = (beta - before)[:, 0] * log_p + jax.nn.logsumexp(components, axis=1)
+    visible_bend, hidden_bend = jnp.split(base.bend, [v.shape[1]])
+    bent = (1 - beta - before)[:, 0] * (dot(v, visible_bend) + dot(h, hidden_bend))
+    gain = (beta - before)[:, 0] * (log_p + bent) + jax.nn.logsumexp(components, axis=1)
 
     k = _choose(fold(seeds, 2), components)
-    visible_pull, hidden_pull = (1 - beta) * base.visible[k], (1 - beta) * base.hidden[k]
+    visible_pull = (1 - beta) * (base.visible[k] + beta * visible_bend[None])
+    hidden_pull = (1 - beta) * (base.hidden[k] + beta * hidden_bend[None])
 
     flips = partial(flip_units, fold(seeds, 3), params, index, path.flips_per_step, beta, visible_pull, hidden_pull)
     moved = sweep(
@@ -117,9 +121,13 @@ def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
 def adapt_schedule(schedule: jax.Array, gains: jax.Array, shares: jax.Array) -> jax.Array:
     """Gives each stage steps in proportion to the spread of its gains in a pilot run.
 
-    That minimises the variance of the log weights, and counts slow mixing as well as steep change.
+    That minimises the variance of the log weights. Covariance with nearby stages counts too: it is
+    how slow mixing shows in a short run.
     """
-    spread = jnp.sqrt(dot(shares, jnp.square(gains - dot(shares, gains)[None]))) + 1e-9
-    ends = jnp.cumsum(0.8 * spread / spread.sum() + 0.2 / STAGES)
+    deviations = gains - dot(shares, gains)[None]
+    covariance = dot(shares[None] * deviations.T, deviations)
+    nearby = jnp.triu(jnp.tril(covariance, 2), -2).sum(1)
+    spread = jnp.sqrt(jnp.maximum(nearby, jnp.diag(covariance))) + 1e-9
+    ends = jnp.cumsum(0.6 * spread / spread.sum() + 0.4 / STAGES)
     even = jnp.linspace(0, 1, STAGES + 1, dtype=schedule.dtype)
     return jnp.interp(even, jnp.pad(ends, (1, 0)), schedule).at[0].set(0).at[-1].set(1)

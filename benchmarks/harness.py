@@ -64,7 +64,9 @@ def peak_megabytes():
 
 def reference(name):
     if "JRBM_REFERENCE_DIR" not in os.environ:
-        sys.exit(f"Set JRBM_REFERENCE_DIR to the folder that holds {name}: see docs/contributing.md.")
+        sys.exit(
+            f"Set JRBM_REFERENCE_DIR to the folder that holds {name}: see docs/contributing.md."
+        )
     return Path(os.environ["JRBM_REFERENCE_DIR"]) / name
 
 

@@ -94,9 +94,16 @@ def build():
         zoo.append(_enumerable(name, False, jrbm.load(reference(f"{name}.safetensors")), mnist))
     zoo.append(_join("join of both MNIST", False, zoo[-2:], rng))
 
-    for side, coupling, easy in [(16, 0.25, True), (16, 0.44, False), (24, 0.44, False), (16, 0.7, False)]:
+    for side, coupling, easy in [
+        (16, 0.25, True),
+        (16, 0.44, False),
+        (24, 0.44, False),
+        (16, 0.7, False),
+    ]:
         model, log_z = solvable.ising_torus(side, coupling)
-        zoo.append(Animal(f"Ising {side}², K={coupling}", easy, model, log_z, _by_gibbs(model, rng)))
+        zoo.append(
+            Animal(f"Ising {side}², K={coupling}", easy, model, log_z, _by_gibbs(model, rng))
+        )
 
     zoo.append(_trap("trap, 8 nats", 60, -4, 8, rng))
     zoo.append(_trap("trap, even", 100, -3, 0.5, rng))

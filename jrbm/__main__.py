@@ -2,13 +2,22 @@
 
 import argparse
 import itertools
+import json
+import math
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import jrbm
+from jrbm import _table
+from jrbm._io import write_atomically
+
+_ROWS_AT_ONCE = 10_000
+# Above this, float32 keeps too few decimals of log Z to subtract it from a free energy.
+_LARGEST_PRECISE_LOG_Z = 1e5
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -17,38 +26,143 @@ def _parser() -> argparse.ArgumentParser:
         description="Prints a model's log Z and the mean log p(v) of some data. "
         "With no arguments, runs a built-in example.",
     )
-    parser.add_argument("model", nargs="?", help="a .safetensors file")
-    parser.add_argument("data", nargs="?", help="a .npy file with one row for each state")
-    parser.add_argument("--max-units", type=int, default=32, metavar="N")
+    add = parser.add_argument
+    add("model", nargs="?", type=Path, help="a .safetensors file")
+    add(
+        "data",
+        nargs="?",
+        type=Path,
+        help="a .npy, CSV or TSV file; an empty cell is a missing unit",
+    )
+    add(
+        "--estimate", action="store_true", help="estimate log Z, for a model too large to enumerate"
+    )
+    add("--sweeps", type=int, default=1_000_000, metavar="N", help="the estimate's Gibbs sweeps")
+    add("--seed", type=int, default=0, metavar="N", help="the estimate's random seed")
+    add("--max-units", type=int, default=32, metavar="N", help="the most units to enumerate")
+    add("--header", action="store_true", help="take the first row as a header, numbers or not")
+    add("--empty-rows", choices=["skip", "keep"], help="what to do with a row of empty cells")
+    add("--output", type=Path, metavar="FILE", help="write each row's log p to this CSV file")
+    add("--json", action="store_true", help="print the summary as JSON")
     return parser
 
 
-def _example() -> None:
+def _example() -> dict[str, float]:
     params = jrbm.init(jax.random.key(0), 12, 8, scale=1.0)
     log_z = jrbm.log_partition(params)
     states = np.array(list(itertools.product([0, 1], repeat=12)))
     log_p = np.asarray(jrbm.log_marginal(params, states, log_z=log_z), float)
     total = np.exp(log_p).sum()
-    print("Example: a random 12×8 model, scored on all 4096 visible states")
-    print(f"log Z = {log_z:.4f}\nmean log p(v) = {log_p.mean():.4f}\nsum of p(v) = {total:.4f}")
     if not abs(total - 1) < 1e-4:
-        raise ValueError("The probabilities do not sum to one. Please report this as a bug.")
+        raise ValueError(
+            f"The example's probabilities sum to {total}. Please report this as a bug."
+        )
+    return {"log_z": float(log_z), "mean_log_p": log_p.mean(), "total_probability": total}
+
+
+def _check_output(options: argparse.Namespace) -> None:
+    output = options.output
+    if options.data is None:
+        raise ValueError("--output writes the log p of each row, so it needs a data file.")
+    if output.is_dir() or not output.parent.is_dir():
+        raise ValueError(f"Cannot write {output}. Name a file in a folder that exists.")
+    if output.exists() and any(map(output.samefile, (options.model, options.data))):
+        raise ValueError(f"--output would replace the input {output}. Choose another name.")
+
+
+def _check_sizes(params: jrbm.RBM, table: _table.Table | None, options: argparse.Namespace) -> None:
+    """Refuses what the library would, but at once and in the command line's terms."""
+    (visible, hidden), limit = params.weights.shape, options.max_units
+    if not options.estimate and min(visible, hidden) > limit:
+        raise ValueError(
+            f"A {visible}×{hidden} model is too large to sum exactly with --max-units {limit}. "
+            "Pass --estimate, or raise that limit (each unit doubles the time)."
+        )
+    if table is not None and (holes := np.isnan(table.rows).sum(1)).max() > limit < hidden:
+        raise ValueError(
+            f"{options.data}: row {table.numbers[holes.argmax()]} has {holes.max()} missing units, too "
+            f"many to sum out with --max-units {limit}. Fill in some, or raise that limit."
+        )
+
+
+def _score(params: jrbm.RBM, rows: np.ndarray, log_z: float | None, max_units: int) -> np.ndarray:
+    def score(part: np.ndarray) -> jax.Array:
+        holes = np.isnan(part)
+        observed = ~holes if holes.any() else None
+        return jrbm.log_marginal(params, part, log_z=log_z, observed=observed, max_units=max_units)
+
+    starts = range(0, len(rows), _ROWS_AT_ONCE)
+    return np.concatenate([np.asarray(score(rows[i : i + _ROWS_AT_ONCE])) for i in starts])
+
+
+def _run(options: argparse.Namespace) -> dict:
+    params, table = jrbm.load(options.model), None
+    if options.data is not None:
+        width = len(params.visible_bias)
+        table = _table.read(
+            options.data, width, header=options.header, empty_rows=options.empty_rows
+        )
+    _check_sizes(params, table, options)
+
+    report: dict
+    if options.estimate:
+        rows = None if table is None else table.rows
+        estimate = jrbm.estimate_log_partition(
+            jax.random.key(options.seed),
+            params,
+            data=rows,
+            observed=None if rows is None else ~np.isnan(rows),
+            num_sweeps=options.sweeps,
+        )
+        report = {"log_z": float(estimate.log_z), "stderr": float(estimate.stderr)}
+        report |= {"reliable": bool(estimate.reliable), "verdict": str(estimate)}
+    else:
+        report = {"log_z": float(jrbm.log_partition(params, max_units=options.max_units))}
+    if table is None:
+        return report
+
+    precise = options.estimate or abs(report["log_z"]) < _LARGEST_PRECISE_LOG_Z
+    log_p = _score(params, table.rows, report["log_z"] if precise else None, options.max_units)
+    if options.output is not None:
+        lines = (
+            f"{number},{value!s}\n" for number, value in zip(table.numbers, log_p, strict=True)
+        )
+        write_atomically(options.output, ("row,log_p\n" + "".join(lines)).encode())
+    for note in table.skipped:
+        print(f"jrbm: {options.data}: {note}", file=sys.stderr)
+    counts = {"rows": len(log_p), "missing_cells": int(np.isnan(table.rows).sum())}
+    return report | {"mean_log_p": float(log_p.mean(dtype=float))} | counts
+
+
+def _as_text(report: dict) -> str:
+    lines = [report.get("verdict", f"log Z = {report['log_z']:.4f}")]
+    if "mean_log_p" in report:
+        lines.append(f"mean log p(v) = {report['mean_log_p']:.4f}")
+    if "rows" in report:
+        lines.append(f"rows = {report['rows']}, missing cells = {report['missing_cells']}")
+    if "total_probability" in report:
+        lines.append(
+            f"sum of p(v) = {report['total_probability']:.4f}, over all states of an example"
+        )
+    return "\n".join(lines)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parser().parse_intermixed_args(arguments)
     try:
-        if options.model is None:
-            _example()
-        else:
-            params, rows = jrbm.load(options.model), np.load(options.data)
-            jrbm.free_energy(params, rows)
-            log_z = jrbm.log_partition(params, max_units=options.max_units)
-            log_p = np.asarray(jrbm.log_marginal(params, rows, log_z=log_z), float)
-            print(f"log Z = {log_z:.4f}\nmean log p(v) = {log_p.mean():.4f}")
-    except (OSError, ValueError, EOFError) as error:
-        print(f"jrbm: {error}", file=sys.stderr)
+        if options.output is not None:
+            _check_output(options)
+        if options.model is None and options.estimate:
+            raise ValueError("--estimate needs a model file.")
+        report = _example() if options.model is None else _run(options)
+    except (OSError, ValueError) as error:
+        print("jrbm:", *str(error).splitlines(), file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
+    if options.json and report.get("mean_log_p") == -math.inf:
+        report["mean_log_p"] = "-Infinity"  # JSON has no such number.
+    print(json.dumps(report) if options.json else _as_text(report))
     return 0
 
 

@@ -51,13 +51,17 @@ def _check_betas(betas: ArrayLike, dtype: np.dtype) -> jax.Array:
         raise ValueError(f"betas has shape {array.shape}, but must list two or more. {remedy}")
     values = concrete(array)
     path = array if values is None else values.astype(float)
-    valid = (abs(path[0]) <= ROUNDING) & (abs(path[-1] - 1) <= ROUNDING) & (path[1:] >= path[:-1]).all()
+    valid = (
+        (abs(path[0]) <= ROUNDING) & (abs(path[-1] - 1) <= ROUNDING) & (path[1:] >= path[:-1]).all()
+    )
     if values is not None and not valid:
         raise ValueError(
             f"betas must rise from 0 to 1 and never fall, but start at {path[0]:g}, end at "
             f"{path[-1]:g} and have a least step of {np.diff(path).min():g}. {remedy}"
         )
-    return nan_unless(jnp.asarray(valid), jnp.clip(jnp.asarray(array, dtype), 0, 1).at[0].set(0).at[-1].set(1))
+    return nan_unless(
+        jnp.asarray(valid), jnp.clip(jnp.asarray(array, dtype), 0, 1).at[0].set(0).at[-1].set(1)
+    )
 
 
 def _check_base(base_logits: ArrayLike | None, params: RBM) -> jax.Array:

@@ -43,7 +43,9 @@ class Data(NamedTuple):
     def pick(self, seed: jax.Array, count: int) -> jax.Array:
         """Independent row numbers, so that neither the order nor the count of rows biases them."""
         seeds = spawn(seed, count)
-        return integers(seeds, len(self.rows)) if self.picker is None else descend(self.picker, seeds)
+        return (
+            integers(seeds, len(self.rows)) if self.picker is None else descend(self.picker, seeds)
+        )
 
     def take(self, index: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
         """Some rows, cast and with 0 at their holes, and their mask."""
@@ -106,7 +108,9 @@ def check_data(
         shares = check_sample_weight(sample_weight, rows.shape[:1])
         valid &= jnp.isfinite(shares).all()
     mask = None if mask is None else jnp.broadcast_to(mask, rows.shape)
-    return Data(jnp.asarray(rows), shares, mask, valid, None if shares is None else sum_tree(shares))
+    return Data(
+        jnp.asarray(rows), shares, mask, valid, None if shares is None else sum_tree(shares)
+    )
 
 
 def check_no_row_options(sample_weight: ArrayLike | None, observed: ArrayLike | None) -> None:
@@ -178,6 +182,6 @@ def init(
         visible_bias = jnp.zeros(shape[0], working)
     else:
         checked = check_data(data, shape[0], sample_weight, observed)
-        visible_bias = logit(column_means(checked, working))
+        visible_bias = logit(column_means(checked, jax.dtypes.canonicalize_dtype(working)))
     weights = scale * jax.random.normal(key, shape, working)
     return RBM(weights.astype(dtype), visible_bias.astype(dtype), jnp.zeros(shape[1], dtype))

@@ -60,7 +60,9 @@ def on_platform(work: Callable[..., Any], params: RBM, options: Options, *args: 
 
 
 @jax.jit(static_argnums=(0, 2))
-def _on_lowered_platform(work: Callable[..., Any], params: RBM, options: Options, *args: Any) -> Any:
+def _on_lowered_platform(
+    work: Callable[..., Any], params: RBM, options: Options, *args: Any
+) -> Any:
     cpu, other = (_tiling(params, options, on_cpu) for on_cpu in (True, False))
     return lax.platform_dependent(
         params,
@@ -86,7 +88,9 @@ def progress_bar(plan: Plan, options: Options, num_steps: int) -> Progress:
     return Progress(f"2^{plan.tiling.num_units} states", num_steps, options.progress)
 
 
-def _over_tiles(add_tile: Callable[..., Tally], plan: Plan, tally: Tally, options: Options) -> Tally:
+def _over_tiles(
+    add_tile: Callable[..., Tally], plan: Plan, tally: Tally, options: Options
+) -> Tally:
     """Applies `tally = add_tile(plan, tile, tally)` to every tile."""
     step, num_tiles = Partial(add_tile, plan), plan.tiling.num_tiles
     if options.mesh is None:
@@ -128,7 +132,9 @@ def _sum_weights(plan: Plan, options: Options) -> jax.Array:
 def _sum_moments(plan: Plan, options: Options) -> tuple[jax.Array, Moments]:
     visible, hidden = plan.params.weights.shape
     zeros = partial(jnp.zeros, dtype=plan.params.weights.dtype)
-    tally = empty_tally((zeros(()), Moments(zeros(visible), zeros(hidden), zeros((visible, hidden)))))
+    tally = empty_tally(
+        (zeros(()), Moments(zeros(visible), zeros(hidden), zeros((visible, hidden))))
+    )
     return _read_moments(plan, _over_tiles(_add_moments, plan, tally, options))
 
 

@@ -66,7 +66,9 @@ def _draw_rows(
 class _Annealer:
     """The runs of one estimate, on a model whose hidden layer is the smaller."""
 
-    def __init__(self, key: jax.Array, params: RBM, budget: _Budget, mesh: Mesh | None, bar: Progress) -> None:
+    def __init__(
+        self, key: jax.Array, params: RBM, budget: _Budget, mesh: Mesh | None, bar: Progress
+    ) -> None:
         self.key, self.params, self.budget, self.mesh, self.bar = key, params, budget, mesh, bar
 
     def next_key(self) -> jax.Array:
@@ -136,7 +138,9 @@ def _learn(
     log_weights = pilot.gains.sum(1)
     new, new_shares = _modes.sight(params, pilot.visible), _modes.tempered_shares(log_weights, 0.3)
     return (
-        jax.tree.map(lambda old, part: lax.dynamic_update_slice_in_dim(old, part, slot, 0), seen, new),
+        jax.tree.map(
+            lambda old, part: lax.dynamic_update_slice_in_dim(old, part, slot, 0), seen, new
+        ),
         lax.dynamic_update_slice_in_dim(0.3 * shares, 0.7 * new_shares, slot, 0),
         0.6 * mean + 0.4 * dot(new_shares, new.means),
         jnp.maximum(log_z, logmeanexp(log_weights)),
@@ -241,6 +245,8 @@ def estimate_log_partition(
 
     steps = 2 * (budget.search_steps + budget.pilot_steps) + budget.final_steps
     with Progress("Annealing", steps, progress) as bar:
-        v, forward, reverse, typical, heavy, bound = _Annealer(key, fixed, budget, mesh, bar).estimate(rows, mean)
+        v, forward, reverse, typical, heavy, bound = _Annealer(
+            key, fixed, budget, mesh, bar
+        ).estimate(rows, mean)
     forward = nan_unless(valid, with_gradient(forward, params, v))
     return judge(forward, reverse, typical, heavy, bound, flips.offset)

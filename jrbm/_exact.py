@@ -20,7 +20,12 @@ from jrbm._tiles import Tally, add, empty_tally, to_bits, weigh
 
 
 def log_partition(
-    params: RBM, *, method: str = "auto", max_units: int = 32, mesh: Mesh | None = None, progress: bool | None = None
+    params: RBM,
+    *,
+    method: str = "auto",
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
 ) -> jax.Array:
     """The exact `log Z`, summed over every state of the smaller layer.
 
@@ -53,7 +58,9 @@ def log_partition(
 @jax.jit
 def _unflip(means: Moments, flips: Flips) -> Moments:
     sign, hidden = 1 - 2 * flips.visible, flip(means.hidden, flips.hidden)
-    partly = jnp.outer(means.visible, flips.hidden) + means.visible_hidden * (1 - 2 * flips.hidden)[None]
+    partly = (
+        jnp.outer(means.visible, flips.hidden) + means.visible_hidden * (1 - 2 * flips.hidden)[None]
+    )
     both = jnp.outer(flips.visible, hidden) + sign[:, None] * partly
     return Moments(flip(means.visible, flips.visible), hidden, both)
 
@@ -95,7 +102,10 @@ def _offer_tile(plan: Plan, seeds: jax.Array, tile: jax.Array, draws: _Draws) ->
 @jax.jit
 def _decode(plan: Plan, draws: _Draws) -> jax.Array:
     (tally, tiles, places), tiling, dtype = draws, plan.tiling, plan.params.weights.dtype
-    parts = to_bits(places, tiling.low_bits + tiling.high_bits, dtype), to_bits(tiles, tiling.number_bits, dtype)
+    parts = (
+        to_bits(places, tiling.low_bits + tiling.high_bits, dtype),
+        to_bits(tiles, tiling.number_bits, dtype),
+    )
     return nan_unless(~jnp.isnan(tally.sums), jnp.concatenate(parts, axis=1)[:, plan.hidden_places])
 
 
@@ -103,7 +113,9 @@ def _draw_smaller_layer(plan: Plan, options: Options, seeds: jax.Array) -> jax.A
     nowhere = jnp.zeros(len(seeds), jnp.int32)
     draws = empty_tally(jnp.zeros((), plan.params.weights.dtype)), nowhere, nowhere
     with _enumerate.progress_bar(plan, options, plan.tiling.num_tiles) as bar:
-        return _decode(plan, run(Partial(_offer_tile, plan, seeds), draws, plan.tiling.num_tiles, bar))
+        return _decode(
+            plan, run(Partial(_offer_tile, plan, seeds), draws, plan.tiling.num_tiles, bar)
+        )
 
 
 @jax.jit

@@ -67,7 +67,9 @@ def make_table(params: RBM, low: jax.Array, lanes: int) -> tuple[Table, jax.Arra
     spans = dot(low, rise.T) + dot(1 - low, fall.T)
     excess = jnp.expm1(spans)
     lanes, width = min(lanes, len(low)), excess.shape[1]
-    packed = excess.reshape(len(low) // lanes, lanes, -1, _units_per_log(width)).transpose(0, 2, 3, 1)
+    packed = excess.reshape(len(low) // lanes, lanes, -1, _units_per_log(width)).transpose(
+        0, 2, 3, 1
+    )
     table = Table(params.visible_bias - fall.sum(1), high_weights, excess, packed)
 
     # A factor is at most exp(l), and the largest sum of l over a run has a closed form.

@@ -11,11 +11,11 @@ from jax.tree_util import Partial
 
 from jrbm import _update
 from jrbm._checks import ArrayLike, check_count, check_key, concrete, nan_unless
-from jrbm._data import Data, check_data
+from jrbm._data import Data, check_data, column_means
 from jrbm._enumerate import check_model_size
 from jrbm._history import HISTORY_TYPES, History, figure_names
 from jrbm._params import RBM, check_finite_biases, check_params
-from jrbm._recipe import Recipe, make_recipe
+from jrbm._recipe import make_recipe
 from jrbm._run import Progress, blocks, closes_over_tracers, is_traced, run_whole
 from jrbm._update import FitState, Run
 
@@ -49,10 +49,11 @@ class FitResult:
         return f"FitResult({self.params!r}, step={self.step}, diverged={self.diverged})"
 
 
-def _check_state(state: Any, recipe: Recipe, key: jax.Array, params: RBM, data: Data) -> FitState:
+def _check_state(state: Any, expected: FitState) -> FitState:
     if not isinstance(state, FitState):
-        raise ValueError(f"state is a {type(state).__name__}. Pass result.state from an earlier fit.")
-    expected = jax.eval_shape(_update.first_state, recipe, key, params, data)
+        raise ValueError(
+            f"state is a {type(state).__name__}. Pass result.state from an earlier fit."
+        )
     for field in dataclasses.fields(state):
         given, wanted = (jax.tree.map(jnp.shape, getattr(s, field.name)) for s in (state, expected))
         if jax.tree.flatten(given) != jax.tree.flatten(wanted):
@@ -152,16 +153,24 @@ def fit(
         raise ValueError(f"callback is {callback!r}, but must be a function of the result so far.")
     rows = check_data(data, params.weights.shape[0], sample_weight, observed)
     recipe = make_recipe(
-        params.weights.shape, method, optimizer, batch_size, num_chains, gibbs_steps, center, _most_holes(rows, method)
+        params.weights.shape,
+        method,
+        optimizer,
+        batch_size,
+        num_chains,
+        gibbs_steps,
+        center,
+        _most_holes(rows, method),
     )
     if method == "exact":
         check_model_size(params, max_units, "use method='pcd'")
     if is_traced(rows):
         params = jax.tree.map(lambda field: nan_unless(rows.valid, field), params)
+    setting = recipe, key, params, rows, column_means(rows, params.weights.dtype)
     if state is None:
-        state = _update.first_state(recipe, key, params, rows)
+        state = _update.first_state(*setting)
     else:
-        state = _check_state(state, recipe, key, params, rows)
+        state = _check_state(state, jax.eval_shape(_update.first_state, *setting))
 
     first_step = state.step if is_traced(state.step) else np.asarray(state.step)
     entries = (num_steps // every // _ENTRIES + 1) * _ENTRIES
@@ -171,7 +180,9 @@ def fit(
 
     if is_traced(step, run) or closes_over_tracers(step, run):
         if callback is not None:
-            raise ValueError("A callback cannot run under jit or vmap. Leave it out, or call fit outside them.")
+            raise ValueError(
+                "A callback cannot run under jit or vmap. Leave it out, or call fit outside them."
+            )
         return _result(method, run_whole(step, run, num_steps), first_step, num_steps, every)
 
     def so_far() -> FitResult:

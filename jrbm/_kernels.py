@@ -83,7 +83,9 @@ def make_plan(params: RBM, tiling: Tiling, method: str) -> Plan:
     )
     table, usable = _factored.make_table(params, tiling.low_states(weights.dtype), tiling.lanes)
     kernel = (~_for_every_model(usable)).sum()
-    return Plan(tiling, params, _invert(visible_order)[:width], _invert(hidden_order), table, kernel)
+    return Plan(
+        tiling, params, _invert(visible_order)[:width], _invert(hidden_order), table, kernel
+    )
 
 
 def _invert(order: jax.Array) -> jax.Array:

@@ -43,6 +43,7 @@ def softplus(logits: jax.Array) -> jax.Array:
 softplus.defjvps(lambda tangent, _, logits: tangent * sigmoid(logits))
 
 
+@jax.jit
 def logit(mean: jax.Array) -> jax.Array:
     return jnp.log(mean) - jnp.log1p(-mean)
 

@@ -21,7 +21,9 @@ def weighted_mean(values: jax.Array, shares: jax.Array | None) -> jax.Array:
     if shares is None:
         return values.mean()
     # A row of weight zero is left out, even if it is impossible.
-    return (jnp.where((shares == 0) & jnp.isinf(values), 0, values) * shares.astype(values.dtype)).mean()
+    return (
+        jnp.where((shares == 0) & jnp.isinf(values), 0, values) * shares.astype(values.dtype)
+    ).mean()
 
 
 def contrastive_loss(
@@ -100,5 +102,10 @@ def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = N
     batches = rows.reshape(-1, size, width)
     num_batches = -(-count // size)
     with Progress("Rows", num_batches, progress) as bar:
-        scores = run(Partial(_score_batch, params, batches), jnp.zeros_like(batches[..., 0]), num_batches, bar)
+        scores = run(
+            Partial(_score_batch, params, batches),
+            jnp.zeros_like(batches[..., 0]),
+            num_batches,
+            bar,
+        )
     return scores.ravel()[:count].reshape(v.shape[:-1])

@@ -5,7 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrbm import _enumerate
-from jrbm._checks import AnyArray, ArrayLike, as_array, check_mask, check_states, check_width, concrete, first_index, nan_unless, select
+from jrbm._checks import (
+    AnyArray,
+    ArrayLike,
+    as_array,
+    check_mask,
+    check_states,
+    check_width,
+    concrete,
+    first_index,
+    nan_unless,
+    select,
+)
 from jrbm._enumerate import Options, check_enumerable, check_model_size
 from jrbm._missing import sum_out_holes
 from jrbm._model import check_visible, log_weight
@@ -142,6 +153,8 @@ def impute(
     params = check_params(params)
     v, mask = _check_holes(params, v, observed, max_units)
     params, flips = flip_saturated(params)
-    filled = flip(_by_row(params, flip(v, flips.visible), mask, fill=True, progress=progress), flips.visible)
+    filled = flip(
+        _by_row(params, flip(v, flips.visible), mask, fill=True, progress=progress), flips.visible
+    )
     # Flipping twice rounds a value between 0 and 1.
     return jnp.where(jnp.broadcast_to(mask, v.shape) & ~jnp.isnan(filled), v, filled)

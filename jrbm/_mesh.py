@@ -54,13 +54,17 @@ def _varying(mesh: Mesh, tree: Tree) -> Tree:
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def _on_devices(function: Callable[..., Any], mesh: Mesh, split: tuple[bool, bool], shared: Any, own: Any) -> Any:
+def _on_devices(
+    function: Callable[..., Any], mesh: Mesh, split: tuple[bool, bool], shared: Any, own: Any
+) -> Any:
     """Calls `function(mesh, shared, own)` on each device.
 
     `split` says whether `own`, and whether the result, has a part for each device.
     """
     own_spec, out_spec = (P(mesh.axis_names) if flag else P() for flag in split)
-    mapped = jax.shard_map(partial(function, mesh), mesh=mesh, in_specs=(P(), own_spec), out_specs=out_spec)
+    mapped = jax.shard_map(
+        partial(function, mesh), mesh=mesh, in_specs=(P(), own_spec), out_specs=out_spec
+    )
     return mapped(shared, own)
 
 
@@ -84,7 +88,9 @@ def _publish(mesh: Mesh, tree: Tree) -> Tree:
 
     def publish(leaf: Any) -> jax.Array:
         values = np.asarray(leaf)
-        return jax.make_array_from_callback(values.shape, NamedSharding(mesh, P()), lambda _: values)
+        return jax.make_array_from_callback(
+            values.shape, NamedSharding(mesh, P()), lambda _: values
+        )
 
     return jax.tree.map(publish, tree)
 
@@ -103,7 +109,9 @@ def _spread(
 
     word = fingerprint((step, carry)) if mesh.is_multi_process else None
     with jax.set_mesh(mesh):
-        if word is not None and not _on_devices(_all_equal, mesh, (False, False), None, _publish(mesh, word)):
+        if word is not None and not _on_devices(
+            _all_equal, mesh, (False, False), None, _publish(mesh, word)
+        ):
             raise ValueError(
                 "The hosts of the mesh hold different parameters, keys or data. Load the same "
                 "ones on each, or use jax.experimental.multihost_utils.broadcast_one_to_all."
@@ -117,7 +125,9 @@ def _copy_for_device(mesh: Mesh, _: None, tally: Tally) -> Tally:
     return _varying(mesh, jax.tree.map(lambda leaf: leaf[None], tally))
 
 
-def _add_own_tile(mesh: Mesh, shared: tuple[Partial, jax.Array, jax.Array], tallies: Tally) -> Tally:
+def _add_own_tile(
+    mesh: Mesh, shared: tuple[Partial, jax.Array, jax.Array], tallies: Tally
+) -> Tally:
     step, num_tiles, turn = _varying(mesh, shared)
     tile = turn * mesh.size + lax.axis_index(mesh.axis_names)
     old = jax.tree.map(lambda leaf: leaf[0], tallies)
@@ -137,7 +147,9 @@ class _Static(tuple[Any, ...]):
     """Values that a `Partial` should treat as constants."""
 
 
-def _tile_turn(static: _Static, step: Partial, num_tiles: int, turn: jax.Array, tallies: Tally) -> Tally:
+def _tile_turn(
+    static: _Static, step: Partial, num_tiles: int, turn: jax.Array, tallies: Tally
+) -> Tally:
     return _on_devices(_add_own_tile, static[0], (True, True), (step, num_tiles, turn), tallies)
 
 

@@ -117,7 +117,11 @@ def _jobs(
         rows = rows[np.argsort(kinds[rows], kind="stable")]
         shared = np.zeros(len(rows), bool)
         terms = _terms(capacity, num_hidden)
-        if not fill and capacity >= num_hidden and _TERMS_AT_ONCE < terms <= _MOST_TERMS_UNINTERRUPTED:
+        if (
+            not fill
+            and capacity >= num_hidden
+            and _TERMS_AT_ONCE < terms <= _MOST_TERMS_UNINTERRUPTED
+        ):
             first, last = (np.searchsorted(kinds[rows], kinds[rows], s) for s in ("left", "right"))
             in_full_batches = (last - first) // _ROWS_THAT_SHARE * _ROWS_THAT_SHARE
             shared = np.arange(len(rows)) - first < in_full_batches

@@ -182,10 +182,16 @@ def fit_base(
     gap = log_z - in_peaks
     peak_shares = jax.nn.log_softmax(peaks.bounds / 2) + jnp.minimum(0, (3 - gap) / 2)
     log_shares = jnp.concatenate(
-        [jnp.full(1, math.log(0.1), mean.dtype), cluster_shares + math.log(0.9), peak_shares + math.log(0.3)]
+        [
+            jnp.full(1, math.log(0.1), mean.dtype),
+            cluster_shares + math.log(0.9),
+            peak_shares + math.log(0.3),
+        ]
     )
     # Loose hidden units let a cluster's chains reach the modes around it.
-    firmness = jnp.where(jnp.arange(len(mean)) < len(params.visible_bias), 1, 0.5).astype(mean.dtype)
+    firmness = jnp.where(jnp.arange(len(mean)) < len(params.visible_bias), 1, 0.5).astype(
+        mean.dtype
+    )
     logits = logit(jnp.clip(jnp.concatenate([mean[None], centres, peaks.means]), 0.01, 0.99))
     logits = logits.at[1 : 1 + _NUM_CLUSTERS].multiply(firmness[None])
     broad = broad_base(params, mean)

@@ -20,9 +20,13 @@ def run_chains(
     """Both layers' states after some sweeps, each of which also tries `num_flips` single flips."""
     all_seeds = spawn(seed, len(v))
 
-    def advance(turn: jax.Array, states: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def advance(
+        turn: jax.Array, states: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         seeds = fold(all_seeds, turn)
-        flips = partial(flip_units, fold(seeds, 2), params, step * num_sweeps + turn, num_flips, 1, 0, 0)
+        flips = partial(
+            flip_units, fold(seeds, 2), params, step * num_sweeps + turn, num_flips, 1, 0, 0
+        )
         moved = sweep(seeds, params, states[0], revise=flips if num_flips else None)
         return moved.visible, moved.hidden
 

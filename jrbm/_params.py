@@ -134,7 +134,9 @@ def _nan_if_invalid(params: RBM) -> RBM:
     valid = (0 * jnp.concatenate([params.weights.ravel(), biases])).sum() == 0
     # Every result depends on a bias, so the weights need no copy.
     return RBM(
-        params.weights, nan_unless(valid, params.visible_bias), nan_unless(valid, params.hidden_bias)
+        params.weights,
+        nan_unless(valid, params.visible_bias),
+        nan_unless(valid, params.hidden_bias),
     )
 
 

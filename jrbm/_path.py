@@ -100,7 +100,16 @@ def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
     visible_pull = (1 - beta) * (base.visible[k] + beta * visible_bend[None])
     hidden_pull = (1 - beta) * (base.hidden[k] + beta * hidden_bend[None])
 
-    flips = partial(flip_units, fold(seeds, 3), params, index, path.flips_per_step, beta, visible_pull, hidden_pull)
+    flips = partial(
+        flip_units,
+        fold(seeds, 3),
+        params,
+        index,
+        path.flips_per_step,
+        beta,
+        visible_pull,
+        hidden_pull,
+    )
     moved = sweep(
         seeds,
         params,

@@ -43,13 +43,15 @@ def _with_extra_args(optimizer: Any) -> Any:
         optimizer = optax.scale_by_adam(b1=KNOBS["b1"], b2=KNOBS["b2"], eps=KNOBS["eps"])
     return optax.with_extra_args_support(optimizer)
 
+
 KNOBS = dict(b1=0.9, b2=0.999, eps=1e-8, lr=0.01, flips=0, power=0.0)
+
 
 def default_rate(
     recipe: Recipe, shape: tuple[int, ...], step: jax.Array, last_step: jax.Array
 ) -> jax.Array:
     """Adam's learning rate: a cosine from its peak at step 0 to nothing at `last_step`."""
-    return KNOBS["lr"] * ((1 + jnp.cos(jnp.pi * step / last_step)) / 2) ** (1+KNOBS["power"])
+    return KNOBS["lr"] * ((1 + jnp.cos(jnp.pi * step / last_step)) / 2) ** (1 + KNOBS["power"])
 
 
 def make_recipe(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jrbm import _enumerate, _negatives
-from jrbm._data import Data, column_means
+from jrbm._data import Data
 from jrbm._gibbs import gibbs_step
 from jrbm._history import figure_names
 from jrbm._layer import dot, logit, sigmoid
@@ -67,10 +68,11 @@ def _centred(params: RBM, visible: jax.Array, hidden: jax.Array) -> RBM:
 
 
 @jax.jit
-def first_state(recipe: Recipe, key: jax.Array, params: RBM, data: Data) -> FitState:
+def first_state(
+    recipe: Recipe, key: jax.Array, params: RBM, data: Data, means: jax.Array
+) -> FitState:
     dtype = params.weights.dtype
     seed = make_seeds(key, ())
-    means = column_means(data, dtype)
     offsets = means, sigmoid(hidden_input(params, means))
     chains = betas = guesses = None
     if recipe.method in ("pcd", "tempered"):
@@ -96,7 +98,8 @@ class _Batch(NamedTuple):
 
 def _draw_batch(recipe: Recipe, data: Data, seed: jax.Array, dtype: jnp.dtype) -> _Batch:
     if recipe.batch_size is None:
-        index, shares = jnp.arange(len(data.rows)), data.shares
+        index = jnp.arange(len(data.rows))
+        shares = None if data.shares is None else data.shares.astype(dtype)
     else:
         index, shares = data.pick(seed, recipe.batch_size), None
     return _Batch(index, *data.take(index, dtype), shares)
@@ -108,7 +111,9 @@ def _exact_loss(recipe: Recipe, batch: _Batch, params: RBM) -> jax.Array:
     if batch.observed is None:
         log_weights = log_weight(params, v)
     else:
-        log_weights = sum_out_holes(params, v, batch.observed, fill=False, most_holes=recipe.most_holes)
+        log_weights = sum_out_holes(
+            params, v, batch.observed, fill=False, most_holes=recipe.most_holes
+        )
     return _enumerate.log_z(params, _enumerate.Options()) - weighted_mean(log_weights, batch.shares)
 
 
@@ -129,7 +134,7 @@ def _fill_holes(
 
 def _draw_negatives(
     recipe: Recipe, data: Data, seed: jax.Array, params: RBM, state: FitState, batch: _Batch
-) -> tuple[jax.Array, FitState, dict[str, jax.Array]]:
+) -> tuple[jax.Array, jax.Array, FitState, dict[str, jax.Array]]:
     figures, sweeps = {}, recipe.gibbs_steps
     if state.chains is None:
         # Rows of a drawn batch already come in proportion to their weights.
@@ -139,44 +144,81 @@ def _draw_negatives(
             start = batch.rows[jnp.arange(recipe.num_chains) % recipe.batch_size]
         v, h = _negatives.run_chains(fold(seed, 1), params, start, state.step, sweeps, 0)
     elif state.betas is None:
-        v, h = _negatives.run_chains(seed, params, state.chains, state.step, sweeps, recipe.num_flips)
+        v, h = _negatives.run_chains(
+            seed, params, state.chains, state.step, sweeps, recipe.num_flips
+        )
         state = dataclasses.replace(state, chains=v)
     else:
         chains, h, betas, figures["swap_rate"] = _negatives.run_tempered(
             seed, params, logit(state.visible_offset), state.betas, state.chains, state.step, sweeps
         )
         v, state = chains[0], dataclasses.replace(state, chains=chains, betas=betas)
-    figures["flip_rate"] = jnp.abs(sigmoid(hidden_input(params, v)) - h).mean()
-    return v, state, figures
+    return v, h, state, figures
 
 
-def _refuse_line_search(*_: Any, **__: Any) -> NoReturn:
+def _refuse_line_search(_: RBM) -> NoReturn:
     raise ValueError(
         "The optimizer uses a line search, which needs the same exact loss at every step. Pass "
         "method='exact' and batch_size=None, or an optimizer such as optax.adam."
     )
 
 
+class _Slope(NamedTuple):
+    value: jax.Array
+    gradient: RBM
+    hidden_inputs: jax.Array  # of the batch's rows, and then of any negatives
+    loss: Callable[[RBM], jax.Array] = _refuse_line_search
+
+
+def _exact_slope(recipe: Recipe, params: RBM, batch: _Batch, rows: jax.Array) -> _Slope:
+    loss = partial(_exact_loss, recipe, batch)
+    slope = _Slope(*jax.value_and_grad(loss)(params), hidden_input(params, rows))
+    return slope._replace(loss=loss) if recipe.is_deterministic else slope
+
+
+def _contrastive_slope(params: RBM, batch: _Batch, negatives: jax.Array) -> _Slope:
+    """`contrastive_loss` and its gradient, in two matrix products where autodiff takes four."""
+    v, count = jnp.concatenate([batch.rows, negatives]), len(batch.rows)
+    shares = jnp.ones(count, v.dtype) if batch.shares is None else batch.shares
+    signs = jnp.concatenate(
+        [-shares / count, jnp.full(len(negatives), 1 / len(negatives), v.dtype)]
+    )
+    inputs = hidden_input(params, v)
+    h = signs[:, None] * sigmoid(inputs)
+    # The barriers keep XLA from folding the transposes into a product that is slower on CPUs.
+    products = lax.optimization_barrier(dot(lax.optimization_barrier(h.T), v))
+    gradient = RBM(products.T, dot(signs, v), dot(jnp.ones_like(signs), h))
+    return _Slope(dot(signs, log_weight(params, v)), gradient, inputs)
+
+
 def _apply_optimizer(
-    recipe: Recipe, params: RBM, state: FitState, loss: Callable[[RBM], jax.Array], last_step: jax.Array
-) -> tuple[RBM, Any, jax.Array, jax.Array]:
-    """The new parameters and optimizer state, the loss, and the gradient's norm."""
+    recipe: Recipe, params: RBM, state: FitState, slope: _Slope, last_step: jax.Array
+) -> tuple[RBM, Any, jax.Array]:
+    """The new parameters and optimizer state, and the gradient's norm."""
     visible, hidden = state.visible_offset, state.hidden_offset
-    value, gradient = jax.value_and_grad(loss)(params)
-    seen, plain = params, lambda tree: tree
+    seen, gradient, plain = params, slope.gradient, lambda tree: tree
     if recipe.center:
-        seen, plain = _centred(params, visible, hidden), lambda tree: _centred(tree, -visible, -hidden)
+        seen, plain = (
+            _centred(params, visible, hidden),
+            lambda tree: _centred(tree, -visible, -hidden),
+        )
         (gradient,) = jax.linear_transpose(plain, params)(gradient)
-    value_fn = (lambda tree: loss(plain(tree))) if recipe.is_deterministic else _refuse_line_search
     updates, optimizer = recipe.optimizer.update(
-        gradient, state.optimizer, seen, value=value, grad=gradient, value_fn=value_fn
+        gradient,
+        state.optimizer,
+        seen,
+        value=slope.value,
+        grad=gradient,
+        value_fn=lambda tree: slope.loss(plain(tree)),
     )
     if recipe.has_default_optimizer:
         rate = default_rate(recipe, params.weights.shape, state.step, last_step)
         updates = jax.tree.map(lambda update: -rate.astype(update.dtype) * update, updates)
-    params = jax.tree.map(lambda old, change: old + change.astype(old.dtype), params, plain(updates))
+    params = jax.tree.map(
+        lambda old, change: old + change.astype(old.dtype), params, plain(updates)
+    )
     norm = jnp.sqrt(sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(gradient)))
-    return params, optimizer, value, norm
+    return params, optimizer, norm
 
 
 def _is_sound(params: RBM) -> jax.Array:
@@ -185,7 +227,9 @@ def _is_sound(params: RBM) -> jax.Array:
     return jnp.isfinite(jnp.square(params.weights).sum() + (0 * biases).sum())
 
 
-def step(recipe: Recipe, data: Data, every: int, last_step: jax.Array, index: jax.Array, run: Run) -> Run:
+def step(
+    recipe: Recipe, data: Data, every: int, last_step: jax.Array, index: jax.Array, run: Run
+) -> Run:
     params, state = run.params, run.state
     batch_seed, hole_seed, chain_seed, unit_seed = spawn(fold(state.seed, state.step), 4)
     batch = _draw_batch(recipe, data, batch_seed, params.weights.dtype)
@@ -197,29 +241,29 @@ def step(recipe: Recipe, data: Data, every: int, last_step: jax.Array, index: ja
     if recipe.method == "exact":
         if batch.observed is not None:
             rows = jnp.where(batch.observed, rows, state.visible_offset[None])
-
-        def loss(params: RBM) -> jax.Array:
-            return _exact_loss(recipe, batch, params)
-
+        slope = _exact_slope(recipe, params, batch, rows)
+        figures["log_likelihood"] = -slope.value
     else:
-        negatives, state, figures = _draw_negatives(recipe, data, chain_seed, params, state, batch)
+        negatives, hidden, state, figures = _draw_negatives(
+            recipe, data, chain_seed, params, state, batch
+        )
+        slope = _contrastive_slope(params, batch, negatives)
+        figures["flip_rate"] = jnp.abs(sigmoid(slope.hidden_inputs[len(rows) :]) - hidden).mean()
+    new_params, optimizer, figures["gradient_norm"] = _apply_optimizer(
+        recipe, params, state, slope, last_step
+    )
 
-        def loss(params: RBM) -> jax.Array:
-            positive = weighted_mean(log_weight(params, rows), batch.shares)
-            return log_weight(params, negatives).mean() - positive
-
-    new_params, optimizer, value, figures["gradient_norm"] = _apply_optimizer(recipe, params, state, loss, last_step)
-
-    inputs = hidden_input(params, rows)
+    inputs = slope.hidden_inputs[: len(rows)]
     units = integers(spawn(unit_seed, len(rows)), rows.shape[1])
     picked = params.weights[units], params.visible_bias[units], rows[jnp.arange(len(rows)), units]
-    figures["log_pseudolikelihood"] = rows.shape[1] * weighted_mean(log_conditionals(*picked, inputs), batch.shares)
-    figures["log_likelihood"] = -value
+    figures["log_pseudolikelihood"] = rows.shape[1] * weighted_mean(
+        log_conditionals(*picked, inputs), batch.shares
+    )
     record = jnp.stack([figures[name] for name in figure_names(recipe.method)])
 
     hidden_offset = state.hidden_offset
     if not recipe.is_deterministic:  # A line search needs its coordinates to stay put.
-        means = sigmoid(inputs) if batch.shares is None else sigmoid(inputs) * batch.shares[:, None].astype(inputs.dtype)
+        means = sigmoid(inputs) if batch.shares is None else sigmoid(inputs) * batch.shares[:, None]
         hidden_offset += _OFFSET_RATE * (means.mean(0) - hidden_offset)
 
     # After a divergence the run stands still, at its last sound parameters.
@@ -229,5 +273,9 @@ def step(recipe: Recipe, data: Data, every: int, last_step: jax.Array, index: ja
         (new_params, optimizer, hidden_offset),
         (params, state.optimizer, state.hidden_offset),
     )
-    state = dataclasses.replace(state, step=state.step + sound, optimizer=optimizer, hidden_offset=hidden_offset)
-    return Run(params, state, ~sound, run.figures.at[index // every].add(jnp.where(sound, record, 0)))
+    state = dataclasses.replace(
+        state, step=state.step + sound, optimizer=optimizer, hidden_offset=hidden_offset
+    )
+    return Run(
+        params, state, ~sound, run.figures.at[index // every].add(jnp.where(sound, record, 0))
+    )

@@ -44,7 +44,12 @@ class Estimate:
 
     def __repr__(self) -> str:
         log_z = self.log_z
-        if not isinstance(log_z, jax.Array) or log_z.ndim or concrete(self.stderr) is None or concrete(log_z) is None:
+        if (
+            not isinstance(log_z, jax.Array)
+            or log_z.ndim
+            or concrete(self.stderr) is None
+            or concrete(log_z) is None
+        ):
             return f"Estimate(log_z={log_z!r}, stderr={self.stderr!r}, reliable={self.reliable!r})"
         found = f"log Z = {log_z:.4f} ± {self.stderr:.4f}"
         chains = f"{self.effective_sample_size:.0f} of {len(self.log_weights)} chains effective"
@@ -55,7 +60,9 @@ class Estimate:
         if _below_bound(self):
             cause = f"log Z is known to be at least {self.lower_bound:.2f}"
         elif self.missed_share > _MOST_MISSED_SHARE:
-            cause = f"{self.missed_share:.0%} of reverse chains began in modes that annealing misses"
+            cause = (
+                f"{self.missed_share:.0%} of reverse chains began in modes that annealing misses"
+            )
         elif self.effective_sample_size < _LEAST_EFFECTIVE_CHAINS:
             cause = f"only {chains}"
         else:

@@ -22,7 +22,10 @@ EXPECTED = oracle.log_p(PARAMS)[[11, 2]]
         ROWS.tolist(),
         tuple(map(tuple, ROWS)),
         list(jnp.asarray(ROWS)),
-        *(ROWS.astype(dtype) for dtype in (bool, np.uint8, np.float16, jnp.bfloat16, ">f8", object)),
+        *(
+            ROWS.astype(dtype)
+            for dtype in (bool, np.uint8, np.float16, jnp.bfloat16, ">f8", object)
+        ),
         np.asfortranarray(ROWS),
         pd.DataFrame(ROWS),
         pd.DataFrame(ROWS).astype({0: bool, 1: "Int64", 2: "boolean", 3: float}),

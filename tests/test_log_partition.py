@@ -161,4 +161,6 @@ def test_new_values_do_not_retrace():
 @pytest.mark.parametrize("function", [jrbm.log_partition, jax.grad(jrbm.log_partition)])
 def test_memory_is_bounded_at_2_to_the_32_states(function):
     compiled = jax.jit(function).lower(oracle.random_model(784, 32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < (2e8 if jax.default_backend() == "cpu" else 2e9)
+    assert compiled.memory_analysis().temp_size_in_bytes < (
+        2e8 if jax.default_backend() == "cpu" else 2e9
+    )

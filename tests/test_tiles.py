@@ -38,7 +38,9 @@ def test_tiles_at_the_far_end_of_a_huge_range(num_units):
 
 
 def kernel_for(params):
-    return _kernels.make_plan(params, _tiles.choose_tiling(params.weights.shape[-2:], True), "auto").kernel
+    return _kernels.make_plan(
+        params, _tiles.choose_tiling(params.weights.shape[-2:], True), "auto"
+    ).kernel
 
 
 def test_the_kernel_follows_the_weights():

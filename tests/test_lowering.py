@@ -1,0 +1,54 @@
+"""Lowers, and does not run, every function for accelerators."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jrbm
+from tests import oracle
+
+KEY = jax.random.key(0)
+V, H = np.ones((4, 40), np.float32), np.ones((4, 24), np.float32)
+CALLS = {
+    "init": lambda p, v: jrbm.init(KEY, 40, 24, data=v),
+    "conditionals": lambda p, v: (jrbm.hidden_mean(p, v), jrbm.visible_mean(p, H)),
+    "energies": lambda p, v: (jrbm.energy(p, v, H), jrbm.free_energy(jrbm.transpose(p), H)),
+    "log_marginal": jax.grad(lambda p, v: jrbm.log_marginal(p, v).sum()),
+    "hessian": jax.hessian(lambda p, v: jrbm.log_partition(p)),
+    "moments": lambda p, v: jrbm.moments(p),
+    "holes": lambda p, v: (jrbm.impute(p, v, v), jrbm.log_marginal(p, v, observed=v, log_z=0)),
+    "sample": lambda p, v: jrbm.sample(KEY, p, 3),
+    "draws": lambda p, v: (jrbm.sample_hidden(KEY, p, v), jrbm.sample_visible(KEY, p, H)),
+    "gibbs": lambda p, v: jrbm.gibbs(KEY, p, v, num_steps=3, observed=v),
+    "ais": lambda p, v: jrbm.ais(KEY, p, num_chains=3, betas=[0, 0.5, 1]).log_weights,
+    "estimate": lambda p, v: jrbm.estimate_log_partition(KEY, p, data=v).log_z,
+    "losses": lambda p, v: (jrbm.log_pseudolikelihood(p, v), jrbm.contrastive_loss(p, v, v)),
+    "spins": lambda p, v: jrbm.from_spins(*jrbm.to_spins(p)[:3]),
+} | {
+    f"fit {method}": lambda p, v, method=method: (
+        jrbm.fit(KEY, p, v, num_steps=5, method=method).params
+    )
+    for method in ("pcd", "cd", "tempered", "exact")
+}
+
+
+def lower(function, platforms):
+    flat = jax.jit(lambda *args: jax.tree.leaves(function(*args)))
+    return jax.export.export(flat, platforms=platforms)(
+        oracle.random_model(40, 24), V
+    ).mlir_module()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_product_has_full_precision(name):
+    products = re.findall(r"stablehlo\.dot_general.*", lower(CALLS[name], ["cuda", "tpu"]))
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+@pytest.mark.parametrize(("platform", "high_states"), [("cpu", 128), ("cuda", 2048), ("tpu", 2048)])
+def test_tiles_suit_the_platform(platform, high_states):
+    text = lower(lambda p, v: jrbm.log_partition(p), [platform])
+    assert set(re.findall(r"exponential %\d+ : tensor<(\d+)x1024xf32>", text)) == {str(high_states)}

@@ -1,0 +1,62 @@
+import sys
+
+import jax
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from scipy.special import expit
+
+import jrbm
+from tests import oracle
+from tests.oracle import M, assert_close
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_softplus(ax):
+    assert jrbm.plot.softplus(ax=ax) is ax
+    x, slope = ax.lines[-1].get_data()
+    assert_close(slope, expit(x))
+
+
+def test_each_image_of_a_grid_is_one_filter_or_state(ax):
+    params = oracle.random_model(6, 5)
+    assert jrbm.plot.filters(params, (2, 3), ax=ax) is ax
+    assert_close(ax.images[0].get_array()[3:5, 4:7], params.weights[:, 4].reshape(2, 3))
+    jrbm.plot.samples(np.eye(4, dtype=bool), columns=4, ax=ax)
+    assert_close(ax.images[1].get_array()[:, 3:5], [[0, 1], [0, 0]])
+
+
+@pytest.mark.parametrize("shape", [None, (2, 2), (6,), (-2, -3)])
+def test_an_image_shape_that_does_not_fit(shape):
+    with pytest.raises(ValueError, match=r"6 units.*shape=\(2, 3\)"):
+        jrbm.plot.samples(np.ones(6), shape)
+
+
+def test_distribution(ax):
+    bars = jrbm.plot.distribution(M, ax=ax).patches
+    assert_close([bar.get_height() for bar in bars], np.exp(oracle.M_LOG_P))
+    with pytest.raises(ValueError, match="too many"):
+        jrbm.plot.distribution(oracle.random_model(30, 2))
+
+
+def test_history(ax):
+    result = jrbm.fit(jax.random.key(0), M, np.eye(2), num_steps=250, method="exact")
+    assert_close(jrbm.plot.history(result, ax=ax).lines[0].get_ydata(), result.history.log_likelihood)
+    with pytest.raises(ValueError, match="gradient_norm"):
+        jrbm.plot.history(result.history, figure="loss")
+
+
+def test_estimate(ax):
+    result = jrbm.estimate_log_partition(jax.random.key(0), M, num_sweeps=20_000)
+    assert "(reliable)" in jrbm.plot.estimate(result, ax=ax).get_title()
+    assert_close(sum(bar.get_height() for bar in ax.patches), 2)
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r'pip install "jrbm\[plot\]"'):
+        jrbm.plot.softplus()

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import resource
 import statistics
 import sys
 import time
@@ -56,10 +57,11 @@ def peak_megabytes():
     """The peak so far: of the device's memory if it reports one, and otherwise of the process."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["peak_bytes_in_use"] / 1e6
-    import resource
+    return resident_megabytes(resource.getrusage(resource.RUSAGE_SELF))
 
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+def resident_megabytes(usage):
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def reference(name):

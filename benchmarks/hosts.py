@@ -19,13 +19,13 @@ def host_name_is_loopback():
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
-def launch(module, count):
-    """Runs `python -m module ADDRESS COUNT INDEX` in each process, and returns what each printed."""
+def launch(program, count):
+    """Runs `python PROGRAM... ADDRESS COUNT INDEX` in each process, and returns what each printed."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     children = [
         subprocess.Popen(
-            [sys.executable, "-m", module, address, str(count), str(index)],
+            [sys.executable, *program, address, str(count), str(index)],
             stdout=subprocess.PIPE,
             text=True,
             cwd=Path(__file__).parent.parent,

@@ -18,6 +18,7 @@ from jrbm._checks import (
     select,
 )
 from jrbm._enumerate import Options, check_enumerable, check_model_size
+from jrbm._mesh import replicated
 from jrbm._missing import sum_out_holes
 from jrbm._model import check_visible, log_weight
 from jrbm._params import RBM, check_params, flip, flip_saturated
@@ -66,11 +67,11 @@ def _check_holes(
 def _by_row(
     params: RBM, v: jax.Array, mask: AnyArray, *, fill: bool, progress: bool | None
 ) -> jax.Array:
-    width = v.shape[-1]
-    answers = sum_out_holes(
-        params, v.reshape(-1, width), mask.reshape(-1, width), fill=fill, progress=progress
-    )
-    return answers.reshape(v.shape if fill else v.shape[:-1])
+    rows, masks = (replicated(x).reshape(-1, v.shape[-1]) for x in (v, mask))
+    answers = sum_out_holes(replicated(params), rows, masks, fill=fill, progress=progress)
+    # Going through `v` also gives the result the sharding of its rows.
+    spoilt = jnp.isnan(v).any(-1, keepdims=fill)
+    return nan_unless(~spoilt, answers.reshape(v.shape if fill else v.shape[:-1]))
 
 
 def log_marginal(

@@ -1,37 +1,52 @@
 """The Markov chains that give training its samples of the model."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jrbm._gibbs import flip_units, sweep
+from jrbm._gibbs import sweep
 from jrbm._layer import dot
+from jrbm._model import log_weight
 from jrbm._params import RBM
 from jrbm._random import fold, spawn, uniform
 
+NUM_SCOUTS = 8
+SWEEPS_PER_TRIP = 30
+_SCOUT_LEAD = 2.0
 _LADDER_RATE = 0.05
 
 
 def run_chains(
-    seed: jax.Array, params: RBM, v: jax.Array, step: jax.Array, num_sweeps: int, num_flips: int
+    seed: jax.Array, params: RBM, v: jax.Array, num_sweeps: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Both layers' states after some sweeps, each of which also tries `num_flips` single flips."""
-    all_seeds = spawn(seed, len(v))
+    """Both layers' states after some sweeps."""
+    seeds = spawn(seed, len(v))
 
-    def advance(
-        turn: jax.Array, states: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
-        seeds = fold(all_seeds, turn)
-        flips = partial(
-            flip_units, fold(seeds, 2), params, step * num_sweeps + turn, num_flips, 1, 0, 0
-        )
-        moved = sweep(seeds, params, states[0], revise=flips if num_flips else None)
+    def advance(turn: jax.Array, states: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        moved = sweep(fold(seeds, turn), params, states[0])
         return moved.visible, moved.hidden
 
     h = jnp.zeros_like(v, shape=(len(v), len(params.hidden_bias)))
     return lax.fori_loop(0, num_sweeps, advance, (v, h))
+
+
+def recall_scouts(
+    seed: jax.Array, params: RBM, v: jax.Array, row: jax.Array, trip: jax.Array
+) -> jax.Array:
+    """Ends a trip of the scouts, which are the last rows of `v`, and starts the next.
+
+    The gradient is blind to a mode that no chain visits, so one can grow to outweigh the data by
+    hundreds of nats. Scouts start from a row of data, with anything from none to all of its units
+    inverted. One that ends far heavier than every chain becomes a chain, and so wears its mode down.
+    """
+    count = len(v) - NUM_SCOUTS
+    log_weights = log_weight(params, v)
+    best = count + jnp.argmax(log_weights[count:])
+    found = log_weights[best] > log_weights[:count].max() + _SCOUT_LEAD
+    chains = jnp.where(found & (jnp.arange(count) == trip % count)[:, None], v[best][None], v[:count])
+    share = jnp.linspace(0, 1, NUM_SCOUTS, dtype=v.dtype)[:, None]
+    inverted = uniform(spawn(seed, NUM_SCOUTS), len(row), v.dtype) <= share
+    return jnp.concatenate([chains, jnp.where(inverted, 1 - row[None], row[None])])
 
 
 def first_ladder(count: int, dtype: jnp.dtype) -> jax.Array:

@@ -10,8 +10,12 @@ import jax.numpy as jnp
 
 from jrbm._checks import check_choice, check_count
 from jrbm._history import HISTORY_TYPES
+from jrbm._negatives import NUM_SCOUTS
 
 _NUM_CHAINS = 100
+_TERMS_PER_STEP = 90_000
+# With fewer chains, a scout would outweigh them all by chance, and bias the gradient.
+_LEAST_CHAINS_FOR_SCOUTS = 50
 
 
 @jax.tree_util.register_static
@@ -23,7 +27,7 @@ class Recipe:
     batch_size: int | None
     num_chains: int
     gibbs_steps: int
-    num_flips: int
+    num_scouts: int
     num_temperatures: int
     center: bool
     most_holes: int | None
@@ -34,24 +38,35 @@ class Recipe:
 
 
 @functools.lru_cache(maxsize=8)
-def _with_extra_args(optimizer: Any) -> Any:
+def _with_extra_args(optimizer: Any, noisy: bool) -> Any:
     """Cached, because a new wrapper for the same optimizer would compile the loop again."""
     # Imported late: optax takes longer to load than the rest of the library.
     import optax
 
     if optimizer is None:
-        optimizer = optax.scale_by_adam(b1=KNOBS["b1"], b2=KNOBS["b2"], eps=KNOBS["eps"])
+        # An epsilon as large as a batch's noise keeps the weights of rare units from wandering.
+        # Little momentum keeps the model from running ahead of its chains.
+        optimizer = optax.scale_by_adam(**{"b1": 0.5, "eps": 0.01} if noisy else {"eps": 1e-6})
     return optax.with_extra_args_support(optimizer)
 
 
-KNOBS = dict(b1=0.9, b2=0.999, eps=1e-8, lr=0.01, flips=0, power=0.0)
+def default_rate(shape: tuple[int, ...], step: jax.Array, last_step: jax.Array) -> jax.Array:
+    """Adam's learning rate, which falls from its peak at step 0 to nothing at `last_step`.
+
+    The peak is lower for more hidden units and for longer runs. The square gives a long tail of
+    small steps, in which chains can catch up with the model.
+    """
+    peak = KNOBS["lr"] / math.sqrt(max(shape[1], 10) / 20) * (jnp.maximum(last_step, 1000) / 10_000) ** -0.25
+    return peak * jnp.square((1 + jnp.cos(jnp.pi * step / last_step)) / 2)
 
 
-def default_rate(
-    recipe: Recipe, shape: tuple[int, ...], step: jax.Array, last_step: jax.Array
-) -> jax.Array:
-    """Adam's learning rate: a cosine from its peak at step 0 to nothing at `last_step`."""
-    return KNOBS["lr"] * ((1 + jnp.cos(jnp.pi * step / last_step)) / 2) ** (1 + KNOBS["power"])
+KNOBS = dict(lr=0.06)
+
+
+def _default_sweeps(shape: tuple[int, ...], method: str) -> int:
+    """Smaller models have cheaper sweeps, and get more. Tempering has more chains to move."""
+    sweeps = min(30, round(_TERMS_PER_STEP / math.prod(shape)))
+    return max(1, sweeps // 8 if method == "tempered" else sweeps)
 
 
 def make_recipe(
@@ -74,15 +89,17 @@ def make_recipe(
     if num_chains is None:
         num_chains = batch_size if method == "cd" and batch_size else _NUM_CHAINS
     if gibbs_steps is None:
-        gibbs_steps = 1
+        gibbs_steps = _default_sweeps(shape, method)
+    num_chains = check_count(num_chains, "num_chains")
+    scouting = method == "pcd" and num_chains >= _LEAST_CHAINS_FOR_SCOUTS
     return Recipe(
         method=method,
-        optimizer=_with_extra_args(optimizer),
+        optimizer=_with_extra_args(optimizer, method != "exact" or batch_size is not None),
         has_default_optimizer=optimizer is None,
         batch_size=batch_size,
-        num_chains=check_count(num_chains, "num_chains"),
+        num_chains=num_chains,
         gibbs_steps=check_count(gibbs_steps, "gibbs_steps"),
-        num_flips=KNOBS["flips"],
+        num_scouts=NUM_SCOUTS if scouting else 0,
         num_temperatures=min(24, max(6, round(math.sqrt(sum(shape))))),
         center=bool(center),
         most_holes=most_holes,

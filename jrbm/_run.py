@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
@@ -68,6 +69,10 @@ def _block(step: Partial, carry: Carry, start: int, stop: int) -> Carry:
 
 @jax.jit(static_argnames="num_steps")
 def run_whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # Inside a caller's `shard_map`, a carry must vary from the start as its inputs do.
+        never = sum(jnp.zeros_like(leaf, int, ()) for leaf in jax.tree.leaves((step, carry))) > 0
+        carry = jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), carry)
     return lax.fori_loop(0, num_steps, step, carry)
 
 

@@ -40,7 +40,7 @@ class FitState:
     optimizer: Any
     visible_offset: jax.Array
     hidden_offset: jax.Array
-    chains: jax.Array | None  # persistent visible states
+    chains: jax.Array | None  # persistent visible states, followed by any scouts
     betas: jax.Array | None  # the ladder of tempering
     guesses: jax.Array | None  # the last draw at each of the data's holes
 
@@ -76,7 +76,8 @@ def first_state(
     offsets = means, sigmoid(hidden_input(params, means))
     chains = betas = guesses = None
     if recipe.method in ("pcd", "tempered"):
-        chains, observed = data.take(data.pick(fold(seed, -1), recipe.num_chains), dtype)
+        index = data.pick(fold(seed, -1), recipe.num_chains + recipe.num_scouts)
+        chains, observed = data.take(index, dtype)
         chains = chains if observed is None else jnp.where(observed, chains, means[None])
         if recipe.method == "tempered":
             betas = _negatives.first_ladder(recipe.num_temperatures, dtype)
@@ -142,12 +143,17 @@ def _draw_negatives(
             start = batch.rows[data.pick(fold(seed, 0), recipe.num_chains)]
         else:
             start = batch.rows[jnp.arange(recipe.num_chains) % recipe.batch_size]
-        v, h = _negatives.run_chains(fold(seed, 1), params, start, state.step, sweeps, 0)
+        v, h = _negatives.run_chains(fold(seed, 1), params, start, sweeps)
     elif state.betas is None:
-        v, h = _negatives.run_chains(
-            seed, params, state.chains, state.step, sweeps, recipe.num_flips
-        )
-        state = dataclasses.replace(state, chains=v)
+        chains = state.chains
+        if recipe.num_scouts:
+            trip, age = divmod(state.step, -(-_negatives.SWEEPS_PER_TRIP // sweeps))
+            row = batch.rows[trip % len(batch.rows)]
+            recall = partial(_negatives.recall_scouts, fold(seed, 0), params, chains, row, trip)
+            chains = lax.cond(age == 0, recall, lambda: state.chains)
+        chains, h = _negatives.run_chains(fold(seed, 1), params, chains, sweeps)
+        v, h = chains[: recipe.num_chains], h[: recipe.num_chains]
+        state = dataclasses.replace(state, chains=chains)
     else:
         chains, h, betas, figures["swap_rate"] = _negatives.run_tempered(
             seed, params, logit(state.visible_offset), state.betas, state.chains, state.step, sweeps
@@ -176,6 +182,13 @@ def _exact_slope(recipe: Recipe, params: RBM, batch: _Batch, rows: jax.Array) ->
     return slope._replace(loss=loss) if recipe.is_deterministic else slope
 
 
+def _sum_of_outer_products(v: jax.Array, h: jax.Array) -> jax.Array:
+    """`vᵀ·h`, by the cheaper transposes. The barriers stop XLA from choosing a slower product."""
+    if h.shape[1] < len(h):
+        return lax.optimization_barrier(dot(lax.optimization_barrier(h.T), v)).T
+    return dot(lax.optimization_barrier(v.T), h)
+
+
 def _contrastive_slope(params: RBM, batch: _Batch, negatives: jax.Array) -> _Slope:
     """`contrastive_loss` and its gradient, in two matrix products where autodiff takes four."""
     v, count = jnp.concatenate([batch.rows, negatives]), len(batch.rows)
@@ -185,9 +198,7 @@ def _contrastive_slope(params: RBM, batch: _Batch, negatives: jax.Array) -> _Slo
     )
     inputs = hidden_input(params, v)
     h = signs[:, None] * sigmoid(inputs)
-    # The barriers keep XLA from folding the transposes into a product that is slower on CPUs.
-    products = lax.optimization_barrier(dot(lax.optimization_barrier(h.T), v))
-    gradient = RBM(products.T, dot(signs, v), dot(jnp.ones_like(signs), h))
+    gradient = RBM(_sum_of_outer_products(v, h), dot(signs, v), dot(jnp.ones_like(signs), h))
     return _Slope(dot(signs, log_weight(params, v)), gradient, inputs)
 
 
@@ -212,7 +223,7 @@ def _apply_optimizer(
         value_fn=lambda tree: slope.loss(plain(tree)),
     )
     if recipe.has_default_optimizer:
-        rate = default_rate(recipe, params.weights.shape, state.step, last_step)
+        rate = default_rate(params.weights.shape, state.step, last_step)
         updates = jax.tree.map(lambda update: -rate.astype(update.dtype) * update, updates)
     params = jax.tree.map(
         lambda old, change: old + change.astype(old.dtype), params, plain(updates)

@@ -31,7 +31,8 @@ def test_to_sklearn_gives_a_working_estimator():
     assert oracle.chi_square_p(v, np.exp(oracle.log_p(PARAMS))) > 1e-3
     assert np.isfinite(estimator.score_samples(V)).all()
     assert len(estimator.get_feature_names_out()) == 3
-    assert (estimator.partial_fit(V[:10]).components_ != PARAMS.weights.T).any()
+    estimator.partial_fit(V[:10])
+    assert (estimator.components_ != PARAMS.weights.T).any()
 
 
 @pytest.mark.parametrize(("estimator", "message"), [(BernoulliRBM(), "not fitted"), (PARAMS, "not a Bern")])

@@ -42,7 +42,7 @@ def test_chains_from_one_start_use_their_own_random_numbers():
 def test_observed_units_stay_clamped(wrap):
     row, observed = np.array([1, np.nan, 0, np.nan, 1]), np.array([1, 0, 1, 0, 0], bool)
     v = wrap(jrbm.gibbs)(KEY, PARAMS, np.tile(row, (40_000, 1)), num_steps=30, observed=observed)
-    assert (v[:, observed] == row[observed]).all()
+    assert (np.asarray(v)[:, observed] == row[observed]).all()
     assert_close(v.mean(0), oracle.given(PARAMS, row, observed)[1], atol=0.01)
 
 

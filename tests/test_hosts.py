@@ -13,7 +13,7 @@ def test_two_processes_sum_together():
         pytest.skip("the host name does not resolve to loopback, so the processes would leave it")
     params = oracle.random_model(12, 9)
     log_z, moments = oracle.summed(params)
-    for found in map(json.loads, hosts.launch("tests.one_host", 2)):
+    for found in map(json.loads, hosts.launch(["-m", "tests.one_host"], 2)):
         assert found["devices"] == 2
         assert_close([found["plain"], found["jit"]], log_z, rtol=2e-6)
         assert_close([found["gradient"], found["moments"]], [moments[0]] * 2)

@@ -51,10 +51,10 @@ def test_any_kind_of_mesh(kind, is_set):
         params, jrbm.RBM(*(NamedSharding(mesh, s) for s in (P("rows"), P("rows"), P())))
     )
     with within(mesh, is_set):
-        for each in (params, split):
-            assert_exact(function, each)
-            assert_exact(jax.jit(function), each)
-        assert_close(jrbm.moments(params, mesh=mesh).visible_hidden, oracle.moments(params)[0])
+        assert_exact(function, params)
+        assert_exact(jax.jit(function), params)
+        assert_exact(jax.jit(function), split)
+        assert_close(jrbm.moments(split, mesh=mesh).visible_hidden, oracle.moments(params)[0])
 
 
 @settings

@@ -1,0 +1,57 @@
+"""Runs what the README, the manual and the notebooks show. Pytest itself runs the docstrings."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import jrbm
+from benchmarks import hosts
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page, fence="python"):
+    return re.findall(rf"^```{fence}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), namespace)
+
+
+def test_the_cluster_example(tmp_path):
+    if not hosts.host_name_is_loopback():
+        pytest.skip("the host name does not resolve to loopback, so the processes would leave it")
+    (example,) = examples(ROOT / "docs/devices.md", 'python title="cluster.py"')
+    (tmp_path / "cluster.py").write_text(example, encoding="utf-8")
+    first, second = hosts.launch([str(tmp_path / "cluster.py")], 2)
+    assert float(first) == float(second) > 0
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebooks_run_and_keep_their_pictures(path):
+    notebook = nbformat.read(path, as_version=4)
+    assert "image/png" in str(notebook)
+    NotebookClient(notebook, resources={"metadata": {"path": ROOT}}).execute()
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: jrbm\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M)
+    assert sorted(listed) == sorted(jrbm.__all__)
+
+
+def test_importing_is_light():
+    script = (
+        "import sys, jrbm, jax._src.xla_bridge as bridge;"
+        "print({'matplotlib', 'sklearn', 'optax'} & set(sys.modules), bridge.backends_are_initialized())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set() False\n"

@@ -58,9 +58,9 @@ def mnist_20():
 
 
 def mnist_500():
-    """MNIST, 500 hidden units, 100,000 steps: at least -86.34, and reliable."""
+    """MNIST, 500 hidden units, 40,000 steps: at least -86.34, and reliable."""
     train, test = _mnist()
-    params, elapsed = _train(train, 500, 100_000)
+    params, elapsed = _train(train, 500, 40_000)
     estimate = jrbm.estimate_log_partition(jax.random.key(0), params, data=train)
     yield {"log p": _score(params, test, estimate.log_z), "seconds": elapsed, "estimate": str(estimate)}
 

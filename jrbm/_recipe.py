@@ -56,17 +56,16 @@ def default_rate(shape: tuple[int, ...], step: jax.Array, last_step: jax.Array) 
     The peak is lower for more hidden units and for longer runs. The square gives a long tail of
     small steps, in which chains can catch up with the model.
     """
-    peak = KNOBS["lr"] / math.sqrt(max(shape[1], 10) / 20) * (jnp.maximum(last_step, 1000) / 10_000) ** -0.25
+    peak = 0.06 / math.sqrt(max(shape[1], 10) / 20) * (jnp.maximum(last_step, 1000) / 10_000) ** -0.25
     return peak * jnp.square((1 + jnp.cos(jnp.pi * step / last_step)) / 2)
 
 
-KNOBS = dict(lr=0.06)
 
 
 def _default_sweeps(shape: tuple[int, ...], method: str) -> int:
     """Smaller models have cheaper sweeps, and get more. Tempering has more chains to move."""
-    sweeps = min(30, round(_TERMS_PER_STEP / math.prod(shape)))
-    return max(1, sweeps // 8 if method == "tempered" else sweeps)
+    sweeps = min(30, max(2, round(_TERMS_PER_STEP / math.prod(shape))))
+    return max(1, sweeps // 8) if method == "tempered" else sweeps
 
 
 def make_recipe(

@@ -51,7 +51,8 @@ def test_history(ax):
 
 
 def test_estimate(ax):
-    result = jrbm.estimate_log_partition(jax.random.key(0), M, num_sweeps=20_000)
+    forward, reverse = np.linspace(3, 4, 50), np.linspace(3, 5, 10)
+    result = jrbm.Estimate(3.5, 0.1, True, 45, 3.6, 0, 2, forward, reverse)
     assert "(reliable)" in jrbm.plot.estimate(result, ax=ax).get_title()
     assert_close(sum(bar.get_height() for bar in ax.patches), 2)
 

@@ -30,7 +30,13 @@ def csv():
         path = Path(folder) / "digits.csv"
         for count in (25, 50, 100):
             path.write_text(thousand * count)
-            command = [sys.executable, "-m", "jrbm", harness.reference("mnist_784x20.safetensors"), path]
+            command = [
+                sys.executable,
+                "-m",
+                "jrbm",
+                harness.reference("mnist_784x20.safetensors"),
+                path,
+            ]
             started = time.perf_counter()
             with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
                 _, status, usage = os.wait4(child.pid, 0)

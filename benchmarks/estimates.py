@@ -32,7 +32,9 @@ def _ours(key, params, data, num_sweeps):
 
 def _trials(estimator, params, log_z, data, num_sweeps, seeds):
     """A rival gives no verdict, so all its runs count as trusted."""
-    runs = np.array([(*estimator(jax.random.key(s), params, data, num_sweeps), 1)[:3] for s in range(seeds)])
+    runs = np.array(
+        [(*estimator(jax.random.key(s), params, data, num_sweeps), 1)[:3] for s in range(seeds)]
+    )
     errors, trusted = runs[:, 0] - log_z, runs[:, 2] == 1
     return {
         "runs": seeds,
@@ -49,13 +51,21 @@ def speed():
 
     def products(params, v):
         dot = partial(jnp.matmul, precision="highest")
-        return jax.lax.fori_loop(0, 500, lambda _, v: dot(dot(v, params.weights), params.weights.T), v)
+        return jax.lax.fori_loop(
+            0, 500, lambda _, v: dot(dot(v, params.weights), params.weights.T), v
+        )
 
     anneal = partial(jrbm.ais, jax.random.key(0), num_chains=100, betas=np.linspace(0, 1, 501))
     ours, floor = interleave(
-        partial(jax.jit(anneal), params), partial(jax.jit(products), params, jnp.zeros((100, 784))), rounds=9
+        partial(jax.jit(anneal), params),
+        partial(jax.jit(products), params, jnp.zeros((100, 784))),
+        rounds=9,
     )
-    yield {"sweeps/s": 50_000 / ours.seconds, "ratio": ours.over(floor), "compile s": ours.compile_seconds}
+    yield {
+        "sweeps/s": 50_000 / ours.seconds,
+        "ratio": ours.over(floor),
+        "compile s": ours.compile_seconds,
+    }
 
 
 def large():
@@ -69,7 +79,9 @@ def cost():
     params, data = _large()
     for name, estimator in ({"jrbm": _ours} | RIVALS).items():
         for sweeps, seeds in [(100_000, 6), (1_000_000, 4)][: 1 if name == "jrbm" else 2]:
-            yield {"estimator": name, "sweeps": sweeps} | _trials(estimator, params, LARGE_LOG_Z, data, sweeps, seeds)
+            yield {"estimator": name, "sweeps": sweeps} | _trials(
+                estimator, params, LARGE_LOG_Z, data, sweeps, seeds
+            )
 
 
 def stiff():
@@ -87,11 +99,17 @@ def coverage():
             case = animal.model, animal.log_z, data, 100_000, 8
             plain = _trials(rivals.plain_ais, *case)
             row = {"model": animal.name, "easy": animal.easy, "data": data is not None}
-            rows.append(row | _trials(_ours, *case) | {"AIS RMSE": plain["RMSE"], "AIS wrong": plain["trusted but wrong"]})
+            rows.append(
+                row
+                | _trials(_ours, *case)
+                | {"AIS RMSE": plain["RMSE"], "AIS wrong": plain["trusted but wrong"]}
+            )
     yield from rows
     for easy in (True, False):
         counts = ("runs", "trusted", "trusted but wrong", "AIS wrong")
-        yield {"model": "all", "easy": easy} | {n: sum(r[n] for r in rows if r["easy"] == easy) for n in counts}
+        yield {"model": "all", "easy": easy} | {
+            n: sum(r[n] for r in rows if r["easy"] == easy) for n in counts
+        }
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def host_name_is_loopback():
 
 
 def launch(program, count):
-    """Runs `python PROGRAM... ADDRESS COUNT INDEX` in each process, and returns what each printed."""
+    """Runs `python PROGRAM... ADDRESS COUNT INDEX` in each, and returns their last lines."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     children = [

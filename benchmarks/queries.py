@@ -22,7 +22,10 @@ def few_holes():
     """Rows with up to 8 holes at 784×500: time should be linear, and the peak under 1,000 MB."""
     params = jrbm.load(reference("mnist_784x500_cd25.safetensors"))
     digits, masks = np.load(reference("mnist_test.npy")), _holes(10_000, np.random.default_rng(0))
-    for name, function in [("log_marginal", partial(jrbm.log_marginal, log_z=451.27)), ("impute", jrbm.impute)]:
+    for name, function in [
+        ("log_marginal", partial(jrbm.log_marginal, log_z=451.27)),
+        ("impute", jrbm.impute),
+    ]:
         counts = (2500, 10_000)
         calls = [partial(function, params, digits[:n], observed=masks[:n]) for n in counts]
         for count, timing in zip(counts, interleave(*calls, rounds=2), strict=True):
@@ -44,7 +47,12 @@ def against_log_z():
     score = partial(jrbm.log_marginal, v=digits)
     for name, function, unit, most in [
         ("moments", jrbm.moments, "its gradient", 1),
-        ("10,000 samples", partial(jrbm.sample, jax.random.key(0), num_samples=10_000), "log_partition", 5),
+        (
+            "10,000 samples",
+            partial(jrbm.sample, jax.random.key(0), num_samples=10_000),
+            "log_partition",
+            5,
+        ),
         ("100 rows, own masks", partial(score, observed=own), "log_partition", 100),
         ("100 rows, one mask", partial(score, observed=top), "log_partition", 100),
         ("impute 100 rows", partial(jrbm.impute, v=digits, observed=top), "log_partition", "none"),

@@ -35,7 +35,9 @@ def plain_ais(key, params, data, num_sweeps):
 def _sweep(key, params, base, beta, v):
     """One Gibbs sweep at a β for each chain, given as a column."""
     keys = jax.random.split(key)
-    h = jax.random.bernoulli(keys[0], jax.nn.sigmoid(beta * (v @ params.weights + params.hidden_bias)))
+    h = jax.random.bernoulli(
+        keys[0], jax.nn.sigmoid(beta * (v @ params.weights + params.hidden_bias))
+    )
     logits = beta * (h @ params.weights.T + params.visible_bias) + (1 - beta) * base
     return jax.random.bernoulli(keys[1], jax.nn.sigmoid(logits)).astype(v.dtype), h.astype(v.dtype)
 

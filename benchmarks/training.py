@@ -45,7 +45,12 @@ def against_sklearn():
         jax.clear_caches()
         params, elapsed = _train(train, 20, steps)
         score = _score(params, test)
-        yield {"run": f"jrbm, {steps} steps", "log p": score, "seconds": elapsed, "ratio": their_seconds / elapsed}
+        yield {
+            "run": f"jrbm, {steps} steps",
+            "log p": score,
+            "seconds": elapsed,
+            "ratio": their_seconds / elapsed,
+        }
         if score >= best:
             break
 
@@ -62,18 +67,25 @@ def mnist_500():
     train, test = _mnist()
     params, elapsed = _train(train, 500, 40_000)
     estimate = jrbm.estimate_log_partition(jax.random.key(0), params, data=train)
-    yield {"log p": _score(params, test, estimate.log_z), "seconds": elapsed, "estimate": str(estimate)}
+    yield {
+        "log p": _score(params, test, estimate.log_z),
+        "seconds": elapsed,
+        "estimate": str(estimate),
+    }
 
 
 def mushrooms():
-    """Mushrooms, 23 hidden units, the best of 10,000 steps on the validation rows: at least -15.15."""
+    """Mushrooms, 23 hidden units, 10,000 steps, stopped on the validation rows: at least -15.15."""
     data = np.load(reference("mushrooms.npz"))
     for method, seed in [("pcd", 0), ("pcd", 1), ("pcd", 2), ("tempered", 0)]:
         seen = []
         options = {"method": method, "callback": seen.append, "callback_every": 500}
         _, elapsed = _train(data["train"], 23, 10_000, seed, **options)
         best = max(seen, key=lambda result: _score(result.params, data["valid"]))
-        scores = {"log p": _score(best.params, data["test"]), "at the end": _score(seen[-1].params, data["test"])}
+        scores = {
+            "log p": _score(best.params, data["test"]),
+            "at the end": _score(seen[-1].params, data["test"]),
+        }
         yield {"method": method, "seed": seed} | scores | {"seconds": elapsed}
 
 
@@ -82,9 +94,15 @@ def small():
     digits = np.random.default_rng(0).permutation(load_digits().data > 7)
     stripes = np.repeat(np.array(list(itertools.product([0, 1], repeat=4)))[:, :, None], 4, axis=2)
     bars = np.concatenate([stripes, stripes.transpose(0, 2, 1)]).reshape(32, 16)
-    for name, train, test, hidden in [("digits", digits[:1400], digits[1400:], 16), ("bars", bars, bars, 8)]:
+    for name, train, test, hidden in [
+        ("digits", digits[:1400], digits[1400:], 16),
+        ("bars", bars, bars, 8),
+    ]:
         for method in ("pcd", "exact"):
-            scores = {f"{n} steps": _score(_train(train, hidden, n, method=method)[0], test) for n in (300, 3000)}
+            scores = {
+                f"{n} steps": _score(_train(train, hidden, n, method=method)[0], test)
+                for n in (300, 3000)
+            }
             yield {"data": name, "method": method} | scores
 
 

@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _example() -> dict[str, float]:
+def _example() -> dict:
     params = jrbm.init(jax.random.key(0), 12, 8, scale=1.0)
     log_z = jrbm.log_partition(params)
     states = np.array(list(itertools.product([0, 1], repeat=12)))
@@ -80,8 +80,8 @@ def _check_sizes(params: jrbm.RBM, table: _table.Table | None, options: argparse
         )
     if table is not None and (holes := np.isnan(table.rows).sum(1)).max() > limit < hidden:
         raise ValueError(
-            f"{options.data}: row {table.numbers[holes.argmax()]} has {holes.max()} missing units, too "
-            f"many to sum out with --max-units {limit}. Fill in some, or raise that limit."
+            f"{options.data}: row {table.numbers[holes.argmax()]} has {holes.max()} missing "
+            f"units, too many for --max-units {limit}. Fill in some, or raise that limit."
         )
 
 

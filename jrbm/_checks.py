@@ -35,7 +35,7 @@ def _from_host(values: ArrayLike, name: str) -> AnyArray:
     if hasattr(values, "toarray"):
         values = values.toarray()
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
         if array.dtype == object:
@@ -160,7 +160,7 @@ def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items())
         raise ValueError(
-            f"The shapes of {listed} do not broadcast. Give both the same rows, or one a single row."
+            f"The shapes of {listed} do not broadcast. Make their leading axes match."
         ) from None
 
 

@@ -87,7 +87,7 @@ def from_spins(couplings: Any, visible_field: Any, hidden_field: Any) -> tuple[R
 
 
 def to_spins(params: RBM) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The inverse of `from_spins`: `couplings`, `visible_field`, `hidden_field` and the same offset.
+    """The inverse of `from_spins`: `couplings`, `visible_field`, `hidden_field` and its offset.
 
     Example:
         >>> import jrbm

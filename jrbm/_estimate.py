@@ -238,8 +238,8 @@ def estimate_log_partition(
         rows, visible_mean = _draw_rows(rows_key, checked, flips.visible, count)
         hidden = sigmoid(hidden_input(fixed, rows))
         means = [visible_mean, hidden.mean(0)]
-        rows, mean = (hidden, means[::-1]) if swapped else (rows, means)
-        mean, valid = jnp.concatenate(mean), checked.valid
+        rows, means = (hidden, means[::-1]) if swapped else (rows, means)
+        mean, valid = jnp.concatenate(means), checked.valid
     if swapped:
         params, fixed = swap_layers(params), swap_layers(fixed)
 

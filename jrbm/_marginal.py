@@ -67,7 +67,7 @@ def _check_holes(
 def _by_row(
     params: RBM, v: jax.Array, mask: AnyArray, *, fill: bool, progress: bool | None
 ) -> jax.Array:
-    rows, masks = (replicated(x).reshape(-1, v.shape[-1]) for x in (v, mask))
+    rows, masks = replicated(v).reshape(-1, v.shape[-1]), replicated(mask).reshape(-1, v.shape[-1])
     answers = sum_out_holes(replicated(params), rows, masks, fill=fill, progress=progress)
     # Going through `v` also gives the result the sharding of its rows.
     spoilt = jnp.isnan(v).any(-1, keepdims=fill)

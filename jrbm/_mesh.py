@@ -32,7 +32,7 @@ def check_mesh(mesh: Any) -> None:
         )
 
 
-def _explicit_sharding(array: Any) -> NamedSharding | None:
+def _explicit_sharding(array: Any) -> Any:
     """The sharding in an array's type, if it splits the array over an Explicit axis."""
     if isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec):
         return array.sharding if not is_traced(array) else jax.typeof(array).sharding

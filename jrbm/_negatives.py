@@ -22,7 +22,9 @@ def run_chains(
     """Both layers' states after some sweeps."""
     seeds = spawn(seed, len(v))
 
-    def advance(turn: jax.Array, states: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def advance(
+        turn: jax.Array, states: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         moved = sweep(fold(seeds, turn), params, states[0])
         return moved.visible, moved.hidden
 
@@ -37,13 +39,15 @@ def recall_scouts(
 
     The gradient is blind to a mode that no chain visits, so one can grow to outweigh the data by
     hundreds of nats. Scouts start from a row of data, with anything from none to all of its units
-    inverted. One that ends far heavier than every chain becomes a chain, and so wears its mode down.
+    inverted. One that ends far heavier than every chain joins them, and wears its mode down.
     """
     count = len(v) - NUM_SCOUTS
     log_weights = log_weight(params, v)
     best = count + jnp.argmax(log_weights[count:])
     found = log_weights[best] > log_weights[:count].max() + _SCOUT_LEAD
-    chains = jnp.where(found & (jnp.arange(count) == trip % count)[:, None], v[best][None], v[:count])
+    chains = jnp.where(
+        found & (jnp.arange(count) == trip % count)[:, None], v[best][None], v[:count]
+    )
     share = jnp.linspace(0, 1, NUM_SCOUTS, dtype=v.dtype)[:, None]
     inverted = uniform(spawn(seed, NUM_SCOUTS), len(row), v.dtype) <= share
     return jnp.concatenate([chains, jnp.where(inverted, 1 - row[None], row[None])])

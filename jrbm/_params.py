@@ -142,17 +142,17 @@ def _nan_if_invalid(params: RBM) -> RBM:
 
 def check_finite_biases(params: RBM, caller: str) -> RBM:
     """Checked `params` that have no bias of -inf."""
-    biases = {name: getattr(params, name) for name in FIELDS[1:]}
-    for name, bias in biases.items():
-        if (values := concrete(bias)) is None:
-            valid = jnp.isfinite(jnp.concatenate(list(biases.values()))).all()
-            return jax.tree.map(lambda field: nan_unless(valid, field), params)
-        if np.isneginf(values).any():
+    biases = [concrete(params.visible_bias), concrete(params.hidden_bias)]
+    for name, values in zip(FIELDS[1:], biases, strict=True):
+        if values is not None and np.isneginf(values).any():
             raise ValueError(
                 f"{name}{first_index(np.isneginf(values))} is -inf, but {caller} needs finite "
                 "biases. A bias of -30 also keeps a unit off."
             )
-    return params
+    if all(values is not None for values in biases):
+        return params
+    valid = jnp.isfinite(jnp.concatenate([params.visible_bias, params.hidden_bias])).all()
+    return jax.tree.map(lambda field: nan_unless(valid, field), params)
 
 
 def swap_layers(params: RBM) -> RBM:

@@ -66,7 +66,7 @@ def sum_tree(weights: jax.Array) -> jax.Array:
 
 
 def descend(tree: jax.Array, seeds: jax.Array) -> jax.Array:
-    """For each of a vector of seeds, an index drawn in proportion to the weights of a `sum_tree`."""
+    """For each seed in a vector, an index drawn in proportion to the weights of a `sum_tree`."""
     leaves = len(tree) // 2
 
     def down(level: jax.Array, node: jax.Array) -> jax.Array:

@@ -56,10 +56,10 @@ def default_rate(shape: tuple[int, ...], step: jax.Array, last_step: jax.Array) 
     The peak is lower for more hidden units and for longer runs. The square gives a long tail of
     small steps, in which chains can catch up with the model.
     """
-    peak = 0.06 / math.sqrt(max(shape[1], 10) / 20) * (jnp.maximum(last_step, 1000) / 10_000) ** -0.25
+    peak = (
+        0.06 / math.sqrt(max(shape[1], 10) / 20) * (jnp.maximum(last_step, 1000) / 10_000) ** -0.25
+    )
     return peak * jnp.square((1 + jnp.cos(jnp.pi * step / last_step)) / 2)
-
-
 
 
 def _default_sweeps(shape: tuple[int, ...], method: str) -> int:

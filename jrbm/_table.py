@@ -47,12 +47,12 @@ def read(path: Path, width: int, *, header: bool, empty_rows: str | None) -> Tab
 
 def _read_npy(path: Path, width: int) -> Table:
     try:
-        rows = np.lib.format.open_memmap(path, mode="r")
+        stored = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
         raise ValueError(
-            f"it is truncated, or is not a .npy file of numbers ({error}). Write it with numpy.save."
+            f"it is truncated, or is not a .npy file of numbers ({error}). Use numpy.save."
         ) from None
-    rows = np.asarray(check_width(rows, width, "data")).reshape(-1, width)
+    rows = np.asarray(check_width(stored, width, "data")).reshape(-1, width)
     check_range(rows, "data")
     return Table(rows, np.arange(1, len(rows) + 1), [])
 
@@ -97,13 +97,14 @@ def _values(cells: list[str], width: int, number: int, is_first: bool) -> array.
     hint = " If this row is a header, pass --header." if is_first else ""
     if len(cells) != width:
         if len(cells) < width:
-            remedy = "Give each row one cell for each unit, and leave a missing unit's cell empty."
+            remedy = "Give each row one cell for each unit, empty if the unit is missing."
         elif not cells[-1].strip():
             remedy = "Remove any separator at the end of the line, and any index or label column."
         else:
             remedy = "Remove any index or label column (in pandas, save with index=False)."
         raise ValueError(
-            f"row {number} has {len(cells)} columns, but the model has {width} visible units. {remedy}"
+            f"row {number} has {len(cells)} columns, but the model has {width} visible units. "
+            + remedy
         )
     values: list = list(map(_number, cells))
     bad = {x for x in set(values) if x is None or x < -ROUNDING or x > 1 + ROUNDING}

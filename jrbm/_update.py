@@ -91,7 +91,7 @@ def first_state(
 
 
 class _Batch(NamedTuple):
-    index: jax.Array
+    numbers: jax.Array
     rows: jax.Array
     observed: jax.Array | None
     shares: jax.Array | None
@@ -128,16 +128,17 @@ def _fill_holes(
         0,
         recipe.gibbs_steps,
         lambda turn, v: gibbs_step(seeds, params, batch.observed, turn, v),
-        jnp.where(batch.observed, batch.rows, guesses[batch.index]),
+        jnp.where(batch.observed, batch.rows, guesses[batch.numbers]),
     )
-    return batch._replace(rows=rows), guesses.at[batch.index].set(rows > 0.5)
+    return batch._replace(rows=rows), guesses.at[batch.numbers].set(rows > 0.5)
 
 
 def _draw_negatives(
     recipe: Recipe, data: Data, seed: jax.Array, params: RBM, state: FitState, batch: _Batch
 ) -> tuple[jax.Array, jax.Array, FitState, dict[str, jax.Array]]:
     figures, sweeps = {}, recipe.gibbs_steps
-    if state.chains is None:
+    chains = state.chains
+    if chains is None:
         # Rows of a drawn batch already come in proportion to their weights.
         if recipe.batch_size is None:
             start = batch.rows[data.pick(fold(seed, 0), recipe.num_chains)]
@@ -145,7 +146,6 @@ def _draw_negatives(
             start = batch.rows[jnp.arange(recipe.num_chains) % recipe.batch_size]
         v, h = _negatives.run_chains(fold(seed, 1), params, start, sweeps)
     elif state.betas is None:
-        chains = state.chains
         if recipe.num_scouts:
             trip, age = divmod(state.step, -(-_negatives.SWEEPS_PER_TRIP // sweeps))
             row = batch.rows[trip % len(batch.rows)]
@@ -156,7 +156,7 @@ def _draw_negatives(
         state = dataclasses.replace(state, chains=chains)
     else:
         chains, h, betas, figures["swap_rate"] = _negatives.run_tempered(
-            seed, params, logit(state.visible_offset), state.betas, state.chains, state.step, sweeps
+            seed, params, logit(state.visible_offset), state.betas, chains, state.step, sweeps
         )
         v, state = chains[0], dataclasses.replace(state, chains=chains, betas=betas)
     return v, h, state, figures

@@ -57,7 +57,7 @@ def _mosaic(rows: np.ndarray, shape: tuple[int, int] | None, columns: int | None
         tall = max(n for n in range(1, side + 1) if width % n == 0)
         raise ValueError(
             f"An image shape of {shape} does not fit a layer of {width} units. "
-            f"Pass shape=(height, width) with that product, such as shape=({tall}, {width // tall})."
+            f"Pass shape=(height, width) with that product, as in shape=({tall}, {width // tall})."
         )
     columns = math.ceil(math.sqrt(count)) if columns is None else check_count(columns, "columns")
     images = rows.astype(float).reshape(count, *shape)

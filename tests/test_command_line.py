@@ -13,7 +13,8 @@ from tests.oracle import assert_close
 PARAMS = oracle.random_model(3, 2)
 ROWS = np.array([[1, 0, 1], [0, 0, 1]])
 LOG_P = oracle.log_p(PARAMS)[[5, 1]]
-CLEAN = f"log Z = {oracle.log_z(PARAMS):.4f}\nmean log p(v) = {LOG_P.mean():.4f}\nrows = 2, missing cells = 0\n"
+CLEAN = f"log Z = {oracle.log_z(PARAMS):.4f}\nmean log p(v) = {LOG_P.mean():.4f}\n"
+CLEAN += "rows = 2, missing cells = 0\n"
 
 
 @pytest.fixture

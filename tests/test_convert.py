@@ -15,7 +15,9 @@ V = oracle.states(5)
 
 
 def test_from_sklearn_copies_the_model():
-    estimator = BernoulliRBM(3, learning_rate=1, batch_size=4, random_state=0).fit(np.float32(V[:8]))
+    estimator = BernoulliRBM(3, learning_rate=1, batch_size=4, random_state=0).fit(
+        np.float32(V[:8])
+    )
     params, expected = jrbm.from_sklearn(estimator), estimator.transform(V)
     estimator.partial_fit(np.float32(V[:4]))
     assert_close(jrbm.hidden_mean(params, V), expected)
@@ -35,7 +37,9 @@ def test_to_sklearn_gives_a_working_estimator():
     assert (estimator.components_ != PARAMS.weights.T).any()
 
 
-@pytest.mark.parametrize(("estimator", "message"), [(BernoulliRBM(), "not fitted"), (PARAMS, "not a Bern")])
+@pytest.mark.parametrize(
+    ("estimator", "message"), [(BernoulliRBM(), "not fitted"), (PARAMS, "not a Bern")]
+)
 def test_bad_estimators(estimator, message):
     with pytest.raises(ValueError, match=message):
         jrbm.from_sklearn(estimator)
@@ -54,7 +58,9 @@ def test_spins_both_ways():
     params, offset = jax.jit(jrbm.from_spins)(couplings, visible, hidden)
     assert_close(oracle.joint_table(params) + offset, table)
     assert_close(jrbm.log_partition(params) + offset, logsumexp(table))
-    for back, original in zip(jrbm.to_spins(params), (couplings, visible, hidden, offset), strict=True):
+    for back, original in zip(
+        jrbm.to_spins(params), (couplings, visible, hidden, offset), strict=True
+    ):
         assert_close(back, original)
 
 

@@ -45,13 +45,16 @@ def test_notebooks_run_and_keep_their_pictures(path):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: jrbm\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M)
+    listed = re.findall(
+        r"^::: jrbm\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M
+    )
     assert sorted(listed) == sorted(jrbm.__all__)
 
 
 def test_importing_is_light():
     script = (
         "import sys, jrbm, jax._src.xla_bridge as bridge;"
-        "print({'matplotlib', 'sklearn', 'optax'} & set(sys.modules), bridge.backends_are_initialized())"
+        "heavy = {'matplotlib', 'sklearn', 'optax'} & set(sys.modules);"
+        "print(heavy, bridge.backends_are_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set() False\n"

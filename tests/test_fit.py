@@ -28,7 +28,9 @@ def divergence(params):
 def spy():
     """An optimizer that moves nothing, and sums the gradients that it is given."""
     zeros = partial(jax.tree.map, jnp.zeros_like)
-    return optax.GradientTransformation(zeros, lambda g, total, _=None: (zeros(g), jax.tree.map(jnp.add, total, g)))
+    return optax.GradientTransformation(
+        zeros, lambda g, total, _=None: (zeros(g), jax.tree.map(jnp.add, total, g))
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -70,9 +72,13 @@ def test_weighted_rows_act_as_repeated_rows():
 
 
 def test_a_centred_step_follows_the_centred_gradient():
-    result = fit(START, V[[3, 5, 14]], num_steps=1, method="exact", batch_size=None, optimizer=optax.sgd(1.0))
+    result = fit(
+        START, V[[3, 5, 14]], num_steps=1, method="exact", batch_size=None, optimizer=optax.sgd(1.0)
+    )
     mu, nu = np.float64(result.state.visible_offset), np.float64(result.state.hidden_offset)
-    dw, db, dc = oracle.arrays(jax.grad(lambda p: jrbm.log_marginal(p, V[[3, 5, 14]]).mean())(START))
+    dw, db, dc = oracle.arrays(
+        jax.grad(lambda p: jrbm.log_marginal(p, V[[3, 5, 14]]).mean())(START)
+    )
     dw = dw - np.outer(mu, dc) - np.outer(db, nu)
     w, b, c = oracle.arrays(START)
     oracle.assert_fields_close(result.params, (w + dw, b + db - dw @ nu, c + dc - mu @ dw))
@@ -80,12 +86,20 @@ def test_a_centred_step_follows_the_centred_gradient():
 
 def test_rows_of_weight_zero_are_never_learnt():
     data = [[1, 1], [0, 0], [1, 0]]
-    result = fit(oracle.random_model(2, 2, 0.01), data, sample_weight=[0, 0, 2], batch_size=1, num_steps=1000)
+    result = fit(
+        oracle.random_model(2, 2, 0.01), data, sample_weight=[0, 0, 2], batch_size=1, num_steps=1000
+    )
     assert np.exp(oracle.log_p(result.params))[2] > 0.97
 
 
 def test_weights_are_not_normalised_within_a_batch():
-    result = fit(oracle.random_model(1, 1, 0.01), [[0], [1]], sample_weight=[1, 9], batch_size=1, num_steps=4000)
+    result = fit(
+        oracle.random_model(1, 1, 0.01),
+        [[0], [1]],
+        sample_weight=[1, 9],
+        batch_size=1,
+        num_steps=4000,
+    )
     assert_close(np.exp(oracle.log_p(result.params))[1], 0.9, atol=0.025)
 
 
@@ -96,7 +110,10 @@ def test_a_table_with_holes(method):
     data = np.where(observed, V[rng.choice(16, 6000, p=P)], np.nan)
     params = jrbm.init(KEY, 4, 3, data=data, observed=observed, scale=0.1)
     assert_close(jax.nn.sigmoid(params.visible_bias), np.nanmean(data, axis=0))
-    assert divergence(fit(params, data, observed=observed, num_steps=2000, method=method).params) < 0.01
+    assert (
+        divergence(fit(params, data, observed=observed, num_steps=2000, method=method).params)
+        < 0.01
+    )
 
 
 def test_plain_parameters_can_be_frozen():

@@ -28,7 +28,9 @@ def test_weighted_rows_act_as_repeated_rows():
 
 def test_bad_traced_weights_give_nan():
     for weights in ([0, 0], [-1, 2], [1, np.inf]):
-        assert np.isnan(jax.jit(jrbm.contrastive_loss)(PARAMS, V[:2], V, sample_weight=np.array(weights)))
+        assert np.isnan(
+            jax.jit(jrbm.contrastive_loss)(PARAMS, V[:2], V, sample_weight=np.array(weights))
+        )
 
 
 @pytest.mark.parametrize("bias", [0.3, 1e9, -np.inf])

@@ -62,7 +62,9 @@ def test_the_factored_kernel_on_a_mesh():
         assert_exact(jax.jit(function), oracle.random_model(67, 14, 0.5))
 
 
-@pytest.mark.parametrize(("kind", "is_set"), [(AxisType.Explicit, False), (AxisType.Explicit, True)])
+@pytest.mark.parametrize(
+    ("kind", "is_set"), [(AxisType.Explicit, False), (AxisType.Explicit, True)]
+)
 def test_second_derivatives_on_a_mesh(kind, is_set):
     mesh = make_mesh((3,), kind)
     mean = oracle.moments(PARAMS)[1][0]

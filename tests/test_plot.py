@@ -45,7 +45,9 @@ def test_distribution(ax):
 
 def test_history(ax):
     result = jrbm.fit(jax.random.key(0), M, np.eye(2), num_steps=250, method="exact")
-    assert_close(jrbm.plot.history(result, ax=ax).lines[0].get_ydata(), result.history.log_likelihood)
+    assert_close(
+        jrbm.plot.history(result, ax=ax).lines[0].get_ydata(), result.history.log_likelihood
+    )
     with pytest.raises(ValueError, match="gradient_norm"):
         jrbm.plot.history(result.history, figure="loss")
 

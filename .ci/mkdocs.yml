@@ -1,0 +1,32 @@
+site_name: jrbm
+docs_dir: ../docs
+site_dir: ../site
+theme: readthedocs
+nav:
+  - Guide: index.md
+  - Training: training.md
+  - Estimates: estimates.md
+  - Devices and hosts: devices.md
+  - Command line: command-line.md
+  - API reference: api.md
+  - Method and accuracy: method.md
+  - Benchmarks: benchmarks.md
+  - File format: file-format.md
+  - Limits: limits.md
+  - Contributing: contributing.md
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [..]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false

@@ -78,7 +78,7 @@ def cost():
     """Error against cost on mnist_784x500_cd25 with its training data."""
     params, data = _large()
     for name, estimator in ({"jrbm": _ours} | RIVALS).items():
-        for sweeps, seeds in [(100_000, 6), (1_000_000, 4)][: 1 if name == "jrbm" else 2]:
+        for sweeps, seeds in [(100_000, 6), (1_000_000, 3)][: 1 if name == "jrbm" else 2]:
             yield {"estimator": name, "sweeps": sweeps} | _trials(
                 estimator, params, LARGE_LOG_Z, data, sweeps, seeds
             )

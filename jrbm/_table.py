@@ -122,34 +122,39 @@ def _values(cells: list[str], width: int, number: int, is_first: bool) -> array.
 def _read_text(path: Path, width: int, header: bool, empty_rows: str | None) -> Table:
     values = array.array("f")
     numbers: list[int] = []
+    doubtful: list[int] = []
     skipped: dict[str, list[int]] = {}
     with path.open(encoding="utf-8-sig", newline="") as file:
         sample = list(itertools.islice(file, _LINES_TO_SAMPLE))
         separator = _separator(sample, width)
         for number, cells in enumerate(_rows(itertools.chain(sample, file), separator), 1):
             at_top = not numbers and "header" not in skipped
-            kind = None
-            if not any(map(str.strip, cells)):
-                kind = _empty_row(max(len(cells), 1) == width, number, empty_rows)
-                cells = [""] * width
-            elif at_top:
-                kind = _heading(cells, width) or ("header" if header else None)
+            if any(map(str.strip, cells)):
+                kind = _heading(cells, width) if at_top else None
+                if at_top and header:
+                    kind = kind or "header"
+                if kind == "header":
+                    doubtful.clear()  # Nothing above a header is data.
+            else:
+                could_be_data = max(len(cells), 1) == width
+                kind, cells = (
+                    None if could_be_data and empty_rows == "keep" else "empty",
+                    [""] * width,
+                )
+                if could_be_data and empty_rows is None:
+                    doubtful.append(number)
             if kind:
                 skipped.setdefault(kind, []).append(number)
             else:
                 values += _values(cells, width, number, at_top)
                 numbers.append(number)
-    rows = np.frombuffer(values, np.float32).reshape(-1, width)
-    return Table(rows, np.array(numbers), [_describe(*item) for item in skipped.items()])
-
-
-def _empty_row(could_be_data: bool, number: int, choice: str | None) -> str | None:
-    if could_be_data and choice is None:
+    if doubtful:
         raise ValueError(
-            f"row {number} is empty, so it is either a gap or a state with every unit missing. "
+            f"row {doubtful[0]} is empty, so it is a gap or a state with every unit missing. "
             "Pass --empty-rows skip or --empty-rows keep."
         )
-    return None if could_be_data and choice == "keep" else "empty"
+    rows = np.frombuffer(values, np.float32).reshape(-1, width)
+    return Table(rows, np.array(numbers), [_describe(*item) for item in skipped.items()])
 
 
 def _describe(kind: str, numbers: list[int]) -> str:

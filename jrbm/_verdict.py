@@ -25,7 +25,8 @@ class Estimate:
             `log_z` is most likely too low. True is evidence, not proof.
         effective_sample_size: How many of the forward chains count, given their uneven weights.
         reverse_log_z: The estimate from chains run backwards. It would be too high on average if
-            they began at exact samples. They do not, so it is no bound.
+            they began at exact samples. They do not, so it is no bound. It is NaN if no reverse
+            chain began at a typical state.
         missed_share: The share of reverse chains that began where no forward chain arrives.
         lower_bound: A value that log Z exceeds, from mean-field theory or a pilot run.
         log_weights: The forward chains' log weights, whose logmeanexp is `log_z`.
@@ -54,7 +55,8 @@ class Estimate:
         found = f"log Z = {log_z:.4f} ± {self.stderr:.4f}"
         chains = f"{self.effective_sample_size:.0f} of {len(self.log_weights)} chains effective"
         if self.reliable:
-            return f"{found} (reliable: {chains}, reverse estimate {self.reverse_log_z:.2f})"
+            reverse = f", reverse estimate {self.reverse_log_z:.2f}"
+            return f"{found} (reliable: {chains}{'' if jnp.isnan(self.reverse_log_z) else reverse})"
         if not jnp.isfinite(log_z):
             return f"{found} (UNRELIABLE: an input was invalid; call it outside jit to see which)"
         if _below_bound(self):
@@ -104,12 +106,13 @@ def judge(
     missed = (typical & (excess > 0.5)).sum() / num_typical
     variance = len(shares) * shares.var(ddof=1) + jnp.square(missed)
     rounding = 16 * jnp.finfo(forward.dtype).eps * (1 + jnp.abs(forward.max() + offset))
+    backwards = jnp.log(num_typical) - jax.nn.logsumexp(-reverse, where=typical)
     estimate = Estimate(
         log_z=log_z,
         stderr=jnp.sqrt(variance + jnp.square(rounding)),
         reliable=jnp.array(False),
         effective_sample_size=effective,
-        reverse_log_z=offset + jnp.log(num_typical) - jax.nn.logsumexp(-reverse, where=typical),
+        reverse_log_z=jnp.where(typical.any(), offset + backwards, jnp.nan),
         missed_share=missed,
         lower_bound=offset + lower_bound,
         log_weights=offset + forward,

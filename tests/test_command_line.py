@@ -58,7 +58,7 @@ def test_npy(run):
         ("a|b|c\n1|0|1\n0|0|1\n", "header row 1"),
         ("0,1,2\n1,0,1\n0,0,1\n", "header row 1"),
         ("Survey, 2020\n\na,b,c\n1,0,1\n\n0,0,1\n\n", "empty rows 2, 5, 7"),
-        ("My survey of things;;\na;b;c\n1;0;1\n0;0;1\n", "title row 1"),
+        ("My survey of things;;\n;;\na;b;c\n1;0;1\n0;0;1\n", "title row 1"),
     ],
 )
 def test_tables_as_people_save_them(run, text, note):

@@ -148,8 +148,8 @@ def impute(
         >>> import jrbm
         >>> import jax.numpy as jnp
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(jrbm.impute(model, [1, jnp.nan], [True, False]).round(2))
-        [1.   0.66]
+        >>> print(f"{jrbm.impute(model, [1, jnp.nan], [True, False])[1]:.4f}")
+        0.6639
     """
     params = check_params(params)
     v, mask = _check_holes(params, v, observed, max_units)

@@ -20,6 +20,14 @@ def reference():
 
 
 @pytest.fixture
+def quick_compile():
+    """Skips LLVM's optimiser, for tests of tiny models whose time goes on compiling."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

@@ -90,6 +90,7 @@ def test_the_gradient_is_consistent():
     oracle.assert_fields_close(mean, oracle.summed(PARAMS)[1], atol=0.05)
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_under_jit_and_vmap_a_bad_model_spoils_no_other():
     broken = dataclasses.replace(oracle.M, hidden_bias=np.float32([0, np.nan]))
     batch = jax.tree.map(lambda *leaves: np.stack(leaves), oracle.M, broken)

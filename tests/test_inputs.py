@@ -11,6 +11,8 @@ import jrbm
 from tests import oracle
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 PARAMS = oracle.random_model(4, 3)
 ROWS = np.array([[1, 0, 1, 1], [0, 0, 1, 0]])
 EXPECTED = oracle.log_p(PARAMS)[[11, 2]]

@@ -85,6 +85,7 @@ def test_extreme_biases_in_the_factored_kernel():
 
 
 @pytest.mark.parametrize("method", ["auto", "direct"])
+@pytest.mark.usefixtures("quick_compile")
 def test_slopes_at_a_tie(method):
     zeros = jrbm.RBM(jnp.zeros((3, 2)), jnp.zeros(3), jnp.zeros(2))
     log_z, gradient = jax.value_and_grad(partial(jrbm.log_partition, method=method))(zeros)
@@ -159,6 +160,7 @@ def test_new_values_do_not_retrace():
 
 
 @pytest.mark.parametrize("function", [jrbm.log_partition, jax.grad(jrbm.log_partition)])
+@pytest.mark.usefixtures("quick_compile")
 def test_memory_is_bounded_at_2_to_the_32_states(function):
     compiled = jax.jit(function).lower(oracle.random_model(784, 32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < (

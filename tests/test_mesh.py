@@ -13,6 +13,8 @@ import jrbm
 from tests import oracle
 from tests.oracle import assert_close, assert_fields_close
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 KEY = jax.random.key(0)
 PARAMS = oracle.random_model(9, 7)
 kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)

@@ -10,6 +10,8 @@ import jrbm
 from tests import oracle
 from tests.oracle import M, assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 @pytest.fixture
 def ax():

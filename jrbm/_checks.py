@@ -65,7 +65,9 @@ def concrete(array: AnyArray) -> np.ndarray | None:
 
 def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
     """`values`, with NaN for value and gradient wherever `valid` is False."""
-    return values * jnp.where(valid, 1, jnp.nan).astype(values.dtype)
+    # 0/0 in place of a constant: JAX 0.12 compiles exp(a constant NaN) to garbage on CPUs.
+    flag = jnp.asarray(valid, values.dtype)
+    return values * (flag / flag)
 
 
 def first_index(flags: np.ndarray) -> str:

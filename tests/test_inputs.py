@@ -11,7 +11,6 @@ import jrbm
 from tests import oracle
 from tests.oracle import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 
 PARAMS = oracle.random_model(4, 3)
 ROWS = np.array([[1, 0, 1, 1], [0, 0, 1, 0]])
@@ -120,6 +119,20 @@ def test_bad_parameters_raise_or_give_nan(field, value):
 def test_a_parameter_too_large_for_the_working_dtype_raises():
     with pytest.raises(ValueError, match="finite in float32"):
         jrbm.log_partition(dataclasses.replace(PARAMS, hidden_bias=np.full(3, 1e300)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 3), (40, 9)])
+def test_nan_survives_the_optimiser(shape):
+    params, v, h = oracle.random_model(*shape), np.ones(shape[0]), np.ones(shape[1])
+    key, broken = jax.random.key(0), dataclasses.replace(params, weights=params.weights + np.inf)
+
+    @jax.jit
+    def answers(params, v, h):
+        means = jrbm.hidden_mean(params, v), jrbm.visible_mean(params, h)
+        return *means, jrbm.free_energy(params, v), jrbm.sample_hidden(key, params, v)
+
+    for inputs in [(broken, v, h), (params, 2 * v, 2 * h)]:
+        assert all(np.isnan(answer).all() for answer in answers(*inputs))
 
 
 @pytest.mark.parametrize("bad", [-1, 255, np.nan, np.inf])

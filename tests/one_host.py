@@ -11,6 +11,7 @@ from tests import oracle
 
 
 def main():
+    jax.config.update("jax_disable_most_optimizations", True)
     mesh = hosts.join()
     params = oracle.random_model(12, 9)
     log_partition = partial(jrbm.log_partition, mesh=mesh)

@@ -19,7 +19,7 @@ def _one_process():
     params = random_model(784, 24)
     calls = partial(jrbm.log_partition, params, mesh=mesh), partial(jrbm.log_partition, params)
     rounds = []
-    for _ in range(10):
+    for _ in range(8):
         multihost_utils.sync_global_devices("round")
         together = harness.seconds(calls[0])
         rounds.append((together, harness.seconds(calls[1]) if jax.process_index() == 0 else 0))

@@ -11,7 +11,6 @@ import jrbm
 from tests import oracle
 from tests.oracle import assert_close
 
-
 PARAMS = oracle.random_model(4, 3)
 ROWS = np.array([[1, 0, 1, 1], [0, 0, 1, 0]])
 EXPECTED = oracle.log_p(PARAMS)[[11, 2]]

@@ -28,7 +28,7 @@ def csv():
     thousand = "".join(",".join(row) + "\n" for row in digits)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "digits.csv"
-        for count in (25, 50, 100):
+        for count in (25, 100):
             path.write_text(thousand * count)
             command = [
                 sys.executable,

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.sparse.linalg import cg
 
 from jrbm._layer import dot, logit, sigmoid, softplus
 from jrbm._model import hidden_input, log_weight, visible_input
@@ -143,6 +142,9 @@ def _fit_bend(params: RBM, base: Mixture, seen: Sightings, shares: jax.Array) ->
     Left alone, it shifts mass between kinds of state, say thin digits and thick ones, just below
     β = 1, where chains change kind most slowly. As the bend it moves that shift to lower β.
     """
+    # Imported late: jax.scipy takes longer to load than this whole library.
+    from jax.scipy.sparse.linalg import cg
+
     used = plausible(seen.bounds, seen.bounds, shares, 3).astype(shares.dtype)
     v, h = jnp.split(seen.means, [len(params.visible_bias)], axis=1)
     target = (h * (hidden_input(params, v) - base.hidden[:1])).sum(1) + dot(

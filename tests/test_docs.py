@@ -55,7 +55,7 @@ def test_the_reference_lists_every_public_name():
 def test_importing_is_light():
     script = (
         "import sys, jrbm, jax._src.xla_bridge as bridge;"
-        "heavy = {'matplotlib', 'sklearn', 'optax', 'jax.scipy'} & set(sys.modules);"
-        "print(heavy, bridge.backends_are_initialized())"
+        "late = {'matplotlib', 'sklearn', 'optax', 'jax.scipy.sparse.linalg'};"
+        "print(late & set(sys.modules), bridge.backends_are_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set() False\n"

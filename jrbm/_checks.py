@@ -65,9 +65,10 @@ def concrete(array: AnyArray) -> np.ndarray | None:
 
 def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
     """`values`, with NaN for value and gradient wherever `valid` is False."""
-    # 0/0 in place of a constant: JAX 0.12 compiles exp(a constant NaN) to garbage on CPUs.
-    flag = jnp.asarray(valid, values.dtype)
-    return values * (flag / flag)
+    # A root in place of a constant: JAX 0.12 compiles exp(a constant NaN) to garbage on CPUs.
+    zero_or_nan = jnp.sqrt(jnp.asarray(valid, values.dtype) - 1)
+    # A product alone is too little: XLA turns one with a cast boolean into a select.
+    return (values + zero_or_nan) * (1 + zero_or_nan)
 
 
 def first_index(flags: np.ndarray) -> str:

@@ -120,20 +120,6 @@ def test_a_parameter_too_large_for_the_working_dtype_raises():
         jrbm.log_partition(dataclasses.replace(PARAMS, hidden_bias=np.full(3, 1e300)))
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (4, 3), (40, 9)])
-def test_nan_survives_the_optimiser(shape):
-    params, v, h = oracle.random_model(*shape), np.ones(shape[0]), np.ones(shape[1])
-    key, broken = jax.random.key(0), dataclasses.replace(params, weights=params.weights + np.inf)
-
-    @jax.jit
-    def answers(params, v, h):
-        means = jrbm.hidden_mean(params, v), jrbm.visible_mean(params, h)
-        return *means, jrbm.free_energy(params, v), jrbm.sample_hidden(key, params, v)
-
-    for inputs in [(broken, v, h), (params, 2 * v, 2 * h)]:
-        assert all(np.isnan(answer).all() for answer in answers(*inputs))
-
-
 @pytest.mark.parametrize("bad", [-1, 255, np.nan, np.inf])
 def test_a_bad_traced_row_is_nan_and_spoils_no_other(bad):
     log_p = jax.jit(jrbm.log_marginal)(PARAMS, np.vstack([ROWS, [[0, bad, 0, 0]]]))

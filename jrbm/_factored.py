@@ -24,6 +24,7 @@ from jax import lax
 
 from jrbm._layer import dot, sigmoid, softplus
 from jrbm._params import RBM
+from jrbm._tiles import Tiling, all_states
 
 # How many factors are multiplied as plain floats: the fast choice, then one for larger weights.
 RUN_LENGTHS = (8, 2)
@@ -60,20 +61,32 @@ def deal(spans: jax.Array) -> jax.Array:
     return jnp.argsort(spans)[dealt]
 
 
-def make_table(params: RBM, low: jax.Array, lanes: int) -> tuple[Table, jax.Array]:
+def _excess(rise: jax.Array, fall: jax.Array, lanes: int) -> tuple[jax.Array, jax.Array]:
+    """`Table.excess` and `Table.packed`, from small tables for a lane's bits and for the others."""
+    width, count = rise.shape
+    low, in_lane = all_states(count), 2 ** np.arange(count) < lanes
+    parts = [(low[:lanes], in_lane), (low[::lanes], ~in_lane)]
+    chosen = np.vstack([np.hstack([bits * own, (1 - bits) * own]) for bits, own in parts])
+    spans = dot(jnp.asarray(chosen, rise.dtype), jnp.concatenate([rise, fall], axis=1).T)
+    inner, outer = jnp.split(jnp.expm1(spans), [lanes])
+
+    def join(first: jax.Array, second: jax.Array) -> jax.Array:
+        return first + second + first * second
+
+    shape = -1, width // _units_per_log(width), _units_per_log(width)
+    packed = join(outer.reshape(*shape, 1), inner.T.reshape(*shape, lanes))
+    return join(outer[:, None], inner[None]).reshape(-1, width), packed
+
+
+def make_table(params: RBM, tiling: Tiling) -> tuple[Table, jax.Array]:
     """The table, and for each of `RUN_LENGTHS` whether the kernel is exact with it."""
-    low_weights, high_weights = jnp.split(params.weights, [low.shape[1]], axis=1)
+    low_weights, high_weights = jnp.split(params.weights, [tiling.low_bits], axis=1)
     rise, fall = jnp.maximum(low_weights, 0), jnp.maximum(-low_weights, 0)
-    spans = dot(low, rise.T) + dot(1 - low, fall.T)
-    excess = jnp.expm1(spans)
-    lanes, width = min(lanes, len(low)), excess.shape[1]
-    packed = excess.reshape(len(low) // lanes, lanes, -1, _units_per_log(width)).transpose(
-        0, 2, 3, 1
-    )
-    table = Table(params.visible_bias - fall.sum(1), high_weights, excess, packed)
+    excesses = _excess(rise, fall, min(tiling.lanes, 2**tiling.low_bits))
+    table = Table(params.visible_bias - fall.sum(1), high_weights, *excesses)
 
     # A factor is at most exp(l), and the largest sum of l over a run has a closed form.
-    limit = math.log(jnp.finfo(low.dtype).max) - 2
+    limit = math.log(jnp.finfo(rise.dtype).max) - 2
 
     def largest_sums(length: int) -> jax.Array:
         runs = (x.reshape(-1, length, x.shape[1]).sum(1) for x in (rise, fall))
@@ -176,29 +189,24 @@ def log_normalisers(
     return lax.switch(kernel, [*(partial(factored, length) for length in RUN_LENGTHS), fallback])
 
 
-def _sum_fractions(
-    weights: jax.Array, x: jax.Array, offset: jax.Array, slope: jax.Array | None, lanes: int
-) -> jax.Array:
-    """Σ_k weights[j, k] / (offset[k] + slope[k]·x[j]), for each j and each unit.
+def _sum_fractions(weights: jax.Array, own: jax.Array, other: jax.Array, lanes: int) -> jax.Array:
+    """Σ_k weights[j, k] · own[j] / (own[j] + other[k]), for each j and each unit.
 
-    Fractions are added in pairs, which halves the divisions. No slope means a slope of 1.
+    Fractions are added in pairs, which halves the divisions. So the square of a denominator must
+    be in range.
     """
     rows, terms = weights.shape
-    count, lanes = min(_FRACTIONS_PER_SUM, terms), math.gcd(lanes, x.shape[1])
-
+    count, lanes = min(_FRACTIONS_PER_SUM, terms), math.gcd(lanes, own.shape[1])
     # The axes are: block of units, block of k, j, k within its block, unit within its block.
-    def by_term(array: jax.Array) -> Sequence[jax.Array]:
-        return _slices(array.reshape(terms // count, 1, count, -1, lanes).transpose(3, 0, 1, 2, 4))
-
     above = _slices(weights.reshape(1, rows, -1, count, 1).transpose(0, 2, 1, 3, 4))
-    x = x.reshape(rows, 1, -1, 1, lanes).transpose(2, 1, 0, 3, 4)
-    scaled = [x] * count if slope is None else [lax.mul(each, x) for each in by_term(slope)]
-    below = list(map(lax.add, by_term(offset), scaled))
+    others = _slices(other.reshape(terms // count, 1, count, -1, lanes).transpose(3, 0, 1, 2, 4))
+    owns = own.reshape(rows, 1, -1, 1, lanes).transpose(2, 1, 0, 3, 4)
+    below = [lax.add(each, owns) for each in others]
     pairs = [
         lax.div(lax.add(lax.mul(a, d), lax.mul(c, b)), lax.mul(b, d))
         for a, b, c, d in zip(above[::2], below[::2], above[1::2], below[1::2], strict=True)
     ]
-    return _sum_of_fusion(_reduce(lax.add, pairs)).transpose(1, 0, 2).reshape(rows, -1)
+    return own * _sum_of_fusion(_reduce(lax.add, pairs)).transpose(1, 0, 2).reshape(rows, -1)
 
 
 def weighted_means(
@@ -206,17 +214,14 @@ def weighted_means(
 ) -> tuple[jax.Array, jax.Array]:
     """Sums of weight × p(v = 1 | h): for each low state `(low, V)`, and each high `(high, V)`.
 
-    With `q = sigmoid(a)`, `e = exp(l)` and `m = e - 1`, that probability is `e / (1/q + m)`, and
-    also `q / (1/e + q·m/e)`. Neither form subtracts. The denominators are scaled so that the
-    product of two stays in range.
+    That probability is `exp(l) / (exp(l) + exp(-a))`, and also `exp(a) / (exp(a) + exp(-l))`.
+    Neither form subtracts. `a` is clipped where the probability has rounded to 0 or 1, and each
+    form is scaled to the middle of the range.
     """
-    inputs = _high_inputs(table, high)
+    inputs, growth = _high_inputs(table, high), 1 + table.excess
     info, lanes = jnp.finfo(inputs.dtype), table.packed.shape[3]
-    scale = 2.0 ** (info.maxexp // 2 - 2)
-    excess, growth = table.excess, 1 + table.excess
-
-    inverse_mean = 1 + jnp.exp(jnp.minimum(-inputs, math.log(info.max) - 3))
-    by_low = _sum_fractions(weights.T, excess / scale, inverse_mean / scale, None, lanes)
-    mean = sigmoid(inputs)
-    by_high = _sum_fractions(weights, mean, scale / growth, scale * (excess / growth), lanes)
-    return by_low * (growth / scale), by_high * (mean * scale)
+    down, up = 2.0 ** (2 - info.maxexp // 2), 2.0 ** (info.maxexp // 4 - 2)
+    odds = jnp.exp(jnp.minimum(inputs, 3 - math.log(info.eps)))
+    odds_against = jnp.exp(jnp.minimum(-inputs, math.log(info.max) - 3))
+    by_low = _sum_fractions(weights.T, down * growth, down * odds_against, lanes)
+    return by_low, _sum_fractions(weights, up * odds, up / growth, lanes)

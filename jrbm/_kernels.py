@@ -81,7 +81,7 @@ def make_plan(params: RBM, tiling: Tiling, method: str) -> Plan:
     params = RBM(
         weights[visible_order], visible_bias[visible_order], params.hidden_bias[hidden_order]
     )
-    table, usable = _factored.make_table(params, tiling.low_states(weights.dtype), tiling.lanes)
+    table, usable = _factored.make_table(params, tiling)
     kernel = (~_for_every_model(usable)).sum()
     return Plan(
         tiling, params, _invert(visible_order)[:width], _invert(hidden_order), table, kernel
@@ -120,7 +120,7 @@ def tile_moments(plan: Plan, tile: jax.Array, weights: jax.Array) -> Moments:
         factored = partial(_factored.weighted_means, plan.table, high, weights)
         by_low, by_high = lax.cond(plan.kernel < len(_factored.RUN_LENGTHS), factored, direct)
     visible = by_high.sum(0)
-    visible_hidden = jnp.concatenate([dot(by_low.T, low), dot(by_high.T, high)], axis=1)
+    visible_hidden = jnp.concatenate([dot(low.T, by_low), dot(high.T, by_high)]).T
     hidden = jnp.concatenate([dot(weights.sum(0), low), dot(weights.sum(1), high)])
     return Moments(visible, hidden, visible_hidden)
 

@@ -48,16 +48,16 @@ class Tiling:
 
     def low_states(self, dtype: DTypeLike) -> jax.Array:
         """Every setting of the low units, shaped `(2**low_bits, low_bits)`."""
-        return jnp.asarray(_all_states(self.low_bits), dtype)
+        return jnp.asarray(all_states(self.low_bits), dtype)
 
     def high_states(self, tile: jax.Array, dtype: DTypeLike) -> jax.Array:
         """One tile's settings of all the other units, with one row for each high state."""
-        high = jnp.asarray(_all_states(self.high_bits), dtype)
+        high = jnp.asarray(all_states(self.high_bits), dtype)
         number = to_bits(jnp.full(len(high), tile), self.number_bits, dtype)
         return jnp.concatenate([high, number], axis=1)
 
 
-def _all_states(count: int) -> np.ndarray:
+def all_states(count: int) -> np.ndarray:
     return (np.arange(2**count)[:, None] >> np.arange(count) & 1).astype(np.float32)
 
 

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 from jrbm._checks import ROUNDING, ArrayLike, as_array, check_count, check_key, concrete, nan_unless
 from jrbm._gibbs import draw_layer, sweep
-from jrbm._layer import add_bias, bias_term, softplus
+from jrbm._layer import add_bias, bias_term, softplus, softplus_change
 from jrbm._model import log_weight
 from jrbm._params import RBM, check_params, with_finite_biases
 from jrbm._random import fold, make_seeds
@@ -103,11 +103,8 @@ def _step(
         lambda inputs: beta * inputs,
         lambda inputs: add_bias(beta * inputs, (1 - beta) * base),
     )
-    # The weight belongs to the state before the move. This is the change in each softplus, with
-    # one log where the plain form has two.
-    inputs, size = moved.hidden_input, jnp.abs(moved.hidden_input)
-    ratio = (1 + jnp.exp(-beta * size)) / (1 + jnp.exp(-before * size))
-    gain = (jnp.log(ratio) + (beta - before) * jnp.maximum(inputs, 0)).sum(-1)
+    # The weight belongs to the state before the move.
+    gain = softplus_change(before * moved.hidden_input, beta * moved.hidden_input).sum(-1)
     gain += (beta - before) * bias_term(v, params.visible_bias - base) + rounding
     total = log_weights + gain
     return moved.visible, total, gain - (total - log_weights)

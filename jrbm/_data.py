@@ -54,6 +54,11 @@ class Data(NamedTuple):
             return rows, None
         return jnp.where(self.observed[index], rows, 0), self.observed[index]
 
+    def draw_filled(self, seed: jax.Array, count: int, means: jax.Array) -> jax.Array:
+        """Random rows, with their columns' means at their holes."""
+        rows, observed = self.take(self.pick(seed, count), means.dtype)
+        return rows if observed is None else jnp.where(observed, rows, means[None])
+
 
 def check_sample_weight(sample_weight: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     """The weights divided by their mean. Bad traced weights are all NaN."""

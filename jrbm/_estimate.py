@@ -1,31 +1,32 @@
-"""log Z at any size: a search for modes, two pilot runs, then annealing both ways."""
+"""log Z at any size: a search for modes, pilot runs, then annealing both ways."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jrbm import _modes, _path
+from jrbm import _bases, _modes, _path, _pilots
 from jrbm._ais import with_gradient
 from jrbm._checks import ArrayLike, check_count, check_key, nan_unless
 from jrbm._data import Data, check_data, check_no_row_options, column_means
 from jrbm._layer import dot, sigmoid
 from jrbm._mesh import check_mesh, replicated, run_chains
 from jrbm._model import hidden_input
-from jrbm._modes import NUM_PEAKS, Sightings
+from jrbm._modes import Sightings
 from jrbm._params import RBM, check_params, flip, flip_saturated, swap_layers, with_finite_biases
 from jrbm._path import STAGES, Chains, Mixture
+from jrbm._pilots import NUM_PILOTS, Knowledge, Lesson
 from jrbm._random import make_seeds
 from jrbm._run import Progress, run
-from jrbm._verdict import Estimate, judge, logmeanexp
+from jrbm._verdict import PEAKS_IN_REVERSE, Estimate, Evidence, judge
 
 _LEAST_SWEEPS = 1000
 _ROWS_FOR_HIDDEN_MEANS = 1024
-_PEAKS_IN_REVERSE = NUM_PEAKS // 2
 # By Markov's inequality, a pilot's estimate is this far too high less than once in fifty.
 _PILOT_SLACK = 4.0
 
@@ -36,7 +37,7 @@ class _Budget(NamedTuple):
     num_chains: int
     flips_per_step: int
     search_steps: int  # in each of two searches
-    pilot_steps: int  # in each of two pilots
+    pilot_steps: int  # in each pilot
     final_steps: int
 
 
@@ -47,8 +48,8 @@ def _divide(num_sweeps: int, smaller: int, larger: int) -> _Budget:
     # The choice of starts and the mean-field steps take products too.
     overhead = 9 * chains + min(_ROWS_FOR_HIDDEN_MEANS, num_sweeps // 50)
     steps = (num_sweeps - overhead) // (chains * (1 + flips // 2))
-    search, pilot = max(1, int(0.035 * steps)), max(1, int(0.06 * steps))
-    return _Budget(chains, flips, search, pilot, steps - 2 * (search + pilot))
+    search, pilot = max(1, int(0.035 * steps)), max(1, int(0.045 * steps))
+    return _Budget(chains, flips, search, pilot, steps - 2 * search - NUM_PILOTS * pilot)
 
 
 @jax.jit(static_argnames="count")
@@ -57,9 +58,7 @@ def _draw_rows(
 ) -> tuple[jax.Array, jax.Array]:
     """Rows with their holes filled, and the column means, both in the relabelled model's terms."""
     means = column_means(data, flipped.dtype)
-    rows, observed = data.take(data.pick(make_seeds(key, ()), count), flipped.dtype)
-    if observed is not None:
-        rows = jnp.where(observed, rows, means[None])
+    rows = data.draw_filled(make_seeds(key, ()), count, means)
     return flip(rows, flipped), flip(means, flipped)
 
 
@@ -86,100 +85,92 @@ class _Annealer:
     def search(self, rows: jax.Array | None) -> Sightings:
         params, budget = self.params, self.budget
         schedule, v = _modes.search_starts(self.next_key(), params, rows, budget.num_chains)
-        uniform = _modes.broad_base(params, jnp.full(sum(params.weights.shape), 0.5, v.dtype))
+        uniform = _bases.product_base(params, jnp.full(sum(params.weights.shape), 0.5, v.dtype))
         return _modes.sight(params, self.anneal(uniform, schedule, v, budget.search_steps).visible)
 
-    def estimate(self, rows: jax.Array | None, mean: jax.Array | None) -> tuple[jax.Array, ...]:
-        """The last states of the forward chains, and then the arguments of `judge`."""
+    def pilot(
+        self, known: Knowledge, base: Mixture, schedule: jax.Array, number: int
+    ) -> tuple[Knowledge, Lesson]:
+        schedules, v = _pilot_starts(schedule, known.peaks, self.budget.num_chains)
+        chains = self.anneal(base, schedules, v, self.budget.pilot_steps)
+        return _pilots.learn(self.params, known, chains, number)
+
+    def estimate(
+        self, rows: jax.Array | None, mean: jax.Array | None
+    ) -> tuple[jax.Array, Evidence]:
+        """The last states of the forward chains, and what `judge` needs."""
         params, count, half = self.params, self.budget.num_chains, self.budget.num_chains // 2
         # Reverse chains start from a search of their own, to which the base was not fitted.
         found = self.search(None if rows is None else rows[:half])
         held_out = self.search(None if rows is None else rows[half:count])
-        shares = _first_shares(found)
-        mean = dot(shares, found.means) if mean is None else mean
-        base = _modes.broad_base(params, mean)
-        schedule = 1 - jnp.linspace(1, 0, STAGES + 1, dtype=mean.dtype) ** 2
-        # The last two parts hold places for the pilots, so that no shape changes.
-        seen = _modes.pool(held_out, found, found, found)
-        shares = jnp.pad(shares, (count, 2 * count))
-        log_z = jnp.array(-jnp.inf, mean.dtype)
-        for slot in (2 * count, 3 * count):
-            pilot = self.anneal(
-                base, jnp.tile(schedule, (count, 1)), found.visible, self.budget.pilot_steps
-            )
-            seen, shares, mean, log_z, schedule = _learn(
-                params, pilot, slot, seen, shares, mean, log_z, schedule
-            )
-            peaks = _modes.find_peaks(seen)
-            base = _modes.fit_base(self.next_key(), params, seen, shares, mean, peaks, log_z)
+        known = _pilots.first_knowledge(found, held_out, mean)
 
-        schedules, v, start_bounds = _final_starts(self.next_key(), schedule, held_out, peaks)
+        first = jnp.asarray(1 - np.linspace(1, 0, STAGES + 1) ** 2, known.mean.dtype)
+        known, product = self.pilot(known, _bases.product_base(params, known.mean), first, 0)
+        base = _bases.mixture_base(self.next_key(), params, known)
+        known, mixture = self.pilot(known, base, first, 1)
+        known, product = self.pilot(known, _bases.bent_base(params, known), product.schedule, 2)
+        base, schedule = _either(
+            _pilots.prefers_mixture(mixture, product),
+            (_bases.mixture_base(self.next_key(), params, known), mixture.schedule),
+            (_bases.bent_base(params, known), product.schedule),
+        )
+
+        schedules, v, bounds = _final_starts(self.next_key(), schedule, held_out, known.peaks)
         chains = self.anneal(base, schedules, v, self.budget.final_steps)
-        return _evidence(params, chains, start_bounds, peaks, log_z)
+        return _evidence(params, chains, bounds, known)
 
 
 @jax.jit
-def _first_shares(found: Sightings) -> jax.Array:
-    return (1 / len(found.bounds) + _modes.tempered_shares(found.bounds, 0.25)) / 2
+def _either(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    return jax.tree.map(lambda *both: jnp.where(condition, *both), chosen, otherwise)
 
 
-@jax.jit
-def _learn(
-    params: RBM,
-    pilot: Chains,
-    slot: int,
-    seen: Sightings,
-    shares: jax.Array,
-    mean: jax.Array,
-    log_z: jax.Array,
-    schedule: jax.Array,
-) -> tuple[Sightings, jax.Array, jax.Array, jax.Array, jax.Array]:
-    """Moves what is known of the model toward a pilot's weighted last states."""
-    log_weights = pilot.gains.sum(1)
-    new, new_shares = _modes.sight(params, pilot.visible), _modes.tempered_shares(log_weights, 0.3)
-    return (
-        jax.tree.map(
-            lambda old, part: lax.dynamic_update_slice_in_dim(old, part, slot, 0), seen, new
-        ),
-        lax.dynamic_update_slice_in_dim(0.3 * shares, 0.7 * new_shares, slot, 0),
-        0.6 * mean + 0.4 * dot(new_shares, new.means),
-        jnp.maximum(log_z, logmeanexp(log_weights)),
-        _path.adapt_schedule(schedule, pilot.gains, new_shares),
-    )
+def _both_ways(schedule: jax.Array, v: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Schedules and states for `count` chains, of which the first run in reverse from `v`."""
+    backwards = jnp.arange(count)[:, None] < len(v)
+    schedules = jnp.where(backwards, schedule[None, ::-1], schedule[None])
+    return schedules, jnp.pad(v, ((0, count - len(v)), (0, 0)))
+
+
+@jax.jit(static_argnames="count")
+def _pilot_starts(schedule: jax.Array, peaks: Sightings, count: int) -> tuple[jax.Array, jax.Array]:
+    return _both_ways(schedule, peaks.visible[:PEAKS_IN_REVERSE], count)
 
 
 @jax.jit
 def _final_starts(
     key: jax.Array, schedule: jax.Array, held_out: Sightings, peaks: Sightings
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Reverse chains come first: from the best peaks, then from the better half of a search."""
+    """Reverse chains start from the best peaks, and then from the better half of a search."""
     count = len(held_out.bounds)
     better = jnp.argsort(-held_out.bounds)[: count // 2]
     chosen = jax.random.permutation(key, better)[: count // 8 + 4]
     starts = _modes.pool(
-        jax.tree.map(lambda field: field[:_PEAKS_IN_REVERSE], peaks),
+        jax.tree.map(lambda field: field[:PEAKS_IN_REVERSE], peaks),
         jax.tree.map(lambda field: field[chosen], held_out),
     )
-    num_reverse = len(starts.bounds)
-    backwards = jnp.arange(count)[:, None] < num_reverse
-    schedules = jnp.where(backwards, schedule[None, ::-1], schedule[None])
-    return schedules, held_out.visible.at[:num_reverse].set(starts.visible), starts.bounds
+    return *_both_ways(schedule, starts.visible, count), starts.bounds
 
 
 @jax.jit
 def _evidence(
-    params: RBM, chains: Chains, start_bounds: jax.Array, peaks: Sightings, pilot_log_z: jax.Array
-) -> tuple[jax.Array, ...]:
+    params: RBM, chains: Chains, start_bounds: jax.Array, known: Knowledge
+) -> tuple[jax.Array, Evidence]:
     num_reverse = len(start_bounds)
     reverse, forward = jnp.split(chains.gains.sum(1), [num_reverse])
     v = chains.visible[num_reverse:]
     # A start counts only if it is about as good as the states where forward chains end.
     bounds, shares = _modes.sight(params, v).bounds, _modes.tempered_shares(forward, 0.3)
-    at_peak = jnp.arange(num_reverse) < _PEAKS_IN_REVERSE
-    typical = ~at_peak & _modes.plausible(start_bounds, bounds, shares, 2)
-    heavy = _modes.plausible(start_bounds, bounds, shares, 0)
-    lower_bound = jnp.maximum(peaks.bounds[0], pilot_log_z - _PILOT_SLACK)
-    return v, forward, -reverse, typical, heavy, lower_bound
+    at_peak = jnp.arange(num_reverse) < PEAKS_IN_REVERSE
+    return v, Evidence(
+        forward=forward,
+        reverse=-reverse,
+        start_bounds=start_bounds,
+        typical=~at_peak & _modes.plausible(start_bounds, bounds, shares, 2),
+        heavy=start_bounds >= dot(shares, bounds),
+        lower_bound=jnp.maximum(known.peaks.bounds[0], known.log_z - _PILOT_SLACK),
+    )
 
 
 def estimate_log_partition(
@@ -195,7 +186,7 @@ def estimate_log_partition(
 ) -> Estimate:
     """Estimates log Z of a model of any size, and says whether to believe the result.
 
-    It searches for modes, fits a base distribution and a schedule in two pilot runs, and then
+    It searches for modes, fits a base distribution and a schedule in pilot runs, and then
     anneals. Some chains run backwards, to expose modes that the others miss. No diagnostic can see
     a heavy mode that neither the search, the data nor the annealing reaches.
 
@@ -243,10 +234,8 @@ def estimate_log_partition(
     if swapped:
         params, fixed = swap_layers(params), swap_layers(fixed)
 
-    steps = 2 * (budget.search_steps + budget.pilot_steps) + budget.final_steps
+    steps = 2 * budget.search_steps + NUM_PILOTS * budget.pilot_steps + budget.final_steps
     with Progress("Annealing", steps, progress) as bar:
-        v, forward, reverse, typical, heavy, bound = _Annealer(
-            key, fixed, budget, mesh, bar
-        ).estimate(rows, mean)
-    forward = nan_unless(valid, with_gradient(forward, params, v))
-    return judge(forward, reverse, typical, heavy, bound, flips.offset)
+        v, evidence = _Annealer(key, fixed, budget, mesh, bar).estimate(rows, mean)
+    forward = nan_unless(valid, with_gradient(evidence.forward, params, v))
+    return judge(evidence._replace(forward=forward), flips.offset)

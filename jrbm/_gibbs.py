@@ -19,7 +19,7 @@ from jrbm._checks import (
     nan_unless,
     select,
 )
-from jrbm._layer import draw, softplus
+from jrbm._layer import draw
 from jrbm._model import check_hidden, check_visible, hidden_input, visible_input
 from jrbm._params import RBM, check_params
 from jrbm._random import fold, make_seeds, uniform
@@ -64,42 +64,6 @@ def sweep(
     if revise is not None:
         h, to_visible = revise(h, to_visible)
     return Sweep(draw_layer(fold(seeds, 1), tilt_visible(to_visible)), h, to_visible, to_hidden)
-
-
-def flip_units(
-    seeds: jax.Array,
-    params: RBM,
-    step: jax.Array,
-    count: int,
-    beta: jax.Array | float,
-    visible_pull: jax.Array | float,
-    hidden_pull: jax.Array | float,
-    h: jax.Array,
-    inputs: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Metropolis flips of `count` hidden units in turn, with the visible layer summed out.
-
-    Where one hidden unit drives many visible ones, they in turn hold it fixed, and block Gibbs
-    sampling almost never flips it. A layer's logits are `beta * inputs + pull`.
-    """
-    thresholds = jnp.log(uniform(seeds, count, h.dtype))
-    biases = beta * params.hidden_bias[None] + hidden_pull
-
-    def normaliser(inputs: jax.Array) -> jax.Array:
-        return softplus(beta * inputs + visible_pull).sum(1)
-
-    def flip(turn: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        h, inputs, old = state
-        unit = (step % h.shape[1] * count + turn) % h.shape[1]
-        sign = 1 - 2 * h[:, unit]
-        moved = inputs + jnp.outer(sign, params.weights[:, unit])
-        new = normaliser(moved)
-        taken = thresholds[:, turn] < new - old + sign * biases[:, unit]
-        inputs = jnp.where(taken[:, None], moved, inputs)
-        return h.at[:, unit].add(taken * sign), inputs, jnp.where(taken, new, old)
-
-    h, inputs, _ = lax.fori_loop(0, count, flip, (h, inputs, normaliser(inputs)))
-    return h, inputs
 
 
 def gibbs_step(

@@ -43,6 +43,12 @@ def softplus(logits: jax.Array) -> jax.Array:
 softplus.defjvps(lambda tangent, _, logits: tangent * sigmoid(logits))
 
 
+def softplus_change(before: jax.Array, after: jax.Array) -> jax.Array:
+    """`softplus(after) - softplus(before)`, with one log in place of two. Not for derivatives."""
+    ratio = (1 + jnp.exp(-jnp.abs(after))) / (1 + jnp.exp(-jnp.abs(before)))
+    return jnp.log(ratio) + (jnp.maximum(after, 0) - jnp.maximum(before, 0))
+
+
 @jax.jit
 def logit(mean: jax.Array) -> jax.Array:
     return jnp.log(mean) - jnp.log1p(-mean)

@@ -147,10 +147,10 @@ class _Static(tuple[Any, ...]):
     """Values that a `Partial` should treat as constants."""
 
 
-def _tile_turn(
-    static: _Static, step: Partial, num_tiles: int, turn: jax.Array, tallies: Tally
-) -> Tally:
-    return _on_devices(_add_own_tile, static[0], (True, True), (step, num_tiles, turn), tallies)
+def _turn(static: _Static, shared: tuple[Any, ...], index: jax.Array, parts: Tree) -> Tree:
+    """One step of a loop, in which each device moves its own part."""
+    move, mesh = static
+    return _on_devices(move, mesh, (True, True), (*shared, index), parts)
 
 
 def sum_tiles(mesh: Mesh, step: Partial, tally: Tally, num_tiles: int, bar: Progress) -> Tally:
@@ -158,7 +158,7 @@ def sum_tiles(mesh: Mesh, step: Partial, tally: Tally, num_tiles: int, bar: Prog
 
     def loop(mesh: Mesh, step: Partial, tally: Tally) -> Tally:
         tallies = _on_devices(_copy_for_device, mesh, (False, True), None, tally)
-        turn = Partial(_tile_turn, _Static([mesh]), step, num_tiles)
+        turn = Partial(_turn, _Static([_add_own_tile, mesh]), (step, num_tiles))
         tallies = run(turn, tallies, -(-num_tiles // mesh.size), bar)
         return _on_devices(_merge, mesh, (True, False), None, tallies)
 
@@ -184,16 +184,13 @@ def _all_chains(mesh: Mesh, _: None, chains: Tree) -> Tree:
     return lax.all_gather(chains, mesh.axis_names, tiled=True, to="invarying")
 
 
-def _chain_turn(static: _Static, step: Partial, index: jax.Array, chains: Tree) -> Tree:
-    return _on_devices(_move_own_chains, static[0], (True, True), (step, index), chains)
-
-
 def run_chains(mesh: Mesh, step: Partial, chains: Tree, num_steps: int, bar: Progress) -> Tree:
     """As `run`, for a carry whose leading axis holds independent chains."""
 
     def loop(mesh: Mesh, step: Partial, chains: Tree) -> Tree:
         parts = _on_devices(_own_chains, mesh, (False, True), None, chains)
-        parts = run(Partial(_chain_turn, _Static([mesh]), step), parts, num_steps, bar)
+        turn = Partial(_turn, _Static([_move_own_chains, mesh]), (step,))
+        parts = run(turn, parts, num_steps, bar)
         gathered = _on_devices(_all_chains, mesh, (True, False), None, parts)
         return jax.tree.map(lambda new, old: new[: len(old)], gathered, chains)
 

@@ -5,6 +5,7 @@ With components `q_k` over both layers, the distribution at inverse temperature 
     p_β(v, h, k) ∝ share_k · q_k(v, h)^(1 - β) · exp(-β·E(v, h) + β·(1 - β)·bend·(v, h))
 
 Its normaliser is 1 at β = 0 and Z at β = 1. Given `k` it is an RBM, so a Gibbs sweep moves it.
+A base of one component takes a more accurate step, and only such a base may have a bend.
 """
 
 import dataclasses
@@ -13,9 +14,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jrbm._gibbs import draw_layer, flip_units, sweep
-from jrbm._layer import dot, softplus
+from jrbm._gibbs import Sweep, draw_layer, sweep
+from jrbm._layer import dot, softplus, softplus_change
 from jrbm._model import hidden_input, visible_input
 from jrbm._params import RBM
 from jrbm._random import fold, make_seeds, uniform
@@ -80,43 +82,107 @@ def _position(path: Path, schedule: jax.Array, index: jax.Array) -> tuple[jax.Ar
     return stage, jnp.where(index == path.num_steps, schedule[:, -1], beta)[:, None]
 
 
-def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
-    """Adds the change of β to the weights, with `k` summed out, and then moves the chains."""
+def _flip_units(
+    path: Path,
+    seeds: jax.Array,
+    index: jax.Array,
+    beta: jax.Array,
+    pulls: tuple[jax.Array, jax.Array],
+    h: jax.Array,
+    inputs: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Metropolis flips of a few hidden units in turn, with the visible layer summed out.
+
+    Where one hidden unit drives many visible ones, they in turn hold it fixed, and block Gibbs
+    sampling almost never flips it.
+    """
+    params, count = path.params, path.flips_per_step
+    if not count:
+        return h, inputs
+    thresholds = jnp.log(uniform(fold(seeds, 3), count, h.dtype))
+    biases = beta * params.hidden_bias[None] + pulls[1]
+
+    def flip(turn: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        h, inputs = state
+        unit = (index % h.shape[1] * count + turn) % h.shape[1]
+        sign = 1 - 2 * h[:, unit]
+        moved = inputs + jnp.outer(sign, params.weights[:, unit])
+        gain = softplus_change(beta * inputs + pulls[0], beta * moved + pulls[0]).sum(1)
+        taken = thresholds[:, turn] < gain + sign * biases[:, unit]
+        return h.at[:, unit].add(taken * sign), jnp.where(taken[:, None], moved, inputs)
+
+    return lax.fori_loop(0, count, flip, (h, inputs))
+
+
+def _pulls(base: Mixture, k: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """What the base adds to `beta * inputs` in each layer's logits."""
+    visible_bend, hidden_bend = jnp.split(base.bend[None], [base.visible.shape[1]], axis=1)
+    return (
+        (1 - beta) * (base.visible[k] + beta * visible_bend),
+        (1 - beta) * (base.hidden[k] + beta * hidden_bend),
+    )
+
+
+def _normalisers(base: Mixture) -> jax.Array:
+    return softplus(base.visible).sum(1) + softplus(base.hidden).sum(1)
+
+
+def _step_from_mixture(
+    path: Path, index: jax.Array, chains: Chains, before: jax.Array, after: jax.Array
+) -> tuple[Sweep, jax.Array]:
+    """Adds the change of β to the weights with `k` summed out, and then moves the chains."""
     params, base, seeds = path.params, path.base, fold(chains.seeds, index)
     v, h = chains.visible, chains.hidden
-    stage, before = _position(path, chains.schedule, index)
-    _, beta = _position(path, chains.schedule, index + 1)
-
-    normalisers = softplus(base.visible).sum(1) + softplus(base.hidden).sum(1)
-    log_q = dot(v, base.visible.T) + dot(h, base.hidden.T) - normalisers[None]
+    log_q = dot(v, base.visible.T) + dot(h, base.hidden.T) - _normalisers(base)[None]
     components = jax.nn.log_softmax(base.log_shares[None] + (1 - before) * log_q)
-    components -= (beta - before) * log_q
+    components -= (after - before) * log_q
     log_p = (v * chains.visible_input).sum(1) + dot(h, params.hidden_bias)
-    visible_bend, hidden_bend = jnp.split(base.bend, [v.shape[1]])
-    bent = (1 - beta - before)[:, 0] * (dot(v, visible_bend) + dot(h, hidden_bend))
-    gain = (beta - before)[:, 0] * (log_p + bent) + jax.nn.logsumexp(components, axis=1)
+    gain = (after - before)[:, 0] * log_p + jax.nn.logsumexp(components, axis=1)
 
-    k = _choose(fold(seeds, 2), components)
-    visible_pull = (1 - beta) * (base.visible[k] + beta * visible_bend[None])
-    hidden_pull = (1 - beta) * (base.hidden[k] + beta * hidden_bend[None])
-
-    flips = partial(
-        flip_units,
-        fold(seeds, 3),
-        params,
-        index,
-        path.flips_per_step,
-        beta,
-        visible_pull,
-        hidden_pull,
-    )
+    pulls = _pulls(base, _choose(fold(seeds, 2), components), after)
     moved = sweep(
         seeds,
         params,
         v,
-        lambda inputs: beta * inputs + hidden_pull,
-        lambda inputs: beta * inputs + visible_pull,
-        flips if path.flips_per_step else None,
+        lambda inputs: after * inputs + pulls[1],
+        lambda inputs: after * inputs + pulls[0],
+        partial(_flip_units, path, seeds, index, after, pulls),
+    )
+    return moved, gain
+
+
+def _step_from_product(
+    path: Path, index: jax.Array, chains: Chains, before: jax.Array, after: jax.Array
+) -> tuple[Sweep, jax.Array]:
+    """Changes β in two halves, each with the layer that is drawn next summed out.
+
+    That keeps the noise of the draws out of the weights. A mixture would pay for it `K` times.
+    """
+    params, seeds, middle = path.params, fold(chains.seeds, index), (before + after) / 2
+    first, mid, last = (_pulls(path.base, jnp.zeros(1, int), b) for b in (before, middle, after))
+    moved = sweep(
+        seeds,
+        params,
+        chains.visible,
+        lambda inputs: middle * inputs + mid[1],
+        lambda inputs: after * inputs + last[0],
+        partial(_flip_units, path, seeds, index, middle, mid),
+    )
+    to_v, to_h = moved.visible_input, moved.hidden_input
+    visible = softplus_change(middle * to_v + mid[0], after * to_v + last[0])
+    visible += chains.visible * ((middle - before) * params.visible_bias[None] + mid[0] - first[0])
+    hidden = softplus_change(before * to_h + first[1], middle * to_h + mid[1])
+    hidden += moved.hidden * ((after - middle) * params.hidden_bias[None] + last[1] - mid[1])
+    normaliser = _normalisers(path.base)[0]
+    return moved, visible.sum(1) + hidden.sum(1) + (after - before)[:, 0] * normaliser
+
+
+def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
+    stage, before = _position(path, chains.schedule, index)
+    _, after = _position(path, chains.schedule, index + 1)
+    is_product = path.base.log_shares[0] == 0
+    moved, gain = lax.cond(
+        is_product, _step_from_product, _step_from_mixture, path, index, chains, before, after
     )
     return chains._replace(
         visible=moved.visible,
@@ -124,19 +190,3 @@ def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
         visible_input=moved.visible_input,
         gains=chains.gains.at[:, stage].add(gain),
     )
-
-
-@jax.jit
-def adapt_schedule(schedule: jax.Array, gains: jax.Array, shares: jax.Array) -> jax.Array:
-    """Gives each stage steps in proportion to the spread of its gains in a pilot run.
-
-    That minimises the variance of the log weights. Covariance with nearby stages counts too: it is
-    how slow mixing shows in a short run.
-    """
-    deviations = gains - dot(shares, gains)[None]
-    covariance = dot(shares[None] * deviations.T, deviations)
-    nearby = jnp.triu(jnp.tril(covariance, 2), -2).sum(1)
-    spread = jnp.sqrt(jnp.maximum(nearby, jnp.diag(covariance))) + 1e-9
-    ends = jnp.cumsum(0.6 * spread / spread.sum() + 0.4 / STAGES)
-    even = jnp.linspace(0, 1, STAGES + 1, dtype=schedule.dtype)
-    return jnp.interp(even, jnp.pad(ends, (1, 0)), schedule).at[0].set(0).at[-1].set(1)

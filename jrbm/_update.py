@@ -71,16 +71,13 @@ def _centred(params: RBM, visible: jax.Array, hidden: jax.Array) -> RBM:
 def first_state(
     recipe: Recipe, key: jax.Array, params: RBM, data: Data, means: jax.Array
 ) -> FitState:
-    dtype = params.weights.dtype
     seed = make_seeds(key, ())
     offsets = means, sigmoid(hidden_input(params, means))
     chains = betas = guesses = None
     if recipe.method in ("pcd", "tempered"):
-        index = data.pick(fold(seed, -1), recipe.num_chains + recipe.num_scouts)
-        chains, observed = data.take(index, dtype)
-        chains = chains if observed is None else jnp.where(observed, chains, means[None])
+        chains = data.draw_filled(fold(seed, -1), recipe.num_chains + recipe.num_scouts, means)
         if recipe.method == "tempered":
-            betas = _negatives.first_ladder(recipe.num_temperatures, dtype)
+            betas = _negatives.first_ladder(recipe.num_temperatures, means.dtype)
             chains = jnp.tile(chains, (len(betas), 1, 1))
     if data.observed is not None and recipe.method != "exact":
         guesses = jnp.broadcast_to(means > 0.5, data.rows.shape)

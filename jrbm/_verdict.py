@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import lax
 
 from jrbm._checks import concrete
 
+PEAKS_IN_REVERSE = 4
 _LEAST_EFFECTIVE_CHAINS = 20
 _MOST_MISSED_SHARE = 0.2
 
@@ -27,7 +29,7 @@ class Estimate:
         reverse_log_z: The estimate from chains run backwards. It would be too high on average if
             they began at exact samples. They do not, so it is no bound. It is NaN if no reverse
             chain began at a typical state.
-        missed_share: The share of reverse chains that began where no forward chain arrives.
+        missed_share: The share of the model that reverse chains show the forward ones to miss.
         lower_bound: A value that log Z exceeds, from mean-field theory or a pilot run.
         log_weights: The forward chains' log weights, whose logmeanexp is `log_z`.
         reverse_log_weights: The same quantity for each reverse chain.
@@ -62,9 +64,7 @@ class Estimate:
         if _below_bound(self):
             cause = f"log Z is known to be at least {self.lower_bound:.2f}"
         elif self.missed_share > _MOST_MISSED_SHARE:
-            cause = (
-                f"{self.missed_share:.0%} of reverse chains began in modes that annealing misses"
-            )
+            cause = f"reverse chains show that annealing misses {self.missed_share:.0%} of the mass"
         elif self.effective_sample_size < _LEAST_EFFECTIVE_CHAINS:
             cause = f"only {chains}"
         else:
@@ -80,30 +80,47 @@ def logmeanexp(values: jax.Array) -> jax.Array:
     return jax.nn.logsumexp(values) - math.log(len(values))
 
 
-@jax.jit
-def judge(
-    forward: jax.Array,
-    reverse: jax.Array,
-    typical: jax.Array,
-    heavy: jax.Array,
-    lower_bound: jax.Array,
-    offset: jax.Array,
-) -> Estimate:
-    """Weighs the evidence. The masks mark reverse chains that began at such states.
+def effective_size(log_weights: jax.Array) -> jax.Array:
+    return 1 / jnp.square(jax.nn.softmax(log_weights)).sum()
 
-    `offset` is added to every log weight, but only at the end, since it may be huge.
+
+def missed_mass(forward: jax.Array, reverse: jax.Array, start_bounds: jax.Array) -> jax.Array:
+    """The least share of Z in the modes that reverse chains show to be missed.
+
+    The first chains start at different peaks, whose masses add. Any others may share a mode.
+    """
+    bounds = jnp.where(reverse - forward.max() > 2, start_bounds, -jnp.inf)
+    mass = jnp.maximum(jax.nn.logsumexp(bounds[:PEAKS_IN_REVERSE]), bounds.max())
+    return jax.nn.sigmoid(mass - logmeanexp(forward))
+
+
+class Evidence(NamedTuple):
+    """The log weights of a run, and what is known of the start of each reverse chain.
 
     A reverse chain's log weight is about log Z plus the log of how much more often the model
     visits its start than forward chains end there. So one far above every forward weight began in
     a region that they miss, which the spread of their own weights cannot show.
     """
-    log_z = logmeanexp(forward) + offset
-    forward, offset = lax.stop_gradient((forward, offset))
-    shares = jax.nn.softmax(forward)
-    effective = 1 / jnp.square(shares).sum()
-    excess = reverse - forward.max()
+
+    forward: jax.Array
+    reverse: jax.Array
+    start_bounds: jax.Array  # the least log weight of the mode around the start
+    typical: jax.Array
+    heavy: jax.Array
+    lower_bound: jax.Array
+
+
+@jax.jit
+def judge(evidence: Evidence, offset: jax.Array) -> Estimate:
+    """`offset` is added to every log weight, but only at the end, since it may be huge."""
+    log_z = logmeanexp(evidence.forward) + offset
+    forward, reverse, start_bounds, typical, heavy, lower_bound = lax.stop_gradient(evidence)
+    offset, shares = lax.stop_gradient(offset), jax.nn.softmax(forward)
+    effective, excess = effective_size(forward), reverse - forward.max()
     num_typical = jnp.maximum(typical.sum(), 1).astype(forward.dtype)
-    missed = (typical & (excess > 0.5)).sum() / num_typical
+    missed = jnp.maximum(
+        (typical & (excess > 0.5)).sum() / num_typical, missed_mass(forward, reverse, start_bounds)
+    )
     variance = len(shares) * shares.var(ddof=1) + jnp.square(missed)
     rounding = 16 * jnp.finfo(forward.dtype).eps * (1 + jnp.abs(forward.max() + offset))
     backwards = jnp.log(num_typical) - jax.nn.logsumexp(-reverse, where=typical)

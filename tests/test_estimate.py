@@ -8,7 +8,7 @@ import pytest
 
 import jrbm
 from benchmarks import solvable
-from jrbm import _estimate, _verdict
+from jrbm import _estimate, _pilots, _verdict
 from tests import oracle
 from tests.oracle import assert_close
 
@@ -16,6 +16,14 @@ KEY = jax.random.key(0)
 estimate = partial(jrbm.estimate_log_partition, num_sweeps=100_000)
 # Wide enough for the single flips.
 PARAMS = oracle.random_model(48, 8, 0.6)
+SOUND = _verdict.Evidence(
+    forward=np.zeros(100),
+    reverse=np.zeros(10),
+    start_bounds=np.full(10, -20.0),
+    typical=np.ones(10, bool),
+    heavy=np.ones(10, bool),
+    lower_bound=-1.0,
+)
 
 
 def assert_covers(result, log_z, most_stderr):
@@ -55,9 +63,11 @@ def test_a_heavy_mode_behind_a_barrier():
     assert_covers(estimate(KEY, params), log_z, 0.1)
 
 
-def test_an_ising_torus():
-    params, log_z = solvable.ising_torus(12, 0.3)
-    assert_covers(estimate(KEY, params), log_z, 0.1)
+@pytest.mark.parametrize(("coupling", "most_stderr"), [(0.3, 0.015), (0.8, 0.15)])
+def test_an_ising_torus_with_one_phase_or_two(coupling, most_stderr):
+    """Only a product base is this accurate with one phase. Only a mixture covers both of two."""
+    params, log_z = solvable.ising_torus(12, coupling)
+    assert_covers(estimate(KEY, params), log_z, most_stderr)
 
 
 @pytest.mark.parametrize("coupling", [0.2, 0.44, 0.8])
@@ -103,7 +113,7 @@ def test_under_jit_and_vmap_a_bad_model_spoils_no_other():
 @pytest.mark.parametrize("num_sweeps", [1000, 29_999, 30_000, 10**6, 10**9])
 def test_the_budget_is_kept(num_sweeps):
     budget = _estimate._divide(num_sweeps, 20, 784)
-    steps = 2 * (budget.search_steps + budget.pilot_steps) + budget.final_steps
+    steps = 2 * budget.search_steps + _pilots.NUM_PILOTS * budget.pilot_steps + budget.final_steps
     assert budget.final_steps > 0
     assert 0.5 < steps * budget.num_chains * (1 + budget.flips_per_step / 2) / num_sweeps <= 1
 
@@ -112,19 +122,28 @@ def test_the_budget_is_kept(num_sweeps):
     ("change", "cause"),
     [
         ({"forward": jnp.zeros(100).at[0].set(6)}, "only 2 of 100 chains"),
-        ({"reverse": jnp.zeros(10).at[5:].set(2)}, "50% of reverse chains"),
+        ({"reverse": jnp.zeros(10).at[5:].set(1)}, "misses 50% of the mass"),
+        ({"reverse": jnp.zeros(10).at[0].set(2.5), "start_bounds": jnp.zeros(10)}, "misses 50%"),
         ({"reverse": jnp.zeros(10).at[0].set(9)}, "a heavy mode"),
         ({"lower_bound": 1.0}, "at least 1.00"),
     ],
 )
 def test_each_diagnostic_names_its_cause(change, cause):
-    flags = jnp.ones(10, bool)
-    evidence = {"forward": jnp.zeros(100), "reverse": jnp.zeros(10), "lower_bound": -1.0}
-    evidence |= {"typical": flags, "heavy": flags, "offset": 0.0}
-    assert _verdict.judge(**evidence).reliable
-    line = str(_verdict.judge(**evidence | change))
+    assert _verdict.judge(SOUND, 0.0).reliable
+    line = str(_verdict.judge(SOUND._replace(**change), 0.0))
     assert all(part in line for part in ("UNRELIABLE", cause, "num_sweeps"))
     assert "\n" not in line
+
+
+def test_light_modes_that_are_missed_add_up_in_the_error_bar():
+    missed = SOUND._replace(
+        reverse=np.float32([2.5] * 2 + [0] * 8),
+        start_bounds=np.full(10, np.log(0.025 / 0.95)),
+        typical=np.arange(10) > 1,
+    )
+    result = _verdict.judge(missed, 0.0)
+    assert result.reliable
+    assert_close(result.stderr, 0.05, atol=1e-4)
 
 
 @pytest.mark.parametrize(

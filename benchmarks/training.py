@@ -63,9 +63,9 @@ def mnist_20():
 
 
 def mnist_500():
-    """MNIST, 500 hidden units, 40,000 steps: at least -86.34, and reliable."""
+    """MNIST, 500 hidden units, 80,000 steps: at least -86.34, and reliable."""
     train, test = _mnist()
-    params, elapsed = _train(train, 500, 40_000)
+    params, elapsed = _train(train, 500, 80_000)
     estimate = jrbm.estimate_log_partition(jax.random.key(0), params, data=train)
     yield {
         "log p": _score(params, test, estimate.log_z),
@@ -101,7 +101,7 @@ def small():
         for method in ("pcd", "exact"):
             scores = {
                 f"{n} steps": _score(_train(train, hidden, n, method=method)[0], test)
-                for n in (300, 3000)
+                for n in (300, 3000, 20_000)
             }
             yield {"data": name, "method": method} | scores
 

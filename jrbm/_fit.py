@@ -118,6 +118,7 @@ def fit(
         optimizer: Any optax optimizer. The default is Adam, with a rate that falls along a cosine
             to 0 at the last step. On resuming, the rate is that of one run of all the steps so far
             and to come. So an interrupted run goes on unchanged, and a finished one warms up again.
+            Except with `"exact"`, the default has a slight weight decay, to keep chains moving.
         batch_size: The rows for each step, drawn with replacement. `None` takes all rows. With
             `"exact"` that allows a line search, as in `optax.lbfgs`.
         num_chains: The number of chains, at each temperature if there are several.

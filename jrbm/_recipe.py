@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jrbm._checks import check_choice, check_count
 from jrbm._history import HISTORY_TYPES
 from jrbm._negatives import NUM_SCOUTS
+from jrbm._params import RBM
 
 _NUM_CHAINS = 100
 _TERMS_PER_STEP = 90_000
+_WEIGHT_DECAY = 1e-4
 # With fewer chains, a scout would outweigh them all by chance, and bias the gradient.
 _LEAST_CHAINS_FOR_SCOUTS = 50
 
@@ -37,8 +39,14 @@ class Recipe:
         return self.method == "exact" and self.batch_size is None
 
 
+def _decay(gradient: RBM, params: RBM) -> RBM:
+    """Without this, weights grow until the chains freeze, and a longer run ends worse."""
+    pull = _WEIGHT_DECAY * (jnp.sign(params.weights) + params.weights)
+    return dataclasses.replace(gradient, weights=gradient.weights + pull)
+
+
 @functools.lru_cache(maxsize=8)
-def _with_extra_args(optimizer: Any, noisy: bool) -> Any:
+def _with_extra_args(optimizer: Any, noisy: bool, has_chains: bool) -> Any:
     """Cached, because a new wrapper for the same optimizer would compile the loop again."""
     # Imported late: optax takes longer to load than the rest of the library.
     import optax
@@ -47,6 +55,8 @@ def _with_extra_args(optimizer: Any, noisy: bool) -> Any:
         # An epsilon as large as a batch's noise keeps the weights of rare units from wandering.
         # Little momentum keeps the model from running ahead of its chains.
         optimizer = optax.scale_by_adam(**{"b1": 0.5, "eps": 0.01} if noisy else {"eps": 1e-6})
+        if has_chains:
+            optimizer = optax.chain(optax.stateless(_decay), optimizer)
     return optax.with_extra_args_support(optimizer)
 
 
@@ -91,9 +101,10 @@ def make_recipe(
         gibbs_steps = _default_sweeps(shape, method)
     num_chains = check_count(num_chains, "num_chains")
     scouting = method == "pcd" and num_chains >= _LEAST_CHAINS_FOR_SCOUTS
+    has_chains = method != "exact"
     return Recipe(
         method=method,
-        optimizer=_with_extra_args(optimizer, method != "exact" or batch_size is not None),
+        optimizer=_with_extra_args(optimizer, has_chains or batch_size is not None, has_chains),
         has_default_optimizer=optimizer is None,
         batch_size=batch_size,
         num_chains=num_chains,

@@ -48,6 +48,23 @@ def test_defaults_learn_a_small_distribution(method):
         assert_close(history.log_likelihood[-1], P @ np.log(P), atol=0.06)
 
 
+def test_a_long_run_on_separate_modes_stays_good():
+    jax.config.update("jax_disable_most_optimizations", False)  # Its time goes on running.
+    stripes = np.repeat(V[:, :, None], 4, axis=2)
+    bars = np.concatenate([stripes, stripes.transpose(0, 2, 1)]).reshape(32, 16)
+    params = fit(jrbm.init(KEY, 16, 16, data=bars), bars, num_steps=8000).params
+    # The best possible is -3.38.
+    assert jrbm.log_marginal(params, bars).mean() > -3.6
+
+
+def test_scouts_find_a_heavy_mode_far_from_the_data():
+    trap = jrbm.RBM(np.full((30, 30), 0.5), np.full(30, -6.0), np.full(30, -6.0))
+    options = {"num_steps": 50, "optimizer": spy(), "center": False}
+    few, many = (fit(trap, np.zeros((1, 30)), num_chains=n, **options) for n in (20, 100))
+    assert few.state.chains.mean(1).max() < 0.2
+    assert many.state.chains[:100].mean(1).max() > 0.8
+
+
 def test_exact_with_lbfgs_recovers_a_known_model():
     options = {"method": "exact", "batch_size": None, "optimizer": optax.lbfgs()}
     assert divergence(fit(START, V, sample_weight=P, num_steps=400, **options).params) < 2e-5

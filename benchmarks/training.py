@@ -89,16 +89,25 @@ def mushrooms():
         yield {"method": method, "seed": seed} | scores | {"seconds": elapsed}
 
 
+def _clusters():
+    """Eight random patterns of 100 units, of unequal frequency, with 5% of their units inverted."""
+    rng = np.random.default_rng(0)
+    patterns = rng.random((8, 100)) < 0.5
+    rows = patterns[rng.choice(8, 3000, p=np.arange(1, 9) / 36)] ^ (rng.random((3000, 100)) < 0.05)
+    return rows[:2000], rows[2000:]
+
+
 def small():
-    """Small data and short runs. The best possible on bars and stripes is -3.38."""
+    """Small data, and runs short and long. The best on bars is -3.38, and on clusters -21.8."""
     digits = np.random.default_rng(0).permutation(load_digits().data > 7)
     stripes = np.repeat(np.array(list(itertools.product([0, 1], repeat=4)))[:, :, None], 4, axis=2)
     bars = np.concatenate([stripes, stripes.transpose(0, 2, 1)]).reshape(32, 16)
     for name, train, test, hidden in [
         ("digits", digits[:1400], digits[1400:], 16),
         ("bars", bars, bars, 8),
+        ("clusters", *_clusters(), 12),
     ]:
-        for method in ("pcd", "exact"):
+        for method in ("pcd", "tempered", "exact"):
             scores = {
                 f"{n} steps": _score(_train(train, hidden, n, method=method)[0], test)
                 for n in (300, 3000, 20_000)

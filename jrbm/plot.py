@@ -158,10 +158,8 @@ def estimate(result: Estimate, *, ax: "Axes | None" = None) -> "Axes":
     right of all forward ones come from modes that annealing misses.
     """
     groups = {"forward chains": result.log_weights, "reverse chains": result.reverse_log_weights}
-    ax, edges = (
-        _axes(ax),
-        np.histogram_bin_edges(np.concatenate(list(groups.values())).astype(float), 30),
-    )
+    ax = _axes(ax)
+    edges = np.histogram_bin_edges(np.concatenate(list(groups.values())).astype(float), 30)
     for label, values in groups.items():
         ax.hist(
             values,

@@ -72,6 +72,13 @@ def _lopsided(name, size, weight, visible_bias, hidden_bias, rng):
     return _enumerable(name, False, model, rng.random((ROWS, size)) < 0.99)
 
 
+def _spin_glass(name, shape, scale, rng):
+    """Each mode has a mirror image, which a weak field makes a little lighter."""
+    weights = scale * rng.normal(size=shape)
+    model = jrbm.from_spins(weights, np.full(shape[0], 0.1), np.zeros(shape[1]))[0]
+    return _enumerable(name, False, model, np.asarray(jrbm.sample(jax.random.key(0), model, ROWS)))
+
+
 def build():
     rng = np.random.default_rng(0)
     digits = load_digits().data > 7
@@ -110,4 +117,8 @@ def build():
     zoo.append(_trap("trap, relabelled", 80, -5, 5, rng, relabelled=True))
     zoo.append(_join("join of 4 relabelled traps", False, zoo[-1:] * 4, rng))
     zoo.append(_lopsided("trap, narrow", 40, 1.0, -1.0, -37.0, rng))
+
+    zoo.append(_spin_glass("spin glass", (48, 16), 0.7, rng))
+    glasses = [_spin_glass("", (12, 8), 1.5, rng) for _ in range(10)]
+    zoo.append(_join("join of 10 spin glasses", False, glasses, rng))
     return zoo

@@ -1,7 +1,7 @@
 """log Z at any size: a search for modes, pilot runs, then annealing both ways."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +69,8 @@ class _Annealer:
         self, key: jax.Array, params: RBM, budget: _Budget, mesh: Mesh | None, bar: Progress
     ) -> None:
         self.key, self.params, self.budget, self.mesh, self.bar = key, params, budget, mesh, bar
+        halves = jnp.full(sum(params.weights.shape), 0.5, params.weights.dtype)
+        self.uniform = _bases.product_base(params, halves)
 
     def next_key(self) -> jax.Array:
         self.key, key = jax.random.split(self.key)
@@ -83,17 +85,40 @@ class _Annealer:
         return run_chains(self.mesh, step, chains, steps, self.bar)
 
     def search(self, rows: jax.Array | None) -> Sightings:
-        params, budget = self.params, self.budget
-        schedule, v = _modes.search_starts(self.next_key(), params, rows, budget.num_chains)
-        uniform = _bases.product_base(params, jnp.full(sum(params.weights.shape), 0.5, v.dtype))
-        return _modes.sight(params, self.anneal(uniform, schedule, v, budget.search_steps).visible)
+        budget = self.budget
+        schedule, v = _modes.search_starts(self.next_key(), self.params, rows, budget.num_chains)
+        chains = self.anneal(self.uniform, schedule, v, budget.search_steps)
+        return _modes.sight(self.params, chains.visible)
 
-    def pilot(
-        self, known: Knowledge, base: Mixture, schedule: jax.Array, number: int
-    ) -> tuple[Knowledge, Lesson]:
-        schedules, v = _pilot_starts(schedule, known.peaks, self.budget.num_chains)
+    def pilot(self, peaks: Sightings, base: Mixture, schedule: jax.Array) -> tuple[Chains, Lesson]:
+        schedules, v = _pilot_starts(schedule, peaks, self.budget.num_chains)
         chains = self.anneal(base, schedules, v, self.budget.pilot_steps)
-        return _pilots.learn(self.params, known, chains, number)
+        return chains, _pilots.assess(chains, peaks)
+
+    def fit_base(self, known: Knowledge) -> tuple[Knowledge, Mixture, jax.Array]:
+        """Runs the pilots, and returns what they found, the best base and its schedule."""
+        params, ramp = self.params, np.linspace(0, 1, STAGES + 1)
+        even, slowing = (
+            jnp.asarray(betas, known.mean.dtype) for betas in (ramp, ramp * (2 - ramp))
+        )
+
+        chains, product = self.pilot(known.peaks, _bases.product_base(params, known.mean), slowing)
+        known = _pilots.learn(params, known, chains, 0)
+        base = _bases.mixture_base(self.next_key(), params, known)
+        chains, mixture = self.pilot(known.peaks, base, slowing)
+        known = _pilots.learn(params, known, chains, 1)
+        chains, product = self.pilot(known.peaks, _bases.bent_base(params, known), product.schedule)
+        known = _pilots.learn(params, known, chains, 2)
+        _, uniform = self.pilot(known.peaks, self.uniform, even)
+        known = known._replace(log_z=jnp.maximum(known.log_z, uniform.log_z))
+
+        bases = [
+            _bases.bent_base(params, known),
+            _bases.mixture_base(self.next_key(), params, known),
+            self.uniform,
+        ]
+        base, schedule = _pilots.choose(bases, [product, mixture, uniform])
+        return known, base, schedule
 
     def estimate(
         self, rows: jax.Array | None, mean: jax.Array | None
@@ -103,27 +128,10 @@ class _Annealer:
         # Reverse chains start from a search of their own, to which the base was not fitted.
         found = self.search(None if rows is None else rows[:half])
         held_out = self.search(None if rows is None else rows[half:count])
-        known = _pilots.first_knowledge(found, held_out, mean)
-
-        first = jnp.asarray(1 - np.linspace(1, 0, STAGES + 1) ** 2, known.mean.dtype)
-        known, product = self.pilot(known, _bases.product_base(params, known.mean), first, 0)
-        base = _bases.mixture_base(self.next_key(), params, known)
-        known, mixture = self.pilot(known, base, first, 1)
-        known, product = self.pilot(known, _bases.bent_base(params, known), product.schedule, 2)
-        base, schedule = _either(
-            _pilots.prefers_mixture(mixture, product),
-            (_bases.mixture_base(self.next_key(), params, known), mixture.schedule),
-            (_bases.bent_base(params, known), product.schedule),
-        )
-
+        known, base, schedule = self.fit_base(_pilots.first_knowledge(found, held_out, mean))
         schedules, v, bounds = _final_starts(self.next_key(), schedule, held_out, known.peaks)
         chains = self.anneal(base, schedules, v, self.budget.final_steps)
         return _evidence(params, chains, bounds, known)
-
-
-@jax.jit
-def _either(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
-    return jax.tree.map(lambda *both: jnp.where(condition, *both), chosen, otherwise)
 
 
 def _both_ways(schedule: jax.Array, v: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

@@ -11,12 +11,15 @@ from jrbm import _modes
 from jrbm._layer import dot
 from jrbm._modes import Sightings
 from jrbm._params import RBM
-from jrbm._path import STAGES, Chains
+from jrbm._path import STAGES, Chains, Mixture
 from jrbm._verdict import PEAKS_IN_REVERSE, effective_size, logmeanexp, missed_mass
 
-NUM_PILOTS = 3
-# A share of a pilot's chains, fitted to the zoo in `benchmarks/`.
+NUM_PILOTS = 4
+# Nothing is learnt from the pilot of the uniform base, which may end far from the model.
+_NUM_FITTED_PILOTS = NUM_PILOTS - 1
+# Both are fitted to the zoo in `benchmarks/`.
 _MIXTURE_MARGIN = 0.14
+_HARMLESS_MISS = 0.05
 
 
 class Knowledge(NamedTuple):
@@ -33,6 +36,8 @@ class Lesson(NamedTuple):
     schedule: jax.Array
     effective_share: jax.Array
     missed: jax.Array
+    log_z: jax.Array
+    spread: jax.Array  # of the forward log weights
 
 
 @jax.jit
@@ -41,8 +46,8 @@ def first_knowledge(found: Sightings, held_out: Sightings, mean: jax.Array | Non
     shares = (1 / count + _modes.tempered_shares(found.bounds, 0.25)) / 2
     mean = dot(shares, found.means) if mean is None else mean
     # The last parts hold places for the pilots, so that no shape changes.
-    seen = _modes.pool(held_out, *[found] * (1 + NUM_PILOTS))
-    shares = jnp.pad(shares, (count, NUM_PILOTS * count))
+    seen = _modes.pool(held_out, *[found] * (1 + _NUM_FITTED_PILOTS))
+    shares = jnp.pad(shares, (count, _NUM_FITTED_PILOTS * count))
     return Knowledge(seen, shares, mean, _modes.find_peaks(seen), jnp.full_like(mean[0], -jnp.inf))
 
 
@@ -61,34 +66,57 @@ def _adapt_schedule(schedule: jax.Array, gains: jax.Array, shares: jax.Array) ->
     return jnp.interp(even, jnp.pad(ends, (1, 0)), schedule).at[0].set(0).at[-1].set(1)
 
 
-@jax.jit
-def learn(params: RBM, known: Knowledge, pilot: Chains, number: int) -> tuple[Knowledge, Lesson]:
-    """Moves what is known toward the last states of a pilot, whose first chains ran in reverse."""
+def _split(pilot: Chains) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Log weights, reverse and forward, and the forward shares. The first chains ran in reverse."""
     reverse, forward = jnp.split(pilot.gains.sum(1), [PEAKS_IN_REVERSE])
-    new = _modes.sight(params, pilot.visible[PEAKS_IN_REVERSE:])
-    shares = _modes.tempered_shares(forward, 0.3)
-    lesson = Lesson(
-        _adapt_schedule(pilot.schedule[-1], pilot.gains[PEAKS_IN_REVERSE:], shares),
-        effective_size(forward) / len(forward),
-        missed_mass(forward, -reverse, known.peaks.bounds[:PEAKS_IN_REVERSE]),
+    return -reverse, forward, _modes.tempered_shares(forward, 0.3)
+
+
+@jax.jit
+def assess(pilot: Chains, peaks: Sightings) -> Lesson:
+    reverse, forward, shares = _split(pilot)
+    return Lesson(
+        schedule=_adapt_schedule(pilot.schedule[-1], pilot.gains[PEAKS_IN_REVERSE:], shares),
+        effective_share=effective_size(forward) / len(forward),
+        missed=missed_mass(forward, reverse, peaks.bounds[:PEAKS_IN_REVERSE]),
+        log_z=logmeanexp(forward),
+        spread=forward.std(),
     )
+
+
+@jax.jit
+def learn(params: RBM, known: Knowledge, pilot: Chains, number: int) -> Knowledge:
+    """Moves what is known toward the last states of a pilot."""
+    _, forward, shares = _split(pilot)
+    new = _modes.sight(params, pilot.visible[PEAKS_IN_REVERSE:])
     slot = (2 + number) * len(pilot.visible)
     put = partial(lax.dynamic_update_slice_in_dim, start_index=slot, axis=0)
     seen = jax.tree.map(put, known.seen, new)
-    known = Knowledge(
+    return Knowledge(
         seen,
         put(0.5 * known.shares, 0.5 * shares),
         0.7 * known.mean + 0.3 * dot(shares, new.means),
         _modes.find_peaks(seen),
         jnp.maximum(known.log_z, logmeanexp(forward)),
     )
-    return known, lesson
 
 
-def prefers_mixture(mixture: Lesson, product: Lesson) -> jax.Array:
-    """A product base gains far more from a long run, unless there are modes that it never reaches.
+@jax.jit
+def choose(bases: list[Mixture], lessons: list[Lesson]) -> tuple[Mixture, jax.Array]:
+    """Picks the long run's base and schedule from a fitted product, a mixture and a uniform base.
 
-    So a mixture must already work in its pilot, and do clearly better there.
+    The product is the most accurate, unless there are modes that it never reaches. A mixture gains
+    little from a long run, so it must already work in its pilot, and do clearly better there. The
+    uniform base gains the most, so where the product misses mass, it need only come close.
+    Elsewhere it must find more mass than luck would explain.
     """
+    product, mixture, uniform = lessons
     lead = (mixture.effective_share - mixture.missed) - (product.effective_share - product.missed)
-    return jnp.minimum(mixture.effective_share, lead) > _MIXTURE_MARGIN
+    allowance = jnp.where(product.missed > _HARMLESS_MISS, uniform.spread, -1)
+    choice = jnp.where(
+        jnp.minimum(mixture.effective_share, lead) > _MIXTURE_MARGIN,
+        1,
+        jnp.where(uniform.log_z + allowance > product.log_z, 2, 0),
+    )
+    options = [(base, lesson.schedule) for base, lesson in zip(bases, lessons, strict=True)]
+    return jax.tree.map(lambda *fields: lax.select_n(choice, *fields), *options)

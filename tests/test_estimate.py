@@ -65,9 +65,18 @@ def test_a_heavy_mode_behind_a_barrier():
 
 @pytest.mark.parametrize(("coupling", "most_stderr"), [(0.3, 0.015), (0.8, 0.15)])
 def test_an_ising_torus_with_one_phase_or_two(coupling, most_stderr):
-    """Only a product base is this accurate with one phase. Only a mixture covers both of two."""
+    """Only a product base is this accurate with one phase. A fitted one covers only one of two."""
     params, log_z = solvable.ising_torus(12, coupling)
     assert_covers(estimate(KEY, params), log_z, most_stderr)
+
+
+def test_many_blocks_that_each_have_two_phases():
+    """A base that leans toward one phase misses the other, and no mixture holds all 2^8 modes."""
+    weights = 1.5 * np.random.default_rng(0).normal(size=(9, 9))
+    block = jrbm.from_spins(weights, np.full(9, 0.1), np.zeros(9))[0]
+    params, log_z = solvable.join([block] * 8), 8 * oracle.log_z(block)
+    data = jrbm.sample(KEY, block, 800).reshape(100, 72)
+    assert_covers(estimate(KEY, params, data=data, num_sweeps=300_000), log_z, 0.2)
 
 
 @pytest.mark.parametrize("coupling", [0.2, 0.44, 0.8])

@@ -43,14 +43,18 @@ class Table(NamedTuple):
 
 
 def _units_per_log(width: int) -> int:
-    """The multiple of a group that wastes least, counting a log as one more group."""
-    groups = -(-width // _GROUP)
-    counts = range(_MAX_GROUPS_PER_LOG, 0, -1)
+    """The multiple of a group that wastes least, counting a log as one more group.
+
+    A state takes at least two logs. With one, XLA drops the sum that ends the hot loop's fusion,
+    and the loop runs up to four times slower.
+    """
+    groups = max(-(-width // _GROUP), 2)
+    counts = range(min(_MAX_GROUPS_PER_LOG, groups - 1), 0, -1)
     return _GROUP * min(counts, key=lambda count: -(-groups // count) * (count + 1))
 
 
 def padded_width(width: int) -> int:
-    return -(-width // _units_per_log(width)) * _units_per_log(width)
+    return max(-(-width // _units_per_log(width)), 2) * _units_per_log(width)
 
 
 def deal(spans: jax.Array) -> jax.Array:

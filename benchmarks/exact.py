@@ -18,7 +18,7 @@ def _reference_models():
 def _compare(name, params, ours, theirs, target):
     calls = [partial(f, params) for f in (jax.jit(ours), jax.jit(theirs), ours)]
     jax.clear_caches()
-    jitted, plain_jax, untraced = interleave(*calls, rounds=3)
+    jitted, plain_jax, untraced = interleave(*calls, rounds=7)
     for mine, wanted in zip(*(jax.tree.leaves(call()) for call in calls[:2]), strict=True):
         np.testing.assert_allclose(mine, wanted, rtol=1e-3, atol=1e-3)
     return {

@@ -1,11 +1,11 @@
 """Sums across processes, and on an accelerator."""
 
 import json
-import statistics
 import sys
 from functools import partial
 
 import jax
+import numpy as np
 from jax.experimental import multihost_utils
 
 import jrbm
@@ -14,15 +14,27 @@ from benchmarks.harness import interleave, random_model
 
 
 def _one_process():
-    """Alternates a sum by both processes with one by the first alone, while the second waits."""
+    """Times in turn a sum by both processes, by the first alone, and an unconnected half in each.
+
+    The halves show what these cores allow, since busy cores slow one another.
+    """
     mesh = hosts.join(pin=True)
-    params = random_model(784, 24)
-    calls = partial(jrbm.log_partition, params, mesh=mesh), partial(jrbm.log_partition, params)
+    params, half = random_model(784, 24), random_model(784, 23)
+    wait_for_both = partial(multihost_utils.sync_global_devices, "round")
+
+    def alone():
+        return jrbm.log_partition(params) if jax.process_index() == 0 else None
+
+    def halves():
+        jrbm.log_partition(half).block_until_ready()
+        wait_for_both()
+
     rounds = []
-    for _ in range(8):
-        multihost_utils.sync_global_devices("round")
-        together = harness.seconds(calls[0])
-        rounds.append((together, harness.seconds(calls[1]) if jax.process_index() == 0 else 0))
+    for _ in range(32):
+        rounds.append([])
+        for call in (partial(jrbm.log_partition, params, mesh=mesh), alone, halves):
+            wait_for_both()
+            rounds[-1].append(harness.seconds(call))
     print(json.dumps(rounds[1:]))
 
 
@@ -32,8 +44,13 @@ def processes():
         yield {"skipped": "needs Linux, and a host name that resolves to loopback"}
         return
     rounds = json.loads(hosts.launch(["-m", "benchmarks.devices"], 2)[0])
-    two, one = map(statistics.median, zip(*rounds, strict=True))
-    yield {"one s": one, "two s": two, "ratio": statistics.median(b / a for a, b in rounds)}
+    two, one, halves = np.transpose(rounds)
+    yield {
+        "one s": float(np.median(one)),
+        "two s": float(np.median(two)),
+        "ratio": float(np.median(one / two)),
+        "ratio of unconnected halves": float(np.median(one / halves)),
+    }
 
 
 def accelerator():

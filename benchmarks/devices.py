@@ -5,12 +5,11 @@ import sys
 from functools import partial
 
 import jax
-import numpy as np
 from jax.experimental import multihost_utils
 
 import jrbm
 from benchmarks import baseline, harness, hosts
-from benchmarks.harness import interleave, random_model
+from benchmarks.harness import Timing, interleave, random_model
 
 
 def _one_process():
@@ -29,13 +28,10 @@ def _one_process():
         jrbm.log_partition(half).block_until_ready()
         wait_for_both()
 
-    rounds = []
-    for _ in range(32):
-        rounds.append([])
-        for call in (partial(jrbm.log_partition, params, mesh=mesh), alone, halves):
-            wait_for_both()
-            rounds[-1].append(harness.seconds(call))
-    print(json.dumps(rounds[1:]))
+    together = partial(jrbm.log_partition, params, mesh=mesh)
+    # Both processes start each call at once, and the waits' own times are dropped.
+    calls = wait_for_both, together, wait_for_both, alone, wait_for_both, halves
+    print(json.dumps(interleave(*calls, rounds=31)[1::2]))
 
 
 def processes():
@@ -43,13 +39,13 @@ def processes():
     if sys.platform != "linux" or not hosts.host_name_is_loopback():
         yield {"skipped": "needs Linux, and a host name that resolves to loopback"}
         return
-    rounds = json.loads(hosts.launch(["-m", "benchmarks.devices"], 2)[0])
-    two, one, halves = np.transpose(rounds)
+    timings = json.loads(hosts.launch(["-m", "benchmarks.devices"], 2)[0])
+    two, one, halves = map(Timing._make, timings)
     yield {
-        "one s": float(np.median(one)),
-        "two s": float(np.median(two)),
-        "ratio": float(np.median(one / two)),
-        "ratio of unconnected halves": float(np.median(one / halves)),
+        "one s": one.seconds,
+        "two s": two.seconds,
+        "ratio": one.over(two),
+        "ratio of unconnected halves": one.over(halves),
     }
 
 

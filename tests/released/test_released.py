@@ -1,0 +1,92 @@
+"""What was released keeps working, and what it saved keeps opening."""
+
+import json
+import operator
+import pickle
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import jrbm
+from jrbm.__main__ import main
+from tests import oracle
+from tests.released.runs import DATA, FIELDS, FILES, RUNS, parameters, train
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+SIGNATURES = json.loads((FILES / "signatures.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def results():
+    return pickle.loads((FILES / "results.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_every_released_call_still_binds(name):
+    released, now = SIGNATURES[name], parameters(operator.attrgetter(name)(jrbm))
+    positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
+    assert now[: len(positional)] == positional
+    assert all(each in now for each in released)
+    assert not any("_empty" in each[2] for each in now if each not in released)
+
+
+def test_every_released_flag(tmp_path, capsys):
+    (tmp_path / "data.csv").write_text("0,0,0\n1,1,0\n,,\n")
+    files = [FILES / "model-1.safetensors", tmp_path / "data.csv", "--output", tmp_path / "out.csv"]
+    flags = "--json --header --empty-rows skip --max-units 5 --sweeps 2000 --seed 1".split()
+    assert main([*map(str, files), *flags]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert list(report) == ["log_z", "mean_log_p", "rows", "missing_cells"]
+    oracle.assert_close(report["mean_log_p"], oracle.log_p(jrbm.RBM(*FIELDS))[6])
+    assert (tmp_path / "out.csv").read_text().startswith("row,log_p\n2,")
+    assert main(["--estimate"]) == 1
+    assert "needs a model file" in capsys.readouterr().err
+
+
+def test_a_binary_model_has_three_leaves_in_order():
+    model = jrbm.RBM(*FIELDS)
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
+    assert paths == [".weights", ".visible_bias", ".hidden_bias"]
+    assert list(vars(model)) == ["weights", "visible_bias", "hidden_bias"]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: jrbm.load(FILES / "model-1.safetensors"),
+        lambda: pickle.loads((FILES / "model.pickle").read_bytes()),
+    ],
+    ids=["version 1", "pickle"],
+)
+def test_a_saved_model_opens(read):
+    model = jrbm.RBM(*FIELDS)
+    chex.assert_trees_all_equal(read(), model)
+    oracle.assert_close(jrbm.log_partition(read()), oracle.log_z(model))
+
+
+def test_pickled_results_open(results):
+    model = jrbm.RBM(*FIELDS)
+    oracle.assert_close(results["moments"].visible, oracle.moments(model)[1])
+    oracle.assert_close(results["estimate"].log_z, oracle.log_z(model), atol=0.05)
+    assert isinstance(results["ais"], jrbm.AISResult)
+    assert isinstance(results["tempered"].history, jrbm.History)
+    assert "step=20" in repr(jax.tree.map(np.asarray, results["default"]))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_state_kept_by_the_documented_recipe_resumes(name, results):
+    blank = train(name, num_steps=0)
+    with np.load(FILES / f"run-{name}.npz") as file:
+        params, state = jax.tree.structure((blank.params, blank.state)).unflatten(file.values())
+    # The pickle holds the same arrays by name, so each leaf has landed in its own field.
+    chex.assert_trees_all_equal((params, state), (results[name].params, results[name].state))
+    result = train(name, params, state=state, num_steps=20)
+    assert result.step == 40
+    if name == "exact":
+        chex.assert_trees_all_close(result.params, results["exact, resumed"].params, atol=1e-4)
+    elif name != "tempered":
+        before, after = (jrbm.log_marginal(p, DATA).mean() for p in (params, result.params))
+        assert after > before

@@ -1,26 +1,39 @@
 """Exact, fast probabilities for binary restricted Boltzmann machines, in JAX."""
 
-from jrbm import plot
-from jrbm._ais import AISResult, ais
-from jrbm._convert import from_sklearn, from_spins, to_sklearn, to_spins
-from jrbm._data import init
-from jrbm._estimate import estimate_log_partition
-from jrbm._exact import log_partition, moments, sample
-from jrbm._fit import FitResult, fit
-from jrbm._gibbs import gibbs, sample_hidden, sample_visible
-from jrbm._history import History
-from jrbm._io import load, save
-from jrbm._kernels import Moments
-from jrbm._losses import contrastive_loss, log_pseudolikelihood
-from jrbm._marginal import impute, log_marginal
-from jrbm._model import energy, free_energy, hidden_mean, visible_mean
-from jrbm._params import RBM, transpose
-from jrbm._update import FitState
-from jrbm._verdict import Estimate
+import sys as _sys
+
+from jrbm import _anneal, _model, _train, plot
+from jrbm._anneal import AISResult, Estimate, ais, estimate_log_partition
+from jrbm._exact import impute, log_marginal, log_partition, moments, sample
+from jrbm._io import from_sklearn, from_spins, load, save, to_sklearn, to_spins
+from jrbm._layers import Binary
+from jrbm._model import (
+    RBM,
+    Moments,
+    energy,
+    free_energy,
+    gibbs,
+    hidden_mean,
+    init,
+    sample_hidden,
+    sample_visible,
+    transpose,
+    visible_mean,
+)
+from jrbm._train import FitResult, FitState, History, contrastive_loss, fit, log_pseudolikelihood
+
+# A pickle names the module of each class, and released ones name these.
+_sys.modules.update(
+    dict.fromkeys(["jrbm._params", "jrbm._kernels"], _model)
+    | dict.fromkeys(["jrbm._ais", "jrbm._verdict"], _anneal)
+    | dict.fromkeys(["jrbm._fit", "jrbm._update"], _train)
+    | {"jrbm._history": _train.history}
+)
 
 __all__ = [
     "RBM",
     "AISResult",
+    "Binary",
     "Estimate",
     "FitResult",
     "FitState",

@@ -12,8 +12,7 @@ import jax
 import numpy as np
 
 import jrbm
-from jrbm import _table
-from jrbm._io import write_atomically
+from jrbm._io import Table, read_table, write_atomically
 
 _ROWS_AT_ONCE = 10_000
 # Above this, float32 keeps too few decimals of log Z to subtract it from a free energy.
@@ -70,7 +69,7 @@ def _check_output(options: argparse.Namespace) -> None:
         raise ValueError(f"--output would replace the input {output}. Choose another name.")
 
 
-def _check_sizes(params: jrbm.RBM, table: _table.Table | None, options: argparse.Namespace) -> None:
+def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namespace) -> None:
     """Refuses what the library would, but at once and in the command line's terms."""
     (visible, hidden), limit = params.weights.shape, options.max_units
     if not options.estimate and min(visible, hidden) > limit:
@@ -98,9 +97,8 @@ def _score(params: jrbm.RBM, rows: np.ndarray, log_z: float | None, max_units: i
 def _run(options: argparse.Namespace) -> dict:
     params, table = jrbm.load(options.model), None
     if options.data is not None:
-        width = len(params.visible_bias)
-        table = _table.read(
-            options.data, width, header=options.header, empty_rows=options.empty_rows
+        table = read_table(
+            options.data, params.layer, header=options.header, empty_rows=options.empty_rows
         )
     _check_sizes(params, table, options)
 

@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from jrbm import _layer
-from jrbm._checks import ArrayLike, as_array, check_choice, check_count
-from jrbm._extras import import_extra
-from jrbm._fit import FitResult
-from jrbm._history import History
-from jrbm._marginal import log_marginal
-from jrbm._params import RBM, check_params
-from jrbm._verdict import Estimate
+from jrbm import _base
+from jrbm._anneal import Estimate
+from jrbm._base import ArrayLike, as_array, checks, import_extra
+from jrbm._exact import log_marginal
+from jrbm._model import RBM, check_params
+from jrbm._train import FitResult, History
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,9 +37,9 @@ def softplus(*, ax: "Axes | None" = None) -> "Axes":
     """Softplus beside ReLU, with its slope from `jax.grad` laid over the sigmoid."""
     ax, x = _axes(ax), np.linspace(-4, 4, 161)
     ax.plot(x, np.maximum(x, 0), "--", color="grey", label="ReLU")
-    ax.plot(x, _layer.softplus(x), label="softplus")
+    ax.plot(x, _base.softplus(x), label="softplus")
     ax.plot(x, 1 / (1 + np.exp(-x)), label="sigmoid")
-    slopes = jax.vmap(jax.grad(_layer.softplus))(x[::8])
+    slopes = jax.vmap(jax.grad(_base.softplus))(x[::8])
     ax.plot(x[::8], slopes, "k.", label="jax.grad(softplus)")
     ax.set_xlabel("input of a hidden unit")
     ax.legend()
@@ -59,7 +57,9 @@ def _mosaic(rows: np.ndarray, shape: tuple[int, int] | None, columns: int | None
             f"An image shape of {shape} does not fit a layer of {width} units. "
             f"Pass shape=(height, width) with that product, as in shape=({tall}, {width // tall})."
         )
-    columns = math.ceil(math.sqrt(count)) if columns is None else check_count(columns, "columns")
+    columns = (
+        math.ceil(math.sqrt(count)) if columns is None else checks.check_count(columns, "columns")
+    )
     images = rows.astype(float).reshape(count, *shape)
     images = np.pad(images, ((0, -count % columns), (0, 1), (0, 1)), constant_values=np.nan)
     grid = images.reshape(-1, columns, *images.shape[1:]).transpose(0, 2, 1, 3)
@@ -144,7 +144,7 @@ def history(
     record = run.history if isinstance(run, FitResult) else run
     names = tuple(field.name for field in dataclasses.fields(record))[1:]
     figure = figure or ("log_likelihood" if "log_likelihood" in names else "log_pseudolikelihood")
-    check_choice(figure, "figure", names)
+    checks.check_choice(figure, "figure", names)
     ax = _axes(ax)
     ax.plot(np.transpose(record.step), np.transpose(getattr(record, figure)), marker=".")
     ax.set(xlabel="step", ylabel=figure.replace("_", " "))

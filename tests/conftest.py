@@ -4,6 +4,9 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
+from jax._src import compiler
+
+from jrbm._base import compiling
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -20,11 +23,17 @@ def reference():
 
 
 @pytest.fixture
-def quick_compile():
+def quick_compile(monkeypatch):
     """Skips LLVM's optimiser, for tests of tiny models whose time goes on compiling."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    usual = compiler.get_compile_options
+
+    def quick(*args, env_options_overrides=None, **options):
+        overrides = (env_options_overrides or {}) | compiling.settings_for(0)
+        return usual(*args, env_options_overrides=overrides, **options)
+
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(compiler, "get_compile_options", quick)
+    return monkeypatch
 
 
 @pytest.fixture

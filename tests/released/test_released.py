@@ -36,7 +36,18 @@ def test_every_released_call_still_binds(name):
 def test_every_released_flag(tmp_path, capsys):
     (tmp_path / "data.csv").write_text("0,0,0\n1,1,0\n,,\n")
     files = [FILES / "model-1.safetensors", tmp_path / "data.csv", "--output", tmp_path / "out.csv"]
-    flags = "--json --header --empty-rows skip --max-units 5 --sweeps 2000 --seed 1".split()
+    flags = [
+        "--json",
+        "--header",
+        "--empty-rows",
+        "skip",
+        "--max-units",
+        "5",
+        "--sweeps",
+        "2000",
+        "--seed",
+        "1",
+    ]
     assert main([*map(str, files), *flags]) == 0
     report = json.loads(capsys.readouterr().out)
     assert list(report) == ["log_z", "mean_log_p", "rows", "missing_cells"]

@@ -1,0 +1,159 @@
+"""Annealed importance sampling, as in Salakhutdinov and Murray (2008)."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import Partial
+
+from jrbm._base import (
+    ROUNDING,
+    ArrayLike,
+    Progress,
+    as_array,
+    checks,
+    concrete,
+    nan_unless,
+    random,
+    run,
+)
+from jrbm._model import RBM, check_params, log_weight, replace, tempered, with_finite_biases
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class AISResult:
+    """What `ais` returns.
+
+    Attributes:
+        log_weights: One for each chain. The mean of their exponentials is unbiased for Z, so
+            their logmeanexp estimates log Z, and is too low on average.
+        visible: The last state of each chain. With the weights, they are a sample of the model.
+    """
+
+    log_weights: jax.Array
+    visible: jax.Array
+
+
+def with_gradient(log_weights: jax.Array, params: RBM, v: jax.Array) -> jax.Array:
+    """Gives each log weight the derivative of `-F` at its chain's last state.
+
+    The gradient of their logmeanexp is then the importance-weighted moments. Differentiating the
+    chains themselves would ignore how the parameters move the draws, and never converge.
+    """
+    at_end = log_weight(params, lax.stop_gradient(v))
+    change = jnp.where(jnp.isneginf(at_end), 0, at_end - lax.stop_gradient(at_end))
+    return lax.stop_gradient(log_weights) + change
+
+
+def _check_betas(betas: ArrayLike, dtype: np.dtype) -> jax.Array:
+    array = as_array(betas, "betas")
+    remedy = "For example, use jnp.linspace(0, 1, 1000)."
+    if array.ndim != 1 or len(array) < 2:
+        raise ValueError(f"betas has shape {array.shape}, but must list two or more. {remedy}")
+    values = concrete(array)
+    path = array if values is None else values.astype(float)
+    valid = (
+        (abs(path[0]) <= ROUNDING) & (abs(path[-1] - 1) <= ROUNDING) & (path[1:] >= path[:-1]).all()
+    )
+    if values is not None and not valid:
+        raise ValueError(
+            f"betas must rise from 0 to 1 and never fall, but start at {path[0]:g}, end at "
+            f"{path[-1]:g} and have a least step of {np.diff(path).min():g}. {remedy}"
+        )
+    return nan_unless(
+        jnp.asarray(valid), jnp.clip(jnp.asarray(array, dtype), 0, 1).at[0].set(0).at[-1].set(1)
+    )
+
+
+def _check_base(base_logits: ArrayLike | None, params: RBM) -> jax.Array:
+    if base_logits is None:
+        return jnp.zeros_like(params.visible_bias)
+    array = as_array(base_logits, "base_logits")
+    if array.shape != params.visible_bias.shape:
+        raise ValueError(
+            f"base_logits has shape {array.shape}, but needs one logit for each visible feature: "
+            f"{params.visible_bias.shape}."
+        )
+    values, bias = concrete(array), concrete(params.visible_bias)
+    if values is not None:
+        may_be_off = True if bias is None else np.isneginf(bias)
+        if not (np.isfinite(values) | (np.isneginf(values) & may_be_off)).all():
+            raise ValueError(
+                "base_logits holds NaN or infinity, but the base must reach every state of the "
+                "model. Clip means to [0.001, 0.999] before taking their logits."
+            )
+    base = jnp.asarray(array, params.weights.dtype)
+    valid = jnp.isfinite(base) | (jnp.isneginf(base) & jnp.isneginf(params.visible_bias))
+    return nan_unless(valid.all(), base)
+
+
+def _step(
+    seeds: jax.Array,
+    params: RBM,
+    base: jax.Array,
+    betas: jax.Array,
+    index: jax.Array,
+    carry: tuple[jax.Array, jax.Array, jax.Array],
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    v, log_weights, rounding = carry
+    before, after = (tempered.between(betas[index + turn], base) for turn in (0, 1))
+    moved = tempered.sweep(random.fold(seeds, index + 1), params, v, after)
+    # The weight belongs to the state before the move.
+    gain = tempered.gain_of_visible(params, v, moved.hidden_input, before, after) + rounding
+    total = log_weights + gain
+    return moved.visible, total, gain - (total - log_weights)
+
+
+def ais(
+    key: jax.Array,
+    params: RBM,
+    *,
+    num_chains: int,
+    betas: ArrayLike,
+    base_logits: ArrayLike | None = None,
+    progress: bool | None = None,
+) -> AISResult:
+    """Textbook annealed importance sampling, from independent units to the model.
+
+    At inverse temperature β the log weight of `v` is
+    `base(v) + ((1 - β)·base_logits + β·b)·φ(v) + Σ_j softplus(β·(c + φ(v)·W)_j)`. Each step adds
+    the change in that to a chain's weight, and then takes one Gibbs sweep. The result does not say
+    when it is wrong: `estimate_log_partition` does, and needs no tuning.
+
+    The gradient of the weights' logmeanexp is a consistent estimate of the gradient of log Z.
+
+    Args:
+        key: A JAX random key.
+        params: The model, of any size.
+        num_chains: The number of independent chains.
+        betas: Inverse temperatures that rise from 0 to 1.
+        base_logits: The visible biases at β = 0. Those that `init` fits to the data are far
+            better than the default, which is 0.
+        progress: As in `log_partition`.
+
+    Example:
+        >>> import jax, jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> result = jrbm.ais(jax.random.key(0), model, num_chains=9000, betas=[0, 0.3, 0.6, 1])
+        >>> print(f"{jax.nn.logsumexp(result.log_weights, b=1 / 9000):.0f}")
+        4
+    """
+    key, params = checks.check_key(key), check_params(params)
+    seeds = random.make_seeds(key, (checks.check_count(num_chains, "num_chains"),))
+    betas, base = _check_betas(betas, params.weights.dtype), _check_base(base_logits, params)
+    # A unit that is never on stays off from the start, or almost every weight would be zero.
+    base = jnp.where(jnp.isneginf(params.visible_bias), -jnp.inf, base)
+    start = with_finite_biases(replace(params, visible_bias=base))
+    fixed, base, betas = lax.stop_gradient((with_finite_biases(params), start.visible_bias, betas))
+
+    v = fixed.layer.draw(random.fold(seeds, 0), jnp.broadcast_to(base, (len(seeds), len(base))))
+    zeros = jnp.zeros_like(v[:, 0])
+    step = Partial(_step, seeds, fixed, base, betas)
+    with Progress("Annealing", len(betas) - 1, progress) as bar:
+        v, gains, _ = run(step, (v, zeros, zeros), len(betas) - 1, bar)
+    base_log_z = fixed.layer.normaliser(base).sum() + len(params.hidden_bias) * math.log(2)
+    return AISResult(with_gradient(base_log_z + gains, params, v), fixed.layer.states(v))

@@ -1,0 +1,169 @@
+"""Annealing between a mixture of product distributions and the model.
+
+With components `q_k` over both layers, the distribution at inverse temperature β is
+
+    p_β(v, h, k) ∝ share_k · q_k(v, h)^(1 - β) · exp(-β·E(v, h) + β·(1 - β)·bend·(v, h))
+
+Its normaliser is 1 at β = 0 and Z at β = 1. Given `k` it is an RBM, so a Gibbs sweep moves it.
+A base of one component takes a more accurate step, and only such a base may have a bend.
+"""
+
+import dataclasses
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jrbm._base import dot, jit_once, random, softplus
+from jrbm._layers import BINARY
+from jrbm._model import RBM, hidden_input, tempered, visible_input
+
+# A schedule is linear within each of this many stages, which have equal numbers of steps.
+STAGES = 16
+
+
+class Mixture(NamedTuple):
+    log_shares: jax.Array  # (K,)
+    visible: jax.Array  # (K, V) logits
+    hidden: jax.Array  # (K, H) logits
+    bend: jax.Array  # (V + H,) fields that act only on the way
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Path:
+    """What all chains of one run share."""
+
+    params: RBM
+    base: Mixture
+    num_steps: int
+    flips_per_step: int = dataclasses.field(metadata={"static": True})
+
+
+class Chains(NamedTuple):
+    """What each chain has of its own, on a leading axis."""
+
+    seeds: jax.Array
+    schedule: jax.Array  # β at the STAGES + 1 ends of the stages; it may rise, fall or stay
+    visible: jax.Array
+    hidden: jax.Array
+    visible_input: jax.Array
+    gains: jax.Array  # the log weight gathered in each stage
+
+
+@jit_once
+def start_chains(
+    key: jax.Array, params: RBM, base: Mixture, schedule: jax.Array, v: jax.Array
+) -> Chains:
+    """Chains whose schedule starts at 0 are drawn from the base. The others start from `v`."""
+    seeds, own = random.make_seeds(key, (2, len(v)))
+    k = random.choose(random.fold(own, 0), jnp.tile(base.log_shares, (len(v), 1)))
+    from_base = schedule[:, :1] == 0
+    h = BINARY.draw(
+        random.fold(own, 1), jnp.where(from_base, base.hidden[k], hidden_input(params, v))
+    )
+    v = jnp.where(from_base, params.layer.draw(random.fold(own, 2), base.visible[k]), v)
+    return Chains(seeds, schedule, v, h, visible_input(params, h), jnp.zeros_like(schedule[:, 1:]))
+
+
+def _position(path: Path, schedule: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The stage that a step is in, and each chain's β there, as a column."""
+    position = (index / path.num_steps * STAGES).astype(schedule.dtype)
+    stage = jnp.minimum(position.astype(int), STAGES - 1)
+    part = position - stage
+    beta = (1 - part) * schedule[:, stage] + part * schedule[:, stage + 1]
+    return stage, jnp.where(index == path.num_steps, schedule[:, -1], beta)[:, None]
+
+
+def _flip_units(
+    path: Path,
+    seeds: jax.Array,
+    index: jax.Array,
+    at: tempered.Temperature,
+    h: jax.Array,
+    inputs: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Metropolis flips of a few hidden units in turn, with the visible layer summed out.
+
+    Where one hidden unit drives many visible ones, they in turn hold it fixed, and block Gibbs
+    sampling almost never flips it.
+    """
+    params, count = path.params, path.flips_per_step
+    if not count:
+        return h, inputs
+    thresholds = jnp.log(random.uniform(random.fold(seeds, 3), count, h.dtype))
+    biases = at.hidden(params.hidden_bias[None])
+
+    def flip(turn: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        h, inputs = state
+        unit = (index % h.shape[1] * count + turn) % h.shape[1]
+        sign = 1 - 2 * h[:, unit]
+        moved = inputs + jnp.outer(sign, params.weights[:, unit])
+        gain = params.layer.normaliser_change(at.visible(inputs), at.visible(moved)).sum(1)
+        taken = thresholds[:, turn] < gain + sign * biases[:, unit]
+        return h.at[:, unit].add(taken * sign), jnp.where(taken[:, None], moved, inputs)
+
+    return lax.fori_loop(0, count, flip, (h, inputs))
+
+
+def _temperature(base: Mixture, k: jax.Array, beta: jax.Array) -> tempered.Temperature:
+    visible_bend, hidden_bend = jnp.split(beta * base.bend[None], [base.visible.shape[1]], axis=1)
+    return tempered.between(beta, base.visible[k] + visible_bend, base.hidden[k] + hidden_bend)
+
+
+def _normalisers(path: Path) -> jax.Array:
+    return path.params.layer.normaliser(path.base.visible).sum(1) + softplus(path.base.hidden).sum(
+        1
+    )
+
+
+def _step_from_mixture(
+    path: Path, index: jax.Array, chains: Chains, before: jax.Array, after: jax.Array
+) -> tuple[tempered.Sweep, jax.Array]:
+    """Adds the change of β to the weights with `k` summed out, and then moves the chains."""
+    params, base, seeds = path.params, path.base, random.fold(chains.seeds, index)
+    v, h = chains.visible, chains.hidden
+    log_q = dot(v, base.visible.T) + dot(h, base.hidden.T) - _normalisers(path)[None]
+    components = jax.nn.log_softmax(base.log_shares[None] + (1 - before) * log_q)
+    components -= (after - before) * log_q
+    log_p = tempered.slope(params, v, h, chains.visible_input)
+    gain = (after - before)[:, 0] * log_p + jax.nn.logsumexp(components, axis=1)
+
+    at = _temperature(base, random.choose(random.fold(seeds, 2), components), after)
+    revise = partial(_flip_units, path, seeds, index, at)
+    return tempered.sweep(seeds, params, v, at, revise=revise), gain
+
+
+def _step_from_product(
+    path: Path, index: jax.Array, chains: Chains, before: jax.Array, after: jax.Array
+) -> tuple[tempered.Sweep, jax.Array]:
+    """Changes β in two halves, each with the layer that is drawn next summed out.
+
+    That keeps the noise of the draws out of the weights. A mixture would pay for it `K` times.
+    """
+    params, seeds, middle = path.params, random.fold(chains.seeds, index), (before + after) / 2
+    first, mid, last = (
+        _temperature(path.base, jnp.zeros(1, int), b) for b in (before, middle, after)
+    )
+    revise = partial(_flip_units, path, seeds, index, mid)
+    moved = tempered.sweep(seeds, params, chains.visible, mid, last, revise)
+    gain = tempered.gain_of_visible(params, chains.visible, moved.hidden_input, first, mid)
+    gain += tempered.gain_of_hidden(params, moved.hidden, moved.visible_input, mid, last)
+    return moved, gain + (after - before)[:, 0] * _normalisers(path)[0]
+
+
+def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
+    stage, before = _position(path, chains.schedule, index)
+    _, after = _position(path, chains.schedule, index + 1)
+    is_product = path.base.log_shares[0] == 0
+    moved, gain = lax.cond(
+        is_product, _step_from_product, _step_from_mixture, path, index, chains, before, after
+    )
+    return chains._replace(
+        visible=moved.visible,
+        hidden=moved.hidden,
+        visible_input=moved.visible_input,
+        gains=chains.gains.at[:, stage].add(gain),
+    )

@@ -1,0 +1,128 @@
+"""What short runs teach about a model: its modes, its means, and which base suits it."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jrbm._anneal import modes
+from jrbm._anneal.modes import Sightings
+from jrbm._anneal.path import STAGES, Chains, Mixture
+from jrbm._anneal.verdict import PEAKS_IN_REVERSE, effective_size, logmeanexp, missed_mass
+from jrbm._base import dot, jit_once
+from jrbm._model import RBM
+
+NUM_PILOTS = 4
+# Nothing is learnt from the pilot of the uniform base, which may end far from the model.
+_NUM_FITTED_PILOTS = NUM_PILOTS - 1
+# Both are fitted to the zoo in `benchmarks/`.
+_MIXTURE_MARGIN = 0.14
+_HARMLESS_MISS = 0.05
+# Weights are flattened until this share of the chains counts, lest one chain teach everything.
+EFFECTIVE_SHARE = 0.3
+# A short run's spreads are noisy, so a schedule follows them only this far, and is otherwise even.
+_ADAPTED_SHARE = 0.6
+# How far each pilot moves the means: the data's, or the search's, are often better.
+_MEAN_RATE = 0.3
+
+
+class Knowledge(NamedTuple):
+    seen: Sightings
+    shares: jax.Array  # how much each sighting counts
+    mean: jax.Array  # of both layers, side by side
+    peaks: Sightings
+    log_z: jax.Array  # the highest of the pilots' estimates
+
+
+class Lesson(NamedTuple):
+    """What one pilot shows about its own base."""
+
+    schedule: jax.Array
+    effective_share: jax.Array
+    missed: jax.Array
+    log_z: jax.Array
+    spread: jax.Array  # of the forward log weights
+
+
+@jit_once
+def first_knowledge(found: Sightings, held_out: Sightings, mean: jax.Array | None) -> Knowledge:
+    count = len(found.bounds)
+    shares = (1 / count + modes.tempered_shares(found.bounds, EFFECTIVE_SHARE)) / 2
+    mean = dot(shares, found.means) if mean is None else mean
+    # The last parts hold places for the pilots, so that no shape changes.
+    seen = modes.pool(held_out, *[found] * (1 + _NUM_FITTED_PILOTS))
+    shares = jnp.pad(shares, (count, _NUM_FITTED_PILOTS * count))
+    return Knowledge(seen, shares, mean, modes.find_peaks(seen), jnp.full_like(mean[0], -jnp.inf))
+
+
+def _adapt_schedule(schedule: jax.Array, gains: jax.Array, shares: jax.Array) -> jax.Array:
+    """Gives each stage steps in proportion to the spread of its gains.
+
+    That minimises the variance of the log weights. Covariance with nearby stages counts too: it is
+    how slow mixing shows in a short run.
+    """
+    deviations = gains - dot(shares, gains)[None]
+    covariance = dot(shares[None] * deviations.T, deviations)
+    nearby = jnp.triu(jnp.tril(covariance, 2), -2).sum(1)
+    spread = jnp.sqrt(jnp.maximum(nearby, jnp.diag(covariance))) + 1e-9
+    ends = jnp.cumsum(_ADAPTED_SHARE * spread / spread.sum() + (1 - _ADAPTED_SHARE) / STAGES)
+    even = jnp.linspace(0, 1, STAGES + 1, dtype=schedule.dtype)
+    return jnp.interp(even, jnp.pad(ends, (1, 0)), schedule).at[0].set(0).at[-1].set(1)
+
+
+def _split(pilot: Chains) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Log weights, reverse and forward, and the forward shares. The first chains ran in reverse."""
+    reverse, forward = jnp.split(pilot.gains.sum(1), [PEAKS_IN_REVERSE])
+    return -reverse, forward, modes.tempered_shares(forward, EFFECTIVE_SHARE)
+
+
+@jit_once
+def assess(pilot: Chains, peaks: Sightings) -> Lesson:
+    reverse, forward, shares = _split(pilot)
+    return Lesson(
+        schedule=_adapt_schedule(pilot.schedule[-1], pilot.gains[PEAKS_IN_REVERSE:], shares),
+        effective_share=effective_size(forward) / len(forward),
+        missed=missed_mass(forward, reverse, peaks.bounds[:PEAKS_IN_REVERSE]),
+        log_z=logmeanexp(forward),
+        spread=forward.std(),
+    )
+
+
+@jit_once
+def learn(params: RBM, known: Knowledge, pilot: Chains, number: int) -> Knowledge:
+    """Moves what is known toward the last states of a pilot."""
+    _, forward, shares = _split(pilot)
+    new = modes.sight(params, pilot.visible[PEAKS_IN_REVERSE:])
+    slot = (2 + number) * len(pilot.visible)
+    put = partial(lax.dynamic_update_slice_in_dim, start_index=slot, axis=0)
+    seen = jax.tree.map(put, known.seen, new)
+    return Knowledge(
+        seen,
+        put(0.5 * known.shares, 0.5 * shares),
+        known.mean + _MEAN_RATE * (dot(shares, new.means) - known.mean),
+        modes.find_peaks(seen),
+        jnp.maximum(known.log_z, logmeanexp(forward)),
+    )
+
+
+@jit_once
+def choose(bases: list[Mixture], lessons: list[Lesson]) -> tuple[Mixture, jax.Array]:
+    """Picks the long run's base and schedule from a fitted product, a mixture and a uniform base.
+
+    The product is the most accurate, unless there are modes that it never reaches. A mixture gains
+    little from a long run, so it must already work in its pilot, and do clearly better there. The
+    uniform base gains the most, so where the product misses mass, it need only come close.
+    Elsewhere it must find more mass than luck would explain.
+    """
+    product, mixture, uniform = lessons
+    lead = (mixture.effective_share - mixture.missed) - (product.effective_share - product.missed)
+    allowance = jnp.where(product.missed > _HARMLESS_MISS, uniform.spread, -1)
+    choice = jnp.where(
+        jnp.minimum(mixture.effective_share, lead) > _MIXTURE_MARGIN,
+        1,
+        jnp.where(uniform.log_z + allowance > product.log_z, 2, 0),
+    )
+    options = [(base, lesson.schedule) for base, lesson in zip(bases, lessons, strict=True)]
+    return jax.tree.map(lambda *fields: lax.select_n(choice, *fields), *options)

@@ -1,0 +1,150 @@
+"""From annealing weights to an estimate, its error bar, and whether to believe them."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jrbm._base import concrete, jit_once
+
+PEAKS_IN_REVERSE = 4
+# With fewer, the spread of the weights says little about their mean.
+_LEAST_EFFECTIVE_CHAINS = 20
+# A smaller missed share only widens the error bar.
+_MOST_MISSED_SHARE = 0.2
+# Nats above every forward weight at which a reverse chain shows a miss. One that began at a peak,
+# or that condemns a run alone, needs more than a typical one, as chance puts it higher.
+_TYPICAL_EXCESS, _PEAK_EXCESS, _HEAVY_EXCESS = 0.5, 2, 3
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """An estimate of log Z. Printed, it is one line with the verdict, and its cause if it is bad.
+
+    Attributes:
+        log_z: The estimate. Its gradient is a consistent estimate of the gradient of log Z.
+        stderr: Its standard error, widened by the mass that the reverse chains show to be missed.
+        reliable: False if any diagnostic failed. Then the error may be many times `stderr`, and
+            `log_z` is most likely too low. True is evidence, not proof.
+        effective_sample_size: How many of the forward chains count, given their uneven weights.
+        reverse_log_z: The estimate from chains run backwards. It would be too high on average if
+            they began at exact samples. They do not, so it is no bound. It is NaN if no reverse
+            chain began at a typical state.
+        missed_share: The share of the model that reverse chains show the forward ones to miss.
+        lower_bound: A value that log Z exceeds, from mean-field theory or a pilot run.
+        log_weights: The forward chains' log weights, whose logmeanexp is `log_z`.
+        reverse_log_weights: The same quantity for each reverse chain.
+    """
+
+    log_z: jax.Array
+    stderr: jax.Array
+    reliable: jax.Array
+    effective_sample_size: jax.Array
+    reverse_log_z: jax.Array
+    missed_share: jax.Array
+    lower_bound: jax.Array
+    log_weights: jax.Array
+    reverse_log_weights: jax.Array
+
+    def __repr__(self) -> str:
+        log_z = self.log_z
+        if (
+            not isinstance(log_z, jax.Array)
+            or log_z.ndim
+            or concrete(self.stderr) is None
+            or concrete(log_z) is None
+        ):
+            return f"Estimate(log_z={log_z!r}, stderr={self.stderr!r}, reliable={self.reliable!r})"
+        found = f"log Z = {log_z:.4f} ± {self.stderr:.4f}"
+        chains = f"{self.effective_sample_size:.0f} of {len(self.log_weights)} chains effective"
+        if self.reliable:
+            reverse = f", reverse estimate {self.reverse_log_z:.2f}"
+            return f"{found} (reliable: {chains}{'' if jnp.isnan(self.reverse_log_z) else reverse})"
+        if not jnp.isfinite(log_z):
+            return f"{found} (UNRELIABLE: an input was invalid; call it outside jit to see which)"
+        if _below_bound(self):
+            cause = f"log Z is known to be at least {self.lower_bound:.2f}"
+        elif self.missed_share > _MOST_MISSED_SHARE:
+            cause = f"reverse chains show that annealing misses {self.missed_share:.0%} of the mass"
+        elif self.effective_sample_size < _LEAST_EFFECTIVE_CHAINS:
+            cause = f"only {chains}"
+        else:
+            cause = "annealing misses a heavy mode that the search found"
+        return f"{found} (UNRELIABLE: {cause}; raise num_sweeps, and pass data= if you have any)"
+
+
+def _below_bound(estimate: Estimate) -> jax.Array:
+    return estimate.log_z + 3 * estimate.stderr < estimate.lower_bound
+
+
+def logmeanexp(values: jax.Array) -> jax.Array:
+    return jax.nn.logsumexp(values) - math.log(len(values))
+
+
+def effective_size(log_weights: jax.Array) -> jax.Array:
+    return 1 / jnp.square(jax.nn.softmax(log_weights)).sum()
+
+
+def missed_mass(forward: jax.Array, reverse: jax.Array, start_bounds: jax.Array) -> jax.Array:
+    """The least share of Z in the modes that reverse chains show to be missed.
+
+    The first chains start at different peaks, whose masses add. Any others may share a mode.
+    """
+    bounds = jnp.where(reverse - forward.max() > _PEAK_EXCESS, start_bounds, -jnp.inf)
+    mass = jnp.maximum(jax.nn.logsumexp(bounds[:PEAKS_IN_REVERSE]), bounds.max())
+    return jax.nn.sigmoid(mass - logmeanexp(forward))
+
+
+class Evidence(NamedTuple):
+    """The log weights of a run, and what is known of the start of each reverse chain.
+
+    A reverse chain's log weight is about log Z plus the log of how much more often the model
+    visits its start than forward chains end there. So one far above every forward weight began in
+    a region that they miss, which the spread of their own weights cannot show.
+    """
+
+    forward: jax.Array
+    reverse: jax.Array
+    start_bounds: jax.Array  # the least log weight of the mode around the start
+    typical: jax.Array
+    heavy: jax.Array
+    lower_bound: jax.Array
+
+
+@jit_once
+def judge(evidence: Evidence, offset: jax.Array) -> Estimate:
+    """`offset` is added to every log weight, but only at the end, since it may be huge."""
+    log_z = logmeanexp(evidence.forward) + offset
+    forward, reverse, start_bounds, typical, heavy, lower_bound = lax.stop_gradient(evidence)
+    offset, shares = lax.stop_gradient(offset), jax.nn.softmax(forward)
+    effective, excess = effective_size(forward), reverse - forward.max()
+    num_typical = jnp.maximum(typical.sum(), 1).astype(forward.dtype)
+    missed = jnp.maximum(
+        (typical & (excess > _TYPICAL_EXCESS)).sum() / num_typical,
+        missed_mass(forward, reverse, start_bounds),
+    )
+    variance = len(shares) * shares.var(ddof=1) + jnp.square(missed)
+    rounding = 16 * jnp.finfo(forward.dtype).eps * (1 + jnp.abs(forward.max() + offset))
+    backwards = jnp.log(num_typical) - jax.nn.logsumexp(-reverse, where=typical)
+    estimate = Estimate(
+        log_z=log_z,
+        stderr=jnp.sqrt(variance + jnp.square(rounding)),
+        reliable=jnp.array(False),
+        effective_sample_size=effective,
+        reverse_log_z=jnp.where(typical.any(), offset + backwards, jnp.nan),
+        missed_share=missed,
+        lower_bound=offset + lower_bound,
+        log_weights=offset + forward,
+        reverse_log_weights=offset + reverse,
+    )
+    reliable = (
+        (effective >= _LEAST_EFFECTIVE_CHAINS)
+        & (missed <= _MOST_MISSED_SHARE)
+        & ~(heavy & (excess > _HEAVY_EXCESS)).any()
+        & ~_below_bound(estimate)
+    )
+    return dataclasses.replace(estimate, reliable=reliable)

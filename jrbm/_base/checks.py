@@ -1,0 +1,173 @@
+"""Checks of arrays and options, and their messages.
+
+Concrete values raise. Traced values cannot, so a bad one is turned into NaN, by a product so that
+gradients become NaN too.
+"""
+
+import operator
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Anything that NumPy reads as numbers: arrays, nested lists, data frames.
+ArrayLike = Any
+AnyArray = jax.Array | np.ndarray
+
+
+def as_array(values: ArrayLike, name: str) -> AnyArray:
+    """`values` as an array of real numbers in its own dtype, with missing entries as NaN."""
+    array = values if isinstance(values, jax.Array) else _from_host(values, name)
+    if not any(jnp.issubdtype(array.dtype, k) for k in (jnp.bool_, jnp.integer, jnp.floating)):
+        raise ValueError(
+            f"{name} has dtype {array.dtype}, but must hold real numbers or booleans. "
+            "Convert it, for example with astype(float)."
+        )
+    return array
+
+
+def _from_host(values: ArrayLike, name: str) -> AnyArray:
+    if hasattr(values, "toarray"):
+        values = values.toarray()
+    if isinstance(values, np.ma.MaskedArray):
+        values = np.ma.filled(values.astype(float), np.nan)
+    try:
+        array = np.asarray(values)
+        if array.dtype == object:
+            if pandas := sys.modules.get("pandas"):
+                array = np.where(pandas.isna(array), np.nan, array)
+            array = array.astype(float)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} is not an array of numbers ({error}). "
+            "Pass rows of equal length that hold numbers alone."
+        ) from None
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def concrete(array: AnyArray) -> np.ndarray | None:
+    """The values of `array`, or None where they are traced or lie on other hosts."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return None
+    return np.asarray(array)
+
+
+def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
+    """`values`, with NaN for value and gradient wherever `valid` is False."""
+    # A root in place of a constant: JAX 0.12 compiles exp(a constant NaN) to garbage on CPUs.
+    zero_or_nan = jnp.sqrt(jnp.asarray(valid, values.dtype) - 1)
+    # A product alone is too little: XLA turns one with a cast boolean into a select.
+    return (values + zero_or_nan) * (1 + zero_or_nan)
+
+
+def first_index(flags: np.ndarray) -> str:
+    """The position of the first True, as it would be typed."""
+    return str([int(i) for i in np.unravel_index(np.argmax(flags), flags.shape)])
+
+
+def check_count(value: Any, name: str, *, minimum: int = 1) -> int:
+    """`value` as a Python integer of at least `minimum`."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} is traced, but must be a Python integer. Make it static in jit.")
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
+    return operator.index(value)
+
+
+def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}. Choose one of {', '.join(map(repr, choices))}.")
+
+
+def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that the named shapes broadcast to."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"The shapes of {listed} do not broadcast. Make their leading axes match."
+        ) from None
+
+
+def check_mask(
+    observed: ArrayLike, shape: tuple[int, ...], *, may_add_rows: bool = True
+) -> tuple[AnyArray, jax.Array]:
+    """A boolean mask for states of `shape`, and where it was 0 or 1 if it is traced.
+
+    The mask is as wide as the states. Its other axes are left to broadcast.
+    """
+    array = as_array(observed, "observed")
+    common = check_broadcast(observed=array.shape, states=shape)
+    if common[-1] != shape[-1] or (common != shape and not may_add_rows):
+        raise ValueError(
+            f"observed has shape {array.shape}, which does not broadcast to {shape}. "
+            "Pass one flag for each column, in one row or in one for each state."
+        )
+    full_width = array.shape[:-1] + shape[-1:]
+    values = concrete(array)
+    if values is None:
+        mask = jnp.broadcast_to(array, full_width)
+        return mask == 1, ((mask == 0) | (mask == 1)).all(-1)
+    if values.dtype != bool and (bad := (values != 0) & (values != 1)).any():
+        raise ValueError(
+            f"observed must be a boolean or 0/1 mask, but holds {values[bad][0]}. Pass True where "
+            "a unit is known and False where it is missing, not a list of positions."
+        )
+    return np.broadcast_to(values == 1, full_width), jnp.array(True)
+
+
+def check_sample_weight(sample_weight: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    """The weights divided by their mean. Bad traced weights are all NaN."""
+    array = as_array(sample_weight, "sample_weight")
+    if array.shape != shape:
+        raise ValueError(
+            f"sample_weight has shape {array.shape}, but needs one weight for each row: {shape}."
+        )
+    values = concrete(array)
+    if values is None:
+        weights = jnp.asarray(array, jnp.result_type(array, jnp.float32))
+        weights = nan_unless((weights >= 0).all(), weights / jax.lax.stop_gradient(weights.max()))
+        return weights / weights.mean()
+    values = values.astype(float)
+    if (bad := ~np.isfinite(values) | (values < 0)).any():
+        raise ValueError(
+            f"sample_weight{first_index(bad)} is {values[bad][0]}, but weights must be finite and "
+            "not negative. Give 0 to a row that should be left out."
+        )
+    if not values.any():
+        raise ValueError("sample_weight is all zero. Give a positive weight to at least one row.")
+    values = values / values.max()
+    return jnp.asarray(values / values.mean())
+
+
+def check_key(key: Any) -> jax.Array:
+    """One typed key, from either a typed key or the older array of uint32."""
+    if isinstance(key, jax.Array | np.ndarray):
+        if key.dtype == np.uint32 and key.ndim == 1:
+            return jax.random.wrap_key_data(jnp.asarray(key))
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
+            return jnp.asarray(key)
+    raise ValueError(
+        "The first argument must be one random key, such as jax.random.key(0). "
+        "For several keys, use jax.vmap."
+    )
+
+
+def select(mask: ArrayLike, chosen: ArrayLike, otherwise: ArrayLike) -> AnyArray:
+    """`where`, which keeps concrete host values concrete and uncast, even inside `jit`."""
+    arrays = [x if isinstance(x, jax.Array) else np.asarray(x) for x in (mask, chosen, otherwise)]
+    if not any(isinstance(array, jax.Array) for array in arrays):
+        return np.where(*arrays)
+    rank = max(array.ndim for array in arrays)
+    with jax.ensure_compile_time_eval():
+        mask, chosen, otherwise = (jax.lax.broadcast_to_rank(jnp.asarray(x), rank) for x in arrays)
+        return jnp.where(mask, chosen, otherwise)

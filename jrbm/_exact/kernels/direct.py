@@ -1,0 +1,58 @@
+"""`method="direct"`: the formula as it is written, for any layers and any weights."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jrbm._base import dot
+from jrbm._exact.kernels.plan import Sides
+from jrbm._exact.tiles import Limits, Tiling, columns_per_tile
+
+
+def log_weight(model: Sides, h: jax.Array) -> jax.Array:
+    """c·h + Σ normaliser(b + W·h), where a binary unit's normaliser is softplus."""
+    inputs = model.summed_bias + dot(model.weights, h)
+    return dot(model.listed_bias, h) + model.summed.normaliser(inputs).sum()
+
+
+def log_z(model: Sides, states: jax.Array) -> jax.Array:
+    """log Z, if `states` lists them all. A large layer is taken a tile at a time."""
+    return jax.nn.logsumexp(jax.vmap(partial(log_weight, model))(states))
+
+
+class Direct(NamedTuple):
+    tiling: Tiling
+    model: Sides
+
+    def _states(self, tile: jax.Array) -> jax.Array:
+        dtype = self.model.weights.dtype
+        low, high = self.tiling.low_states(dtype), self.tiling.high_states(tile, dtype)
+        return self.model.listed.features(jnp.hstack([low, jnp.tile(high, (len(low), 1))]))
+
+    def log_z(self, tile: jax.Array) -> jax.Array:
+        return log_z(self.model, self._states(tile))
+
+    def log_weights(self, tile: jax.Array) -> jax.Array:
+        return jax.vmap(partial(log_weight, self.model))(self._states(tile))[None]
+
+    def sums(self, tile: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
+        _, pull_back = jax.vjp(lambda plan: plan.log_weights(tile), self)
+        return pull_back(weights)[0].model[:3]
+
+    def no_sums(self) -> tuple[jax.Array, ...]:
+        return tuple(jnp.zeros(x.shape, x.dtype) for x in self.model[:3])
+
+    def gradient(self, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return sums
+
+    def states_at(self, seeds: jax.Array, tiles: jax.Array, places: jax.Array) -> jax.Array:
+        return self.tiling.states_at(tiles, places, self.model.weights.dtype)
+
+
+def make_plan(model: Sides, limits: Limits, num_devices: int) -> Direct:
+    sizes = tuple(map(int, model.listed.sizes))
+    bits = min(limits.state_bits, limits.stored_bits - math.log2(max(model.weights.shape)))
+    return Direct(Tiling(sizes, columns_per_tile(sizes, bits, num_devices), 0, limits), model)

@@ -1,0 +1,88 @@
+"""How the states of a layer are numbered and cut into tiles.
+
+A state's columns are, in order, its low ones, its high ones and those of its tile's number. Each
+part is decoded apart, because a whole state number would overflow int32.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+MAX_UNITS = 50
+_MAX_TILE_NUMBER_BITS = 30
+# Keeps three devices, or five, evenly busy.
+_LEAST_TILES_PER_DEVICE = 4
+# A tile with fewer states spends its time on the loop around it.
+_LEAST_STATE_BITS = 8
+
+
+class Limits(NamedTuple):
+    """The shape of tile that suits a platform."""
+
+    state_bits: int  # log2 of the states in a tile
+    low_bits: int  # more would save little, and narrow the weights that the fast kernels take
+    term_bits: int  # log2 of states × summed-out features in a tile
+    lanes: int  # the length of a kernel's innermost axis
+
+    @property
+    def stored_bits(self) -> int:
+        """log2 of the terms that are held in memory at once, by a kernel that cannot fuse them."""
+        return 17 + int(math.log2(self.lanes))
+
+
+CPU = Limits(state_bits=17, low_bits=10, term_bits=27, lanes=8)
+ACCELERATOR = Limits(state_bits=21, low_bits=10, term_bits=31, lanes=128)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A tile pairs each state of `low` columns with each state of the next `high` ones."""
+
+    sizes: tuple[int, ...]  # the number of states of each column
+    low: int
+    high: int
+    limits: Limits
+
+    @property
+    def num_tiles(self) -> int:
+        return math.prod(self.sizes[self.low + self.high :])
+
+    def low_states(self, dtype: DTypeLike) -> jax.Array:
+        return jnp.asarray(all_states(self.sizes[: self.low]), dtype)
+
+    def high_states(self, tile: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """One tile's settings of all the other columns, with one row for each high state."""
+        high = jnp.asarray(all_states(self.sizes[self.low :][: self.high]), dtype)
+        number = digits(jnp.full(1, tile), self.sizes[self.low + self.high :]).astype(dtype)
+        return jnp.concatenate([high, jnp.tile(number, (len(high), 1))], axis=1)
+
+    def states_at(self, tiles: jax.Array, places: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """The state at each place in the flattened `(high, low)` table of its tile."""
+        cut = self.low + self.high
+        parts = digits(places, self.sizes[:cut]), digits(tiles, self.sizes[cut:])
+        return jnp.concatenate(parts, axis=1).astype(dtype)
+
+
+def digits(numbers: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
+    """The digits of each number in a vector, least significant first, each in its own base."""
+    strides, bases = (np.array([x], np.int32) for x in (np.cumprod((1, *sizes))[:-1], sizes))
+    return jax.lax.rem(jax.lax.div(numbers.astype(np.int32)[:, None], strides), bases)
+
+
+def all_states(sizes: tuple[int, ...]) -> np.ndarray:
+    """The `digits` of every number."""
+    return np.indices(sizes[::-1], np.float32).reshape(len(sizes), math.prod(sizes))[::-1].T
+
+
+def columns_per_tile(sizes: tuple[int, ...], bits: float, num_devices: int) -> int:
+    """How many of the first columns make about `2**bits` states, and leave enough tiles."""
+    ends = np.cumsum(np.log2((1, *sizes)))
+    spare = 0 if num_devices == 1 else math.log2(_LEAST_TILES_PER_DEVICE * num_devices)
+    fitting = (ends <= min(max(bits, _LEAST_STATE_BITS), ends[-1] - spare)).sum() - 1
+    return int(max(fitting, (ends < ends[-1] - _MAX_TILE_NUMBER_BITS).sum()))

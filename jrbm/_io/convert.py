@@ -1,0 +1,106 @@
+"""Other people's models: scikit-learn's, and those on spins."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jrbm._base import dot, import_extra
+from jrbm._model import RBM, check_binary, check_finite_biases, check_params
+
+
+def from_sklearn(estimator: Any) -> RBM:
+    """The model inside a fitted `sklearn.neural_network.BernoulliRBM`.
+
+    Example:
+        >>> import jrbm
+        >>> from sklearn.neural_network import BernoulliRBM
+        >>> estimator = BernoulliRBM(n_components=2).fit([[0, 1, 1], [1, 0, 0]])
+        >>> jrbm.from_sklearn(estimator).weights.shape
+        (3, 2)
+    """
+    if not isinstance(estimator, import_extra("sklearn.neural_network", "sklearn").BernoulliRBM):
+        raise ValueError(
+            f"estimator is a {type(estimator).__name__}, not a BernoulliRBM. "
+            "From a pipeline, pass the step that is one."
+        )
+    if not hasattr(estimator, "components_"):
+        raise ValueError("The BernoulliRBM is not fitted yet. Call its fit(X) first.")
+    fields = estimator.components_.T, estimator.intercept_visible_, estimator.intercept_hidden_
+    # Copies, because `partial_fit` changes these arrays in place.
+    return check_params(RBM(*(field.copy() for field in fields)))
+
+
+def to_sklearn(params: RBM) -> Any:
+    """A fitted `BernoulliRBM` with these parameters, which can transform, sample and train on.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(jrbm.to_sklearn(model).transform([[1, 0]]).round(2))
+        [[0.62 0.15]]
+    """
+    params = check_finite_biases(check_binary(params, "to_sklearn"), "to_sklearn")
+    num_visible, num_hidden = params.weights.shape
+    estimator = import_extra("sklearn.neural_network", "sklearn").BernoulliRBM(num_hidden)
+    estimator.components_ = np.array(params.weights.T, order="F")
+    estimator.intercept_visible_ = np.array(params.visible_bias)
+    estimator.intercept_hidden_ = np.array(params.hidden_bias)
+    estimator.h_samples_ = np.zeros((estimator.batch_size, num_hidden), params.weights.dtype)
+    estimator.n_features_in_ = num_visible
+    estimator._n_features_out = num_hidden
+    return estimator
+
+
+def _sums(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sums of the rows, and of the columns."""
+    return dot(matrix, jnp.ones_like(matrix[0])), dot(jnp.ones_like(matrix[:, 0]), matrix)
+
+
+def from_spins(couplings: Any, visible_field: Any, hidden_field: Any) -> tuple[RBM, jax.Array]:
+    """The model whose log weight on spins `s, t = ±1` is `s·couplings·t + the fields' terms`.
+
+    Returns:
+        The model on `v = (s + 1) / 2`, and the offset in `log Z_spins = log Z + offset`.
+
+    Example:
+        >>> import jrbm
+        >>> import jax.numpy as jnp
+        >>> params, offset = jrbm.from_spins([[0.0]], [0.0], [1.0])
+        >>> print(f"{jrbm.log_partition(params) + offset:.4f} {jnp.log(4 * jnp.cosh(1)):.4f}")
+        1.8201 1.8201
+    """
+    try:
+        spins = check_finite_biases(
+            check_params(RBM(couplings, visible_field, hidden_field)), "from_spins"
+        )
+    except ValueError as error:
+        message = str(error).replace("weights", "couplings").replace("_bias", "_field")
+        raise ValueError(message) from None
+    rows, columns = _sums(spins.weights)
+    params = RBM(
+        4 * spins.weights, 2 * (spins.visible_bias - rows), 2 * (spins.hidden_bias - columns)
+    )
+    return params, rows.sum() - spins.visible_bias.sum() - spins.hidden_bias.sum()
+
+
+def to_spins(params: RBM) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The inverse of `from_spins`: `couplings`, `visible_field`, `hidden_field` and its offset.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(jrbm.to_spins(model)[1])
+        [0.    0.375]
+    """
+    params = check_finite_biases(check_binary(params, "to_spins"), "to_spins")
+    couplings = params.weights / 4
+    rows, columns = _sums(couplings)
+    visible_field, hidden_field = params.visible_bias / 2 + rows, params.hidden_bias / 2 + columns
+    return (
+        couplings,
+        visible_field,
+        hidden_field,
+        rows.sum() - visible_field.sum() - hidden_field.sum(),
+    )

@@ -1,0 +1,180 @@
+"""What a kind of unit must provide.
+
+A layer has columns, and each column one or more features `φ(v)`. Given its inputs `x`, one for each
+feature, a layer's columns are independent, with density `exp(base(v) + φ(v)·x - normaliser(x))`.
+Users pass states, with an entry for each column. Inside, the library holds features alone.
+"""
+
+import abc
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jrbm._base import AnyArray
+
+
+class Recentring(NamedTuple):
+    """New features, with `old = shift + sign·new`, their bias, and the log weight taken out."""
+
+    shift: jax.Array
+    sign: jax.Array
+    bias: jax.Array
+    offset: jax.Array
+
+
+class Group(NamedTuple):
+    """Columns of one kind and width, and where they stand in their whole layer."""
+
+    layer: "Layer"
+    columns: np.ndarray
+    features: np.ndarray  # (columns, width). A place past the layer's end pads a narrow column.
+
+    def take(self, values: jax.Array, axis: int = -1, fill: float = 0) -> jax.Array:
+        """The group's part of an axis that has an entry for each feature of the whole layer."""
+        if np.array_equal(self.features.ravel(), np.arange(values.shape[axis])):
+            return values
+        return jnp.take(values, self.features.ravel(), axis, mode="fill", fill_value=fill)
+
+
+class Layer(abc.ABC):
+    """Methods act on the last axis of their arguments. The defaults suit a discrete layer."""
+
+    num_columns: int
+
+    @property
+    @abc.abstractmethod
+    def sizes(self) -> np.ndarray:
+        """The number of states of each column, which is infinite for a continuous one."""
+
+    @property
+    def widths(self) -> np.ndarray:
+        """The number of features of each column."""
+        return np.ones(self.num_columns, int)
+
+    @property
+    def num_features(self) -> int:
+        return int(self.widths.sum())
+
+    @property
+    def num_bits(self) -> float:
+        """log2 of the number of states."""
+        return float(np.log2(self.sizes).sum())
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether it could be a hidden layer."""
+        return False
+
+    def groups(self) -> list[Group]:
+        features = np.arange(self.num_features).reshape(self.num_columns, -1)
+        return [Group(self, np.arange(self.num_columns), features)]
+
+    def spread(self, values: AnyArray) -> Any:
+        """Repeats each column's entry for each of its features."""
+        if self.num_features == self.num_columns:
+            return values
+        return values[..., np.repeat(np.arange(self.num_columns), self.widths)]
+
+    @abc.abstractmethod
+    def resized(self, num_columns: int) -> "Layer":
+        """A layer of this kind, with default leaves."""
+
+    # States, and their features.
+
+    @abc.abstractmethod
+    def is_valid(self, v: AnyArray) -> Any:
+        """Whether each entry is a state of its column. NumPy input gives NumPy output."""
+
+    @abc.abstractmethod
+    def complaint(self, values: np.ndarray, column: int, name: str) -> str:
+        """What is wrong with `values`, which are invalid in that column, and the remedy."""
+
+    def features(self, v: jax.Array) -> jax.Array:
+        return v
+
+    def states(self, features: jax.Array) -> jax.Array:
+        return features
+
+    def in_data_units(self, means: jax.Array) -> jax.Array:
+        """Means of features, as users see them. This is affine."""
+        return means
+
+    def base(self, features: jax.Array) -> Any:
+        """`base(v)` for each column."""
+        return jnp.zeros_like(features, shape=(*features.shape[:-1], self.num_columns))
+
+    # The distribution given inputs.
+
+    @abc.abstractmethod
+    def normaliser(self, inputs: jax.Array) -> jax.Array:
+        """One for each column."""
+
+    def normaliser_change(self, before: jax.Array, after: jax.Array) -> jax.Array:
+        """`normaliser(after) - normaliser(before)`. Not for derivatives."""
+        return self.normaliser(after) - self.normaliser(before)
+
+    @abc.abstractmethod
+    def mean(self, inputs: jax.Array) -> jax.Array:
+        """The mean features, which are the slope of the normaliser."""
+
+    @abc.abstractmethod
+    def mode(self, inputs: jax.Array) -> jax.Array:
+        """The likeliest features."""
+
+    @abc.abstractmethod
+    def draw(self, seeds: jax.Array, inputs: jax.Array) -> jax.Array:
+        """Random features. NaN stays NaN, where a comparison would give a plausible state."""
+
+    @abc.abstractmethod
+    def entropy(self, inputs: jax.Array) -> jax.Array:
+        """The entropy plus the mean of `base`, for each column."""
+
+    @abc.abstractmethod
+    def inputs_for(self, means: jax.Array, margin: float) -> jax.Array:
+        """The inverse of `mean`, with each probability kept about `margin` away from 0."""
+
+    @abc.abstractmethod
+    def attainable(self, inputs: jax.Array, lowest: jax.Array, highest: jax.Array) -> jax.Array:
+        """`inputs`, with no state likelier than inputs within those bounds could make it."""
+
+    def log_conditionals(
+        self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
+    ) -> jax.Array:
+        """log p(a column's value | the other columns), for a layer that is one group.
+
+        The arguments broadcast as `(..., width)`, `(..., width, H)`, `(..., width)` and `(..., H)`.
+        `inputs` are those of the hidden layer, from all columns.
+        """
+        raise NotImplementedError
+
+    # Parameters.
+
+    @abc.abstractmethod
+    def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
+        """Takes out of the bias what is common to all likely states. `lowest` bounds the inputs."""
+
+    def mean_bounds(self, lowest: jax.Array, highest: jax.Array) -> tuple[Any, Any]:
+        """Bounds on the mean features, for inputs within the given ones."""
+        return jnp.zeros_like(lowest), jnp.ones_like(highest)
+
+    def blank_bias(self) -> np.ndarray:
+        """A bias with which each column's normaliser is 0."""
+        return np.full(self.num_features, -np.inf)
+
+    def is_normalisable(self, bias: AnyArray) -> Any:
+        """For each column, whether its biases of -inf leave it a distribution."""
+        return np.ones(self.num_columns, bool)
+
+    def standardised(self, mean: jax.Array, deviation: jax.Array) -> Self:
+        """This layer, with leaves that suit columns of that mean and standard deviation."""
+        return self
+
+    def relative_to(self, origin: Self) -> Self:
+        """This layer, in the units of another."""
+        return self
+
+    def absolute_from(self, origin: Self) -> Self:
+        """The inverse of `relative_to`."""
+        return self

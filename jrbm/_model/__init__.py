@@ -1,0 +1,28 @@
+"""The model, its energies and conditionals, its data, and the one Gibbs sweep."""
+
+from jrbm._model import tempered
+from jrbm._model.data import Data, check_data, column_means, standardise
+from jrbm._model.energies import (
+    check_visible,
+    energy,
+    free_energy,
+    hidden_input,
+    hidden_mean,
+    log_density,
+    log_weight,
+    visible_input,
+    visible_mean,
+)
+from jrbm._model.frame import (
+    Frame,
+    Moments,
+    hidden_input_bounds,
+    input_bounds,
+    recentre,
+    with_finite_biases,
+)
+from jrbm._model.gibbs import gibbs, gibbs_step, sample_hidden, sample_visible
+from jrbm._model.rbm import FIELDS, RBM, replace
+from jrbm._model.start import init
+from jrbm._model.symmetry import prefers_visible, swap_layers, transpose
+from jrbm._model.validation import check_binary, check_finite_biases, check_params, check_shapes

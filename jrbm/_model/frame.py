@@ -1,0 +1,105 @@
+"""A model's equivalent in which no huge bias is left, and the way back from it.
+
+A bias of 1e9 would otherwise be part of every likely state's log weight, and round away the
+differences between them.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jrbm._base import add_bias, dot, jit_light, per_row
+from jrbm._layers import BINARY
+from jrbm._model.rbm import RBM, replace
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Moments:
+    """A model's exact means. Those of discrete features are also the gradient of its log Z.
+
+    Attributes:
+        visible: The mean of each feature. For a Gaussian column it is in the data's own units.
+        hidden: The mean of `h`, shaped `(H,)`.
+        visible_hidden: The mean of each feature times each hidden unit, shaped as the weights.
+    """
+
+    visible: jax.Array
+    hidden: jax.Array
+    visible_hidden: jax.Array
+
+
+class Frame(NamedTuple):
+    """The caller's features are `shift + sign·φ`, and its hidden units are inverted if flipped."""
+
+    params: RBM
+    shift: jax.Array
+    sign: jax.Array
+    flipped: jax.Array
+    offset: jax.Array  # the caller's log Z, less that of `params`
+
+    @jit_light
+    def enter(self, features: jax.Array) -> jax.Array:
+        return add_bias(features, -self.shift) * per_row(self.sign, features)
+
+    @jit_light
+    def leave(self, features: jax.Array) -> jax.Array:
+        return add_bias(features * per_row(self.sign, features), self.shift)
+
+    @jit_light
+    def states(self, features: jax.Array) -> jax.Array:
+        return self.params.layer.states(self.leave(features))
+
+    @jit_light
+    def means(self, features: jax.Array) -> jax.Array:
+        return self.params.layer.in_data_units(self.leave(features))
+
+    @jit_light
+    def moments(self, own: Moments) -> Moments:
+        hidden_sign = 1 - 2 * self.flipped
+        hidden = self.flipped + hidden_sign * own.hidden
+        both = jnp.outer(own.visible, self.flipped) + own.visible_hidden * hidden_sign[None]
+        start, slope = jax.jvp(
+            self.means, (jnp.zeros_like(self.sign),), (jnp.ones_like(self.sign),)
+        )
+        both = jnp.outer(start, hidden) + slope[:, None] * both
+        return Moments(self.means(own.visible), hidden, both)
+
+
+def input_bounds(weights: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The least and the most of `bias + weights·h`, over binary `h`."""
+    return bias + jnp.minimum(weights, 0).sum(1), bias + jnp.maximum(weights, 0).sum(1)
+
+
+def hidden_input_bounds(params: RBM) -> tuple[jax.Array, ...]:
+    """The same for the hidden layer, over the mean features that any `h` gives."""
+    features = params.layer.mean_bounds(*input_bounds(params.weights, params.visible_bias))
+    terms = [bound[:, None] * params.weights for bound in features]
+    return tuple(params.hidden_bias + end(*terms).sum(0) for end in (jnp.minimum, jnp.maximum))
+
+
+@jit_light
+def recentre(params: RBM) -> Frame:
+    weights = params.weights
+    lowest, _ = input_bounds(weights, params.visible_bias)
+    hidden = BINARY.recentre(params.hidden_bias, hidden_input_bounds(params)[0])
+    visible = params.layer.recentre(params.visible_bias + dot(weights, hidden.shift), lowest)
+    centred = replace(
+        params,
+        weights=weights * jnp.outer(visible.sign, hidden.sign),
+        visible_bias=visible.bias,
+        hidden_bias=hidden.bias + hidden.sign * dot(visible.shift, weights),
+    )
+    return Frame(centred, visible.shift, visible.sign, hidden.shift, visible.offset + hidden.offset)
+
+
+def with_finite_biases(params: RBM) -> RBM:
+    """Replaces each bias of -inf by one that acts the same, but gives 0 when multiplied by 0."""
+    floor = -(float(jnp.finfo(params.weights.dtype).max) ** 0.8)
+    return replace(
+        params,
+        visible_bias=jnp.maximum(params.visible_bias, floor),
+        hidden_bias=jnp.maximum(params.hidden_bias, floor),
+    )

@@ -1,0 +1,27 @@
+"""Contrastive divergence: chains that restart at the data."""
+
+import jax
+import jax.numpy as jnp
+
+from jrbm._base import random
+from jrbm._model import RBM, Data
+from jrbm._train.batches import Batch
+from jrbm._train.history import ChainHistory
+from jrbm._train.recipe import Method, Recipe
+from jrbm._train.slopes import Outcome, contrast, run_chains
+from jrbm._train.state import FitState
+
+
+def step(
+    recipe: Recipe, seed: jax.Array, params: RBM, data: Data, state: FitState, batch: Batch
+) -> Outcome:
+    # Rows of a drawn batch already come in proportion to their weights.
+    if recipe.batch_size is None:
+        starts = data.pick(random.fold(seed, 0), recipe.num_chains)
+    else:
+        starts = jnp.arange(recipe.num_chains) % recipe.batch_size
+    ends = run_chains(random.fold(seed, 1), params, batch.features[starts], recipe.gibbs_steps)
+    return contrast(params, batch, *ends), state
+
+
+METHOD = Method(lambda *_: {}, step, ChainHistory, has_chain_per_row=True)

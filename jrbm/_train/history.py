@@ -1,0 +1,48 @@
+"""What a training run records about itself."""
+
+import dataclasses
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class History:
+    """Figures from one call of `fit`. Each entry is a mean over the steps since the one before.
+
+    `method="exact"` adds `log_likelihood`, the exact mean `log p` of the batches. The other methods
+    add `flip_rate`, the share of the chains' hidden units that change in a sweep: near 0, the
+    chains are stuck. `"tempered"` also adds `swap_rate`, the share of swaps that are accepted.
+
+    Attributes:
+        step: The step at which each entry ends.
+        log_pseudolikelihood: An unbiased estimate of the batches' mean `log_pseudolikelihood`, from
+            one random column of each row. Holes count as they were filled for that step.
+        gradient_norm: The norm of the gradient that the optimizer was given.
+    """
+
+    step: jax.Array
+    log_pseudolikelihood: jax.Array
+    gradient_norm: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExactHistory(History):
+    log_likelihood: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ChainHistory(History):
+    flip_rate: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TemperedHistory(ChainHistory):
+    swap_rate: jax.Array
+
+
+def figure_names(history: type[History]) -> list[str]:
+    return [field.name for field in dataclasses.fields(history)][1:]

@@ -1,0 +1,119 @@
+"""Objectives that need no log Z."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import Partial
+
+from jrbm._base import ArrayLike, Progress, checks, random, run
+from jrbm._layers import Group, check_features
+from jrbm._model import RBM, check_visible, hidden_input, log_density, recentre
+
+_TERMS_AT_ONCE = 2**21
+
+
+def weighted_mean(values: jax.Array, shares: jax.Array | None) -> jax.Array:
+    if shares is None:
+        return values.mean()
+    # A row of weight zero is left out, even if it is impossible.
+    return (
+        jnp.where((shares == 0) & jnp.isinf(values), 0, values) * shares.astype(values.dtype)
+    ).mean()
+
+
+def contrastive_loss(
+    params: RBM, v: ArrayLike, negatives: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> jax.Array:
+    """`mean F(v) - mean F(negatives)`. Only its gradient has meaning: it is not a likelihood.
+
+    If the negatives are samples of the model, the gradient is unbiased for that of the mean
+    negative log-likelihood. No gradient flows through the negatives.
+
+    Args:
+        params: The model.
+        v: Data, shaped `(..., columns)`.
+        negatives: Any number of states from `gibbs` or `sample`.
+        sample_weight: Weights shaped `(...)`, for a weighted mean over `v`. For minibatches, draw
+            rows in proportion to their weights instead, as `fit` does: normalising the weights
+            within each small batch biases the result.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(f"{jrbm.contrastive_loss(model, [[1, 1]], [[0, 0]]):.4f}")
+        -1.0152
+    """
+    params, v = check_visible(params, v)
+    negatives = checks.as_array(negatives, "negatives")
+    if isinstance(negatives, jax.core.Tracer):
+        negatives = lax.stop_gradient(negatives)
+    negatives = check_features(params.layer, negatives, v.dtype, "negatives")
+    for name, states in (("v", v), ("negatives", negatives)):
+        if states.size == 0:
+            raise ValueError(f"{name} is empty, so it has no mean. Pass at least one row.")
+    shares = None
+    if sample_weight is not None:
+        shares = checks.check_sample_weight(sample_weight, v.shape[:-1])
+    frame = recentre(params)
+    positive, negative = (log_density(frame.params, frame.enter(x)) for x in (v, negatives))
+    return negative.mean() - weighted_mean(positive, shares)
+
+
+def _by_column(group: Group, params: RBM, v: jax.Array) -> tuple[jax.Array, ...]:
+    """A group's features, weights and biases, with an axis for its columns."""
+    shape = group.features.shape
+    weights = group.take(params.weights, 0).reshape(*shape, -1)
+    bias = group.take(params.visible_bias, fill=-jnp.inf).reshape(shape)
+    return group.take(v).reshape(-1, *shape), weights, bias
+
+
+def sampled_pseudolikelihood(
+    seed: jax.Array, params: RBM, v: jax.Array, inputs: jax.Array
+) -> jax.Array:
+    """An unbiased estimate for each row, from one random column of each kind."""
+    logs = jnp.zeros_like(v[:, 0])
+    for group in params.layer.groups():
+        features, weights, bias = _by_column(group, params, v)
+        columns = random.integers(random.spawn(seed, len(v)), len(bias))
+        picked = features[jnp.arange(len(v)), columns], weights[columns], bias[columns]
+        logs += len(bias) * group.layer.log_conditionals(*picked, inputs)
+    return logs
+
+
+@jax.checkpoint
+def _score_rows(params: RBM, v: jax.Array) -> jax.Array:
+    inputs, logs = hidden_input(params, v)[:, None], jnp.zeros_like(v[:, 0])
+    for group in params.layer.groups():
+        features, weights, bias = _by_column(group, params, v)
+        logs += group.layer.log_conditionals(features, weights[None], bias[None], inputs).sum(1)
+    return logs
+
+
+def _score_batch(params: RBM, batches: jax.Array, index: jax.Array, scores: jax.Array) -> jax.Array:
+    return scores.at[index].set(_score_rows(params, batches[index]))
+
+
+def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
+    """`Σ_i log p(v_i | the other columns)`, exactly, for each state and at any size.
+
+    It is on its own scale, and is no bound on `log p(v)`.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(f"{jrbm.log_pseudolikelihood(model, [1, 0]):.4f}")
+        -1.6304
+    """
+    params, v = check_visible(params, v)
+    frame = recentre(params)
+    count, width = math.prod(v.shape[:-1]), v.shape[-1]
+    size = max(1, min(_TERMS_AT_ONCE // params.weights.size, count))
+    rows = jnp.pad(frame.enter(v).reshape(count, width), ((0, size - count % size), (0, 0)))
+    batches = rows.reshape(-1, size, width)
+    num_batches = -(-count // size)
+    with Progress("Rows", num_batches, progress) as bar:
+        step = Partial(_score_batch, frame.params, batches)
+        scores = run(step, jnp.zeros_like(batches[..., 0]), num_batches, bar)
+    return scores.ravel()[:count].reshape(v.shape[:-1])

@@ -1,0 +1,118 @@
+"""The settings of a training run, and the defaults that `benchmarks/training.py` measures."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jrbm._base import checks, concrete
+from jrbm._model import RBM, Data, replace
+from jrbm._train.history import History
+
+_NUM_CHAINS = 100
+# Smaller models have cheaper sweeps, and get more of them, within these bounds.
+_TERMS_PER_STEP, _LEAST_SWEEPS, _MOST_SWEEPS = 90_000, 2, 30
+# Without it, weights grow until the chains freeze, and a longer run ends worse.
+_WEIGHT_DECAY = 1e-4
+# Little momentum keeps the model from running ahead of its chains. An epsilon as large as a
+# batch's noise keeps the weights of rare units from wandering.
+_NOISY_ADAM, _QUIET_ADAM = {"b1": 0.5, "eps": 0.01}, {"eps": 1e-6}
+# For 20 hidden units and 10,000 steps. Larger models and longer runs need smaller steps.
+_PEAK_RATE = 0.06
+
+
+class Method(NamedTuple):
+    """One way to get the model's side of the gradient."""
+
+    # (recipe, seed, params, data, means) -> the fields of a first `FitState` that are its own
+    init: Callable[..., dict[str, Any]]
+    # (recipe, seed, params, data, state, batch) -> a `Slope`, and the new state
+    step: Callable[..., Any]
+    history: type[History]
+    is_exact: bool = False
+    has_chain_per_row: bool = False
+    sweep_cost: int = 1  # what a sweep of its chains costs, in sweeps of plain ones
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    method: Method
+    optimizer: Any
+    has_default_optimizer: bool
+    batch_size: int | None
+    num_chains: int
+    gibbs_steps: int
+    center: bool
+    most_holes: int | None
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.method.is_exact and self.batch_size is None
+
+
+def _decay(gradient: RBM, params: RBM) -> RBM:
+    pull = _WEIGHT_DECAY * (jnp.sign(params.weights) + params.weights)
+    return replace(gradient, weights=gradient.weights + pull)
+
+
+@functools.lru_cache(maxsize=8)
+def _with_extra_args(optimizer: Any, noisy: bool, has_chains: bool) -> Any:
+    """Cached, because a new wrapper for the same optimizer would compile the loop again."""
+    # Imported late: optax takes longer to load than the rest of the library.
+    import optax
+
+    if optimizer is None:
+        optimizer = optax.scale_by_adam(**_NOISY_ADAM if noisy else _QUIET_ADAM)
+        if has_chains:
+            optimizer = optax.chain(optax.stateless(_decay), optimizer)
+    return optax.with_extra_args_support(optimizer)
+
+
+def default_rate(num_hidden: int, step: jax.Array, last_step: jax.Array) -> jax.Array:
+    """Adam's learning rate, which falls from its peak at step 0 to nothing at `last_step`.
+
+    The square gives a long tail of small steps, in which chains can catch up with the model.
+    """
+    length = jnp.maximum(last_step, 1000) / 10_000
+    peak = _PEAK_RATE / math.sqrt(max(num_hidden, 10) / 20) * length**-0.25
+    return peak * jnp.square((1 + jnp.cos(jnp.pi * step / last_step)) / 2)
+
+
+def make_recipe(
+    params: RBM,
+    data: Data,
+    method: Method,
+    optimizer: Any,
+    batch_size: int | None,
+    num_chains: int | None,
+    gibbs_steps: int | None,
+    center: bool,
+) -> Recipe:
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ValueError(
+            f"optimizer is {optimizer!r}, but must come from optax, as optax.adam(0.01) does."
+        )
+    if batch_size is not None:
+        batch_size = checks.check_count(batch_size, "batch_size")
+    if num_chains is None:
+        num_chains = batch_size if method.has_chain_per_row and batch_size else _NUM_CHAINS
+    if gibbs_steps is None:
+        sweeps = min(_MOST_SWEEPS, max(_LEAST_SWEEPS, round(_TERMS_PER_STEP / params.weights.size)))
+        gibbs_steps = max(1, sweeps // method.sweep_cost)
+    has_chains = not method.is_exact
+    mask = None if data.observed is None or has_chains else concrete(data.observed)
+    return Recipe(
+        method=method,
+        optimizer=_with_extra_args(optimizer, has_chains or batch_size is not None, has_chains),
+        has_default_optimizer=optimizer is None,
+        batch_size=batch_size,
+        num_chains=checks.check_count(num_chains, "num_chains"),
+        gibbs_steps=checks.check_count(gibbs_steps, "gibbs_steps"),
+        center=bool(center),
+        most_holes=None if mask is None else int((~mask).sum(1).max()),
+    )

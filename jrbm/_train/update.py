@@ -1,0 +1,77 @@
+"""A run's first state, and one step: a batch, the method's gradient, and a centred update."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jrbm._base import jit_light, random, sigmoid
+from jrbm._model import RBM, Data, column_means, hidden_input, replace, standardise
+from jrbm._train.batches import draw_batch, fill_holes, first_guesses
+from jrbm._train.centring import apply_optimizer, centred
+from jrbm._train.history import figure_names
+from jrbm._train.losses import sampled_pseudolikelihood, weighted_mean
+from jrbm._train.recipe import Recipe
+from jrbm._train.state import FitState, Run
+
+# The hidden offset follows the mean over about a hundred batches.
+_OFFSET_RATE = 0.01
+
+
+@jit_light
+def first_state(recipe: Recipe, key: jax.Array, params: RBM, data: Data) -> FitState:
+    seed, layer = random.make_seeds(key, ()), params.layer
+    means = column_means(layer, data, params.weights.dtype)
+    own = dict.fromkeys(["chains", "betas", "guesses"])
+    own |= recipe.method.init(recipe, random.fold(seed, -1), params, data, means)
+    state = FitState(jnp.int32(0), seed, None, means, sigmoid(hidden_input(params, means)), **own)
+    if data.observed is not None and not recipe.method.is_exact:
+        state = dataclasses.replace(state, guesses=first_guesses(params, data, means))
+    if recipe.center and jax.tree.leaves(layer):
+        state = dataclasses.replace(state, origin=standardise(layer, data, means.dtype))
+    optimizer = recipe.optimizer.init(centred(recipe, state, params))
+    # A line search starts with Python scalars, whose types a loop would change.
+    optimizer = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), optimizer)
+    return dataclasses.replace(state, optimizer=optimizer)
+
+
+def _is_sound(params: RBM) -> jax.Array:
+    """False for NaN and infinity, and for weights so large that their squares overflow."""
+    others = jnp.concatenate(jax.tree.leaves(replace(params, weights=None)))
+    return jnp.isfinite(jnp.square(params.weights).sum() + (0 * others).sum())
+
+
+def step(
+    recipe: Recipe, data: Data, every: int, last_step: jax.Array, index: jax.Array, run: Run
+) -> Run:
+    params, state = run.params, run.state
+    seeds = random.spawn(random.fold(state.seed, state.step), 4)
+    batch = draw_batch(recipe, seeds[0], params, data, state.visible_offset)
+    if state.guesses is not None:
+        batch, guesses = fill_holes(recipe, seeds[1], params, batch, state.guesses)
+        state = dataclasses.replace(state, guesses=guesses)
+    slope, state = recipe.method.step(recipe, seeds[2], params, data, state, batch)
+    new_params, optimizer, norm = apply_optimizer(recipe, params, state, slope, last_step)
+
+    logs = sampled_pseudolikelihood(seeds[3], params, batch.features, slope.hidden_inputs)
+    figures = {"gradient_norm": norm, "log_pseudolikelihood": weighted_mean(logs, batch.shares)}
+    record = jnp.stack([(figures | slope.figures)[n] for n in figure_names(recipe.method.history)])
+
+    hidden_offset = state.hidden_offset
+    if not recipe.is_deterministic:  # A line search needs its coordinates to stay put.
+        means = sigmoid(slope.hidden_inputs)
+        means = means if batch.shares is None else means * batch.shares[:, None]
+        hidden_offset += _OFFSET_RATE * (means.mean(0) - hidden_offset)
+
+    # After a divergence the run stands still, at its last sound parameters.
+    sound = _is_sound(new_params) & ~run.diverged
+    params, optimizer, hidden_offset = jax.tree.map(
+        lambda new, old: jnp.where(sound, new, old),
+        (new_params, optimizer, hidden_offset),
+        (params, state.optimizer, state.hidden_offset),
+    )
+    state = dataclasses.replace(
+        state, step=state.step + sound, optimizer=optimizer, hidden_offset=hidden_offset
+    )
+    sums = run.figures.at[index // every].add(jnp.where(sound, record, 0))
+    return Run(params, state, ~sound, sums)

@@ -1,0 +1,23 @@
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import hosts
+from tests import oracle
+from tests.oracle import assert_close
+
+
+def test_two_processes_sum_together():
+    if not hosts.host_name_is_loopback():
+        pytest.skip("the host name does not resolve to loopback, so the processes would leave it")
+    params = oracle.random_model(12, 9)
+    log_z, moments = oracle.summed(params)
+    for found in map(json.loads, hosts.launch(["-m", "tests.base.one_host"], 2)):
+        assert found["devices"] == 2
+        assert_close([found["plain"], found["jit"]], log_z, rtol=2e-6)
+        assert_close([found["gradient"], found["moments"]], [moments[0]] * 2)
+        assert_close(found["estimate"], log_z, atol=0.2)
+        assert "different parameters" in found["values"]
+        assert "different parameters" in found["shapes"]
+        assert np.isnan(found["jit, different"])

@@ -1,0 +1,69 @@
+"""What only huge sums would show, tested on the tiler's parts."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import jrbm
+from jrbm._base import tally
+from jrbm._exact import sums, tiles
+from jrbm._exact.kernels import Sides, make_plan
+from jrbm._layers import Binary
+from tests import oracle
+from tests.oracle import assert_close
+
+
+def plan_for(params, limits=tiles.CPU):
+    model = Sides(*jax.tree.leaves(params), *map(Binary, params.weights.shape))
+    return make_plan(model, "auto", limits, 1)
+
+
+def test_the_running_sum_keeps_growing():
+    def step(_, total):
+        total, weights = tally.weigh(total, jnp.full(1, 300.3))
+        return tally.add(total, weights.sum())
+
+    total = jax.lax.fori_loop(0, 2**25, step, tally.empty(jnp.zeros(())))
+    assert_close(total.scale + np.log(total.sums), 300.3 + 25 * np.log(2), atol=1e-4)
+
+
+@pytest.mark.parametrize("num_units", [40, 50])
+def test_tiles_at_the_far_end_of_a_huge_range(num_units):
+    params = oracle.random_model(50, num_units, 0.2)
+    plan = plan_for(params)
+    tiling = plan.tiling
+    w, b, c = oracle.arrays(params)
+    size = 2**num_units // tiling.num_tiles
+    total, expected = tally.empty(jnp.zeros(())), []
+    for tile in (tiling.num_tiles // 2 + 1, tiling.num_tiles - 1):
+        numbers = tile * size + np.arange(size, dtype=np.int64)
+        h = (numbers[:, None] >> np.asarray(plan.listed_places)) & 1
+        expected.append(h @ c + np.logaddexp(0, b + h @ w.T).sum(1))
+        total = jax.jit(sums.add_weights)(plan, jnp.int32(tile), total)
+    assert_close(total.scale + np.log(total.sums), logsumexp(expected), rtol=2e-6)
+
+
+def kernel_for(params):
+    return plan_for(params).parts[0].kernel
+
+
+def test_the_kernel_follows_the_weights():
+    models = [oracle.random_model(131, 12, scale) for scale in (1, 6, 30)]
+    assert [kernel_for(params) for params in models] == [0, 1, 2]
+    batch = jax.tree.map(lambda *leaves: np.stack(leaves), *models[:2])
+    assert jax.vmap(kernel_for, out_axes=None)(batch) == 1
+
+
+def test_the_stiff_reference_model_takes_the_fastest_kernel(reference):
+    assert kernel_for(jrbm.load(reference / "mnist_784x20_stiff.safetensors")) == 0
+
+
+def test_the_tiles_of_accelerators_give_the_same_answers(monkeypatch):
+    monkeypatch.setattr(tiles, "CPU", tiles.ACCELERATOR)
+    params = oracle.random_model(131, 13, 0.5)
+    log_z, gradient = jax.value_and_grad(jrbm.log_partition)(params)
+    expected, moments = oracle.summed(params)
+    assert_close(log_z, expected, rtol=2e-6)
+    oracle.assert_fields_close(gradient, moments)

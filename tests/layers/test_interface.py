@@ -1,0 +1,54 @@
+"""What every kind of unit must satisfy. A new kind joins `LAYERS`."""
+
+import jax
+import numpy as np
+import pytest
+
+import jrbm
+from jrbm._base import random
+from jrbm._layers import Binary
+from tests.oracle import assert_close
+
+LAYERS = [Binary(3)]
+pytestmark = [
+    pytest.mark.usefixtures("quick_compile"),
+    pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__),
+]
+
+
+def inputs(layer, seed=0):
+    return np.float32(np.random.default_rng(seed).normal(size=layer.num_features))
+
+
+def test_the_mean_is_the_slope_of_the_normaliser(layer):
+    x, other = inputs(layer), inputs(layer, 1)
+    assert_close(layer.mean(x), jax.grad(lambda x: layer.normaliser(x).sum())(x))
+    assert_close(layer.normaliser_change(x, other), layer.normaliser(other) - layer.normaliser(x))
+    assert_close(layer.mean(layer.inputs_for(layer.mean(x), 0)), layer.mean(x))
+    assert_close(layer.normaliser(np.float32(layer.blank_bias())), 0)
+
+
+def test_draws_are_states_with_the_right_mean_and_entropy(layer):
+    x, count = inputs(layer), 100_000
+    v = layer.draw(random.make_seeds(jax.random.key(0), (count,)), np.tile(x, (count, 1)))
+    assert layer.is_valid(layer.states(v)).all()
+    assert_close(layer.features(layer.states(v)), v)
+    assert_close(v.mean(0), layer.mean(x), atol=0.015)
+    surprise = layer.normaliser(x).sum() - (v @ x).mean()
+    assert_close(layer.entropy(x).sum(), surprise, atol=0.03)
+
+
+def test_recentring_takes_out_a_huge_bias_and_changes_no_probability(layer):
+    bias, x = inputs(layer, 1), inputs(layer)
+    bias[[0, -1]] = 30
+    shift, sign, new_bias, offset = layer.recentre(bias, bias - 3)
+    assert new_bias.max() < 5
+    assert_close(shift + sign * layer.mean(new_bias + sign * x), layer.mean(bias + x))
+    before, after = layer.normaliser(bias + x).sum(), layer.normaliser(new_bias + sign * x).sum()
+    assert_close(after + offset + shift @ x, before, rtol=1e-6)
+
+
+def test_a_model_keeps_its_layer_through_training(layer):
+    params = jrbm.init(jax.random.key(0), layer, 2)
+    result = jrbm.fit(jax.random.key(0), params, np.zeros((1, layer.num_columns)), num_steps=0)
+    assert jax.tree.structure(result.params.visible) == jax.tree.structure(layer)

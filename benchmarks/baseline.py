@@ -6,14 +6,22 @@ import jax.numpy as jnp
 TILE = 1024
 
 
-def log_partition(params, checkpoint=False):
+def gaussian(inputs):
+    return inputs**2 / 2
+
+
+def categorical(count):
+    return lambda inputs: jax.nn.logsumexp(inputs.reshape(-1, count), axis=-1)
+
+
+def log_partition(params, checkpoint=False, normaliser=jax.nn.softplus):
     w, b, c = params.weights, params.visible_bias, params.hidden_bias
-    if w.shape[0] < w.shape[1]:
+    if w.shape[0] < w.shape[1] and params.visible is None:
         w, b, c = w.T, c, b
 
     def log_weight(h):
         inputs = b + jnp.matmul(w, h, precision="highest")
-        return jnp.dot(c, h, precision="highest") + jax.nn.softplus(inputs).sum()
+        return jnp.dot(c, h, precision="highest") + normaliser(inputs).sum()
 
     def tile(number):
         numbers = number * TILE + jnp.arange(TILE)

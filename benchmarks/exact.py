@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-import numpy as np
 
 import jrbm
 from benchmarks import baseline, harness, solvable
@@ -18,9 +17,7 @@ def _reference_models():
 def _compare(name, params, ours, theirs, target):
     calls = [partial(f, params) for f in (jax.jit(ours), jax.jit(theirs), ours)]
     jax.clear_caches()
-    jitted, plain_jax, untraced = interleave(*calls, rounds=7)
-    for mine, wanted in zip(*(jax.tree.leaves(call()) for call in calls[:2]), strict=True):
-        np.testing.assert_allclose(mine, wanted, rtol=1e-3, atol=1e-3)
+    jitted, plain_jax, untraced = interleave(*calls, rounds=7, check=True)
     return {
         "model": name,
         "ms": 1e3 * jitted.seconds,

@@ -39,10 +39,21 @@ def seconds(call):
     return time.perf_counter() - started
 
 
-def interleave(*calls, rounds=5):
-    """Times the calls in turn, so that a machine whose speed drifts is fair to each."""
-    firsts = [seconds(call) for call in calls]
-    times = [[seconds(call) for call in calls] for _ in range(rounds)]
+def interleave(*calls, rounds=5, check=False, repeats=None):
+    """Times the calls in turn, so that a machine whose speed drifts is fair to each.
+
+    With `check`, the first two must agree. A short call may take the median of some `repeats`.
+    """
+    results = []
+    firsts = [seconds(lambda call=call: results.append(call()) or results[-1]) for call in calls]
+    if check:
+        for mine, wanted in zip(*map(jax.tree.leaves, results[:2]), strict=True):
+            np.testing.assert_allclose(mine, wanted, rtol=1e-3, atol=1e-3)
+    counted = list(zip(calls, repeats or [1] * len(calls), strict=True))
+    times = [
+        [statistics.median(seconds(call) for _ in range(count)) for call, count in counted]
+        for _ in range(rounds)
+    ]
     return [Timing(first, [row[i] for row in times]) for i, first in enumerate(firsts)]
 
 
@@ -72,10 +83,23 @@ def reference(name):
     return Path(os.environ["JRBM_REFERENCE_DIR"]) / name
 
 
-def random_model(num_visible, num_hidden, scale=0.3, seed=0):
+def random_model(visible, num_hidden, scale=0.3, seed=0):
+    """`visible` is a layer, or a number of binary units."""
     rng = np.random.default_rng(seed)
-    shapes = [(num_visible, num_hidden), num_visible, num_hidden]
-    return jrbm.RBM(*(jax.numpy.asarray(scale * rng.normal(size=s), "float32") for s in shapes))
+    layer, count = (None, visible) if isinstance(visible, int) else (visible, visible.num_features)
+    fields = [scale * rng.normal(size=s) for s in [(count, num_hidden), count, num_hidden]]
+    return jax.tree.map(lambda x: jax.numpy.asarray(x, "float32"), jrbm.RBM(*fields, layer))
+
+
+def gaussian_model(num_hidden):
+    file = np.load(reference("gaussian_64x40.npz"))
+    fields = file["weights"][:, :num_hidden], file["visible_bias"], file["hidden_bias"][:num_hidden]
+    return jax.device_put(jrbm.RBM(*fields, jrbm.Gaussian(64)))
+
+
+def protein_model():
+    fields = np.load(reference("categorical_27x20x20.npz"))
+    return jax.device_put(jrbm.RBM(**fields, visible=jrbm.Categorical(27, 20)))
 
 
 def _cell(value):

@@ -18,6 +18,8 @@ CHAINS = 100
 def _base(params, data):
     if data is None:
         return jnp.zeros(len(params.visible_bias))
+    if params.visible is not None:
+        return jrbm.init(jax.random.key(0), params.visible, 1, data=data).visible_bias
     return jax.scipy.special.logit(jnp.clip(jnp.asarray(data.mean(0), "float32"), 0.002, 0.998))
 
 

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 import jrbm
 from benchmarks import solvable
-from benchmarks.harness import reference
+from benchmarks.harness import gaussian_model, protein_model, reference
 
 ROWS = 2000
 
@@ -121,4 +121,9 @@ def build():
     zoo.append(_spin_glass("spin glass", (48, 16), 0.7, rng))
     glasses = [_spin_glass("", (12, 8), 1.5, rng) for _ in range(10)]
     zoo.append(_join("join of 10 spin glasses", False, glasses, rng))
+
+    proteins, gaussian = np.load(reference("lattice_proteins.npz"))["train"], gaussian_model(26)
+    zoo.append(_enumerable("categorical_27x20x20", False, protein_model(), proteins))
+    samples = np.asarray(jrbm.sample(jax.random.key(0), gaussian, ROWS))
+    zoo.append(_enumerable("gaussian_64x40, 26 units", False, gaussian, samples))
     return zoo

@@ -6,7 +6,7 @@ from jrbm import _anneal, _model, _train, plot
 from jrbm._anneal import AISResult, Estimate, ais, estimate_log_partition
 from jrbm._exact import impute, log_marginal, log_partition, moments, sample
 from jrbm._io import from_sklearn, from_spins, load, save, to_sklearn, to_spins
-from jrbm._layers import Binary
+from jrbm._layers import Binary, Categorical, Gaussian, Mixed
 from jrbm._model import (
     RBM,
     Moments,
@@ -34,10 +34,13 @@ __all__ = [
     "RBM",
     "AISResult",
     "Binary",
+    "Categorical",
     "Estimate",
     "FitResult",
     "FitState",
+    "Gaussian",
     "History",
+    "Mixed",
     "Moments",
     "ais",
     "contrastive_loss",

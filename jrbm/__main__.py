@@ -38,8 +38,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--sweeps", type=int, default=1_000_000, metavar="N", help="the estimate's Gibbs sweeps")
     add("--seed", type=int, default=0, metavar="N", help="the estimate's random seed")
-    add("--max-units", type=int, default=32, metavar="N", help="the most units to enumerate")
-    add("--header", action="store_true", help="take the first row as a header, numbers or not")
+    add("--max-units", type=int, default=32, metavar="N", help="enumerate up to 2^N states")
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether a first row of numbers is a header",
+    )
     add("--empty-rows", choices=["skip", "keep"], help="what to do with a row of empty cells")
     add("--output", type=Path, metavar="FILE", help="write each row's log p to this CSV file")
     add("--json", action="store_true", help="print the summary as JSON")
@@ -71,15 +75,18 @@ def _check_output(options: argparse.Namespace) -> None:
 
 def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namespace) -> None:
     """Refuses what the library would, but at once and in the command line's terms."""
-    (visible, hidden), limit = params.weights.shape, options.max_units
-    if not options.estimate and min(visible, hidden) > limit:
+    layer, hidden, limit = params.layer, len(params.hidden_bias), options.max_units
+    if hidden <= limit:
+        return
+    if not options.estimate and layer.num_bits > limit:
         raise ValueError(
-            f"A {visible}×{hidden} model is too large to sum exactly with --max-units {limit}. "
-            "Pass --estimate, or raise that limit (each unit doubles the time)."
+            f"A {layer.num_columns}×{hidden} model is too large to sum exactly with --max-units "
+            f"{limit}. Pass --estimate, or raise that limit (each unit doubles the time)."
         )
-    if table is not None and (holes := np.isnan(table.rows).sum(1)).max() > limit < hidden:
+    if table is not None and (bits := layer.missing_bits(~np.isnan(table.rows))).max() > limit:
+        count = np.isnan(table.rows[bits.argmax()]).sum()
         raise ValueError(
-            f"{options.data}: row {table.numbers[holes.argmax()]} has {holes.max()} missing "
+            f"{options.data}: row {table.numbers[bits.argmax()]} has {count} missing "
             f"units, too many for --max-units {limit}. Fill in some, or raise that limit."
         )
 

@@ -6,6 +6,7 @@ Each function draws on `ax`, or on a new figure if there is none, and returns th
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -15,6 +16,7 @@ from jrbm import _base
 from jrbm._anneal import Estimate
 from jrbm._base import ArrayLike, as_array, checks, import_extra
 from jrbm._exact import log_marginal
+from jrbm._io import draw_logos
 from jrbm._model import RBM, check_params
 from jrbm._train import FitResult, History
 
@@ -27,10 +29,10 @@ _MOST_UNITS = 8
 _MOST_LABELS = 32
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _axes(ax: "Axes | None", size: tuple[float, float] | None = None) -> "Axes":
     if ax is not None:
         return ax
-    return import_extra("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+    return import_extra("matplotlib.pyplot", "plot").subplots(figsize=size, layout="constrained")[1]
 
 
 def softplus(*, ax: "Axes | None" = None) -> "Axes":
@@ -74,24 +76,76 @@ def _show(mosaic: np.ndarray, ax: "Axes | None", colours: str, low: float, high:
     return ax
 
 
+def _logos(weights: np.ndarray, alphabet: Sequence[str] | None, ax: "Axes | None") -> "Axes":
+    units, width, count = weights.shape
+    alphabet = list(map(str, range(count))) if alphabet is None else alphabet
+    if len(alphabet) != count:
+        raise ValueError(
+            f"alphabet has {len(alphabet)} letters. Pass one for each of {count} codes."
+        )
+    ax = _axes(ax, (min(1.5 + 0.3 * width, 24), min(1 + 1.1 * units, 60)))
+    # A constant in a column's weights only shifts the hidden bias.
+    tallest = draw_logos(ax, weights - weights.mean(2, keepdims=True), alphabet)
+    ax.set(xlabel=f"column (the tallest stack is a weight of {tallest:.3g})", ylabel="hidden unit")
+    ax.locator_params("x", integer=True)
+    return ax
+
+
+def _heat_map(weights: np.ndarray, widths: np.ndarray, limit: float, ax: "Axes | None") -> "Axes":
+    ax = _axes(ax)
+    image = ax.imshow(
+        weights, "RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest"
+    )
+    ax.figure.colorbar(image, ax=ax, label="weight")
+    ends, every = np.cumsum(widths), math.ceil(len(widths) / _MOST_LABELS)
+    ax.set_xticks((ends - (widths + 1) / 2)[::every], map(str, range(0, len(widths), every)))
+    if widths.max() > 1:
+        ax.vlines(ends[:-1] - 0.5, -0.5, len(weights) - 0.5, color="black", linewidth=0.6)
+    ax.set(xlabel="column", ylabel="hidden unit")
+    return ax
+
+
 def filters(
     params: RBM,
     shape: tuple[int, int] | None = None,
     *,
     columns: int | None = None,
+    units: Sequence[int] | None = None,
+    alphabet: Sequence[str] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Each hidden unit's weights as an image: red is positive, and blue negative.
+    """Each hidden unit's weights: as an image, a sequence logo, or a row of a heat map.
+
+    Categorical columns of one size give logos, with the categories that a unit favours above its
+    line. A square number of other columns gives images. Red is positive, and blue negative.
 
     Args:
         params: The model.
-        shape: The height and width of one image. The default is a square.
+        shape: The height and width of one image, to draw images whatever the layer.
         columns: The images in each row of the grid.
+        units: The hidden units to draw. The default is all.
+        alphabet: A logo's letter for each code. The default is the codes themselves.
         ax: The axes to draw on.
     """
-    weights = np.asarray(check_params(params).weights)
+    params = check_params(params)
+    widths, (count, num_hidden) = params.layer.widths, params.weights.shape
+    chosen = list(range(num_hidden) if units is None else units)
+    if not chosen or not set(chosen) <= set(range(num_hidden)):
+        raise ValueError(f"units is {units}. List some of the units from 0 to {num_hidden - 1}.")
+    weights = np.asarray(params.weights).T[chosen]
     limit = float(np.abs(weights).max()) or 1.0
-    return _show(_mosaic(weights.T, shape, columns), ax, "RdBu_r", -limit, limit)
+    is_image = (
+        widths.max() == 1 and len(params.layer.groups()) == 1 and math.isqrt(count) ** 2 == count
+    )
+    if is_image or shape is not None:
+        return _show(_mosaic(weights, shape, columns), ax, "RdBu_r", -limit, limit)
+    rows, every = np.arange(len(chosen)), math.ceil(len(chosen) / _MOST_LABELS)
+    if widths.min() == widths.max() > 1:
+        ax, rows = _logos(weights.reshape(len(chosen), len(widths), -1), alphabet, ax), -rows
+    else:
+        ax = _heat_map(weights, widths, limit, ax)
+    ax.set_yticks(rows[::every], map(str, chosen[::every]))
+    return ax
 
 
 def samples(
@@ -101,28 +155,32 @@ def samples(
     columns: int | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """States or means shaped `(..., V)` as images, with 1 in black and NaN in blue.
+    """States or means shaped `(..., V)` as images, with NaN in blue.
 
-    The options are those of `filters`.
+    Shades run from white at 0 to black at 1, or further if the values do. The options are those of
+    `filters`.
     """
     states = np.atleast_1d(as_array(v, "v"))
     if states.size == 0:
         raise ValueError("v is empty. Pass at least one state.")
-    return _show(_mosaic(states.reshape(-1, states.shape[-1]), shape, columns), ax, "Greys", 0, 1)
+    mosaic = _mosaic(states.reshape(-1, states.shape[-1]), shape, columns)
+    known = mosaic[np.isfinite(mosaic)]
+    return _show(mosaic, ax, "Greys", known.min(initial=0), known.max(initial=1))
 
 
 def distribution(params: RBM, *, ax: "Axes | None" = None) -> "Axes":
-    """The exact probability of every visible state, for up to 8 visible units."""
-    width = len(check_params(params).visible_bias)
-    if width > _MOST_UNITS:
+    """The exact probability of every visible state, for a discrete layer with up to 256."""
+    layer = check_params(params).layer
+    if layer.num_bits > _MOST_UNITS:
         raise ValueError(
-            f"The 2^{width} states of {width} visible units are too many to draw; the limit is "
-            f"{_MOST_UNITS} units. Use jrbm.plot.samples on draws from jrbm.sample."
+            f"The states of {layer} are too many to draw; the limit is {2**_MOST_UNITS}. "
+            "Use jrbm.plot.samples on draws from jrbm.sample."
         )
-    states = list(itertools.product([0, 1], repeat=width))
+    width, gap = layer.num_columns, " " * int(layer.sizes.max() > 10)
+    states = list(itertools.product(*(range(int(size)) for size in layer.sizes)))
     ax, every = _axes(ax), max(1, len(states) // _MOST_LABELS)
     ax.bar(range(len(states)), np.exp(log_marginal(params, states)))
-    labels = ["".join(map(str, state)) for state in states[::every]]
+    labels = [gap.join(map(str, state)) for state in states[::every]]
     ax.set_xticks(
         range(0, len(states), every), labels, rotation=90 * (width > 3), family="monospace"
     )

@@ -7,6 +7,7 @@ from hypothesis import settings
 from jax._src import compiler
 
 from jrbm._base import compiling
+from tests.layers.oracle import KINDS, Truth
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -40,3 +41,9 @@ def quick_compile(monkeypatch):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(params=KINDS)
+def truth(request):
+    """A small model with each new kind of layer."""
+    return Truth(KINDS[request.param], 3, 0.7)

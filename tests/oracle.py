@@ -80,7 +80,9 @@ def tolerance(params, value):
     """The promised error of log Z."""
     if params.weights.dtype == np.float64:
         return 1e-11 * (1 + abs(value))
-    return 2e-6 * (1 + abs(value)) + 1e-7 * sum(abs(x).sum() for x in arrays(params))
+    return 2e-6 * (1 + abs(value)) + 1e-7 * sum(
+        abs(x[np.isfinite(x)]).sum() for x in arrays(params)
+    )
 
 
 def frequencies(samples):

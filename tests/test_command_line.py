@@ -8,7 +8,10 @@ import pytest
 import jrbm
 from jrbm.__main__ import main
 from tests import oracle
+from tests.layers.oracle import Truth
 from tests.oracle import assert_close
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
 
 PARAMS = oracle.random_model(3, 2)
 ROWS = np.array([[1, 0, 1], [0, 0, 1]])
@@ -125,8 +128,39 @@ def test_a_large_model_needs_the_estimate_flag(run):
     assert_refused(run("--estimate", "--max-units", 1, text="1,0,1\n1,,\n"), "row 2 has 2 missing")
 
 
-def test_the_published_likelihood_of_a_large_model(run, reference):
+def test_the_published_likelihood_of_a_large_model(run, reference, quick_compile):
+    quick_compile.undo()
     files = reference / "mnist_784x500_cd25.safetensors", reference / "mnist_test.npy"
     report = json.loads(run(*files, "--estimate", "--json")[1])
     assert report["reliable"]
     assert_close(report["mean_log_p"], -86.34, atol=0.35)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("x,k,y\n-1.5,2,1250.5\n0.25,,3\n", [], None),
+        ("-1,5;2;1250,5\n0,25;NA;3\n", [], None),
+        ("0,1,2\n-1.5,2,1250.5\n0.25,,3\n", ["--header"], None),
+        ("0,1,2\n-1.5,2,1250.5\n", [], "--no-header"),
+        ("1\t2\t1,250\n", [], "row 1, column 3: '1,250' may have a decimal mark"),
+        ("1,5;2;1.250\n", [], "thousands"),
+        ("1,2,0\n1,3,0\n", [], "row 2, column 2: '3' is outside"),
+        ("1,2,0\n1,2,inf\n", [], "row 2, column 3"),
+    ],
+)
+def test_a_table_of_mixed_columns(run, text, flags, message):
+    truth = Truth(["g", 3, "g"], 2)
+    truth.loc[2], truth.log_scale[2] = 500, 6
+    jrbm.save("model.safetensors", truth.params)
+    outcome = run("--json", *flags, text=text)
+    if message:
+        assert_refused(outcome, message)
+    else:
+        expected = truth.log_p([[-1.5, 2, 1250.5], [0.25, np.nan, 3]]).mean()
+        assert_close(json.loads(outcome[1])["mean_log_p"], expected)
+
+
+def test_a_first_row_that_only_looks_like_a_header(run):
+    jrbm.save("model.safetensors", Truth([3] * 3, 50).params)
+    assert "rows = 2" in run("--no-header", text="0,1,2\n2,,0\n")[1]

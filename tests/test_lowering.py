@@ -8,8 +8,10 @@ import pytest
 
 import jrbm
 from tests import oracle
+from tests.layers.oracle import Truth
 
 KEY = jax.random.key(0)
+PARAMS = oracle.random_model(40, 24)
 V, H = np.ones((4, 40), np.float32), np.ones((4, 24), np.float32)
 CALLS = {
     "init": lambda p, v: jrbm.init(KEY, 40, 24, data=v),
@@ -34,11 +36,9 @@ CALLS = {
 }
 
 
-def lower(function, platforms):
+def lower(function, platforms, params=PARAMS):
     flat = jax.jit(lambda *args: jax.tree.leaves(function(*args)))
-    return jax.export.export(flat, platforms=platforms)(
-        oracle.random_model(40, 24), V
-    ).mlir_module()
+    return jax.export.export(flat, platforms=platforms)(params, V).mlir_module()
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -46,6 +46,16 @@ def test_every_product_has_full_precision(name):
     products = re.findall(r"stablehlo\.dot_general.*", lower(CALLS[name], ["cuda", "tpu"]))
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+@pytest.mark.parametrize("kinds", ["g" * 40, ["g", "b", 3, 2] * 10], ids=["gaussian", "mixed"])
+def test_other_layers_too(kinds):
+    def calls(params, v):
+        names = ["log_marginal", "gibbs", "losses", "fit pcd"] + ["sample"] * (kinds[1] == "g")
+        return [CALLS[name](params, v) for name in names]
+
+    text = lower(calls, ["cuda", "tpu"], Truth(kinds, 24).params)
+    assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("stablehlo.dot_general") > 0
 
 
 @pytest.mark.parametrize(("platform", "high_states"), [("cpu", 128), ("cuda", 2048), ("tpu", 2048)])

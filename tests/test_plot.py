@@ -8,6 +8,7 @@ from scipy.special import expit
 
 import jrbm
 from tests import oracle
+from tests.layers.oracle import Truth
 from tests.oracle import M, assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -65,3 +66,25 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r'pip install "jrbm\[plot\]"'):
         jrbm.plot.softplus()
+
+
+def test_a_logo_stacks_favoured_letters_above_the_line(ax):
+    params = jrbm.RBM([[0, 5], [0, 2], [0, 2]], [0, 0, 0], [0, 0], jrbm.Categorical(1, 3))
+    jrbm.plot.filters(params, units=[1], alphabet="AC$", ax=ax)
+    spans = [path.get_extents().intervaly for path in ax.collections[0].get_paths()]
+    assert_close(np.array(spans) / 0.47, [[-0.5, 0], [-1, -0.5], [0, 1]], atol=1e-3)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["1"]
+    with pytest.raises(ValueError, match="one for each of 3"):
+        jrbm.plot.filters(params, alphabet="AC", ax=ax)
+
+
+def test_weights_that_are_no_image_make_a_heat_map(ax):
+    params = Truth(["g", 3, "b"], 2).params
+    assert_close(jrbm.plot.filters(params, ax=ax).images[0].get_array(), params.weights.T)
+    assert_close(ax.get_xticks(), [0, 2, 4])
+
+
+def test_the_distribution_of_categories(ax):
+    truth = Truth([3, "b"], 2)
+    heights = [bar.get_height() for bar in jrbm.plot.distribution(truth.params, ax=ax).patches]
+    assert_close(heights, np.exp(truth.log_p(truth.all_rows())))

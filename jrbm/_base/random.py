@@ -55,6 +55,12 @@ def uniform(seeds: jax.Array, width: int, dtype: DTypeLike) -> jax.Array:
     return ((words >> 1).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-31
 
 
+def normal(seeds: jax.Array, width: int, dtype: DTypeLike) -> jax.Array:
+    """`width` standard normals for each seed, by Box and Muller: a quantile of 1 is infinite."""
+    radius, turn = (uniform(fold(seeds, part), width, dtype) for part in (0, 1))
+    return jnp.sqrt(-2 * jnp.log(radius)) * jnp.cos(math.tau * turn)
+
+
 def choose(seeds: jax.Array, logits: jax.Array) -> jax.Array:
     """An index along the last axis, drawn in proportion to `exp(logits)`.
 

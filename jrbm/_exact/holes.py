@@ -1,7 +1,7 @@
 """Sums over the missing units of each row.
 
 Given a row's observed units, the rest is again an RBM: its holes, and the hidden layer with a new
-bias. So each row is one more enumeration, of whichever of those two layers is smaller.
+bias. So each row is one more enumeration, of whichever of those two has fewer states.
 """
 
 import dataclasses
@@ -14,11 +14,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm._base import AnyArray, Progress, bias_term, is_traced, nan_unless, run
+from jrbm._exact.capacity import Capacity, capacities
 from jrbm._exact.door import Sum
-from jrbm._model import RBM, hidden_input, replace
+from jrbm._layers import Mixed, pick
+from jrbm._model import RBM, hidden_input, log_weight, replace
 
-_TERMS_AT_ONCE = 2**22
-_MOST_ROWS_AT_ONCE = 256
+# These bound the memory of a batch.
+_TERMS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**22, 256
+# Rows with one mask share their normalisers, but each has its own tile of weights in the cache.
 _ROWS_THAT_SHARE = 8
 # A row with more terms than this runs on its own, in blocks that Ctrl-C can stop.
 _MOST_TERMS_UNINTERRUPTED = 2**32
@@ -27,43 +30,48 @@ _MOST_TERMS_UNINTERRUPTED = 2**32
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    """One compiled program, for rows with at most `capacity` holes."""
+    """One compiled program."""
 
-    capacity: int
+    capacity: Capacity
     fill: bool  # whether to give the means of the holes, or the row's log weight
     shared: bool = False  # whether the rows of a batch have one mask
 
 
-def capacity_for(holes: int, num_visible: int, num_hidden: int) -> int:
-    """Rounds a number of holes up to one of a few sizes, so that few programs are compiled."""
-    if holes >= num_hidden:
-        unit = max(16, -(-num_visible // 7))
-    else:
-        # Here each spare place doubles the work.
-        unit = 4 if holes <= 8 else 2 if holes <= 16 else 1
-    return min(max(1, -(-holes // unit)) * unit, num_visible)
-
-
-def _terms(capacity: int, num_hidden: int) -> int:
-    return max(capacity, num_hidden) << min(capacity, num_hidden)
+def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, jax.Array]:
+    """The model of a row's holes, and where its features are in the whole layer."""
+    layers, places, biases, end = [], [], [], len(params.visible_bias)
+    for group, count in zip(params.layer.groups(capacity.padded), capacity.counts, strict=True):
+        if count:
+            # Spare places point past the end, and become columns that add nothing.
+            layer, missing = group.layer.resized(count), ~pick(observed, group.columns)
+            (holes,) = jnp.nonzero(missing, size=count, fill_value=len(missing))
+            own = jnp.asarray(group.features).at[holes].get(mode="fill", fill_value=end).ravel()
+            bias = params.visible_bias.at[own].get(mode="fill", fill_value=-np.inf)
+            blank = jnp.asarray(layer.blank_bias(), bias.dtype)
+            biases.append(jnp.where(layer.spread(holes < len(missing)), bias, blank))
+            layers.append(layer)
+            places.append(own)
+    index = jnp.concatenate(places)
+    weights = params.weights.at[index].get(mode="fill", fill_value=0)
+    rest = replace(
+        params, weights=weights, visible_bias=jnp.concatenate(biases), visible=Mixed(*layers)
+    )
+    return rest, index
 
 
 def _answer(job: _Job, params: RBM, v: jax.Array, observed: jax.Array) -> jax.Array:
-    """For one row: log Σ over its holes of exp(-F), or the row with its holes' means."""
-    known = jnp.where(observed, v, 0)
-    # Spare places point past the end, and become units that are never on.
-    (holes,) = jnp.nonzero(~observed, size=job.capacity, fill_value=len(v))
-    rest = replace(
-        params,
-        weights=params.weights.at[holes].get(mode="fill", fill_value=0),
-        visible_bias=params.visible_bias.at[holes].get(mode="fill", fill_value=-np.inf),
-        hidden_bias=hidden_input(params, known),
-        visible=params.layer.resized(job.capacity),
-    )
+    """For one row: log Σ over its holes of exp(-F), or its features with the holes' means."""
+    known = jnp.where(params.layer.spread(observed), v, 0)
+    base = jnp.where(observed, params.layer.base(known), 0).sum()
+    if not job.capacity.num_features:
+        log_z = base + log_weight(params, known)
+        return nan_unless(~jnp.isnan(log_z), known) if job.fill else log_z
+    rest, places = _rest(job.capacity, params, observed)
+    total = Sum(replace(rest, hidden_bias=hidden_input(params, known)))
     if not job.fill:
-        return bias_term(known, params.visible_bias) + Sum(rest).log_z()
-    log_z, means = Sum(rest).log_z_and_moments()
-    return nan_unless(~jnp.isnan(log_z), known.at[holes].set(means.visible, mode="drop"))
+        return base + bias_term(known, params.visible_bias) + total.log_z()
+    log_z, means = total.log_z_and_moments()
+    return nan_unless(~jnp.isnan(log_z), known.at[places].set(means.visible, mode="drop"))
 
 
 def _answer_batch(job: _Job, params: RBM, v: jax.Array, observed: jax.Array) -> jax.Array:
@@ -95,29 +103,28 @@ def _step(
 
 
 def _jobs(
-    observed: AnyArray, num_rows: int, num_hidden: int, fill: bool, most_holes: int | None
+    params: RBM, observed: AnyArray, num_rows: int, fill: bool, most_holes: int | None
 ) -> Iterator[tuple[_Job, np.ndarray]]:
     """Each job, with its rows in the order to run them."""
-    width = observed.shape[1]
+    width, num_hidden = observed.shape[1], len(params.hidden_bias)
     if isinstance(observed, np.ndarray):
-        counts, places = np.unique(width - observed.sum(1), return_inverse=True)
-        capacities = np.array([capacity_for(int(n), width, num_hidden) for n in counts])[places]
+        options, choices = capacities(params.layer, observed, num_hidden)
         packed = np.packbits(observed, axis=1).view(f"V{-(-width // 8)}")[:, 0]
         kinds = np.unique(packed, return_inverse=True)[1]
     else:
         holes = width if most_holes is None else most_holes
-        capacities = np.array([capacity_for(holes, width, num_hidden)])
+        options, choices = capacities(params.layer, holes, num_hidden)
         kinds = np.arange(len(observed))
-    capacities, kinds = (np.broadcast_to(x, num_rows) for x in (capacities, kinds))
+    choices, kinds = (np.broadcast_to(x, num_rows) for x in (choices, kinds))
 
-    for capacity in map(int, np.unique(capacities)):
-        rows = np.flatnonzero(capacities == capacity)
+    for choice, capacity in enumerate(options):
+        rows = np.flatnonzero(choices == choice)
         rows = rows[np.argsort(kinds[rows], kind="stable")]
         shared = np.zeros(len(rows), bool)
-        terms = _terms(capacity, num_hidden)
+        terms = capacity.terms(num_hidden)
         if (
             not fill
-            and capacity >= num_hidden
+            and capacity.bits >= num_hidden
             and _TERMS_AT_ONCE < terms <= _MOST_TERMS_UNINTERRUPTED
         ):
             first, last = (np.searchsorted(kinds[rows], kinds[rows], s) for s in ("left", "right"))
@@ -147,8 +154,8 @@ def sum_out_holes(
     if num_rows == 0:
         return answers
     work = []
-    for job, rows in _jobs(observed, num_rows, num_hidden, fill, most_holes):
-        terms = _terms(job.capacity, num_hidden)
+    for job, rows in _jobs(params, observed, num_rows, fill, most_holes):
+        terms = job.capacity.terms(num_hidden)
         size = min(max(1, _TERMS_AT_ONCE // terms), _MOST_ROWS_AT_ONCE, num_rows)
         size = _ROWS_THAT_SHARE if job.shared else size
         # Padded to the whole table, so that no shape depends on how many rows a job has.

@@ -16,7 +16,7 @@ from jrbm._base import (
 )
 from jrbm._exact.door import check_enumerable, check_size, prepare
 from jrbm._exact.holes import sum_out_holes
-from jrbm._layers import check_features, check_width
+from jrbm._layers import check_features, check_states, check_width, to_features
 from jrbm._model import RBM, log_density
 
 
@@ -35,14 +35,13 @@ def _check_log_z(log_z: ArrayLike, params: RBM) -> jax.Array:
 def _check_holes(
     params: RBM, v: ArrayLike, observed: ArrayLike, max_units: int
 ) -> tuple[jax.Array, AnyArray]:
-    """Features, with those of 0 at the holes, and a mask with one row or one for each state."""
+    """States with 0 at their holes, and a mask with one row or one for each state."""
     layer, num_hidden = params.layer, len(params.hidden_bias)
     v = check_width(layer, v, "v")
     mask, valid = checks.check_mask(observed, v.shape)
-    v = check_features(layer, checks.select(mask, v, False), params.weights.dtype)
+    v = check_states(layer, checks.select(mask, v, False), params.weights.dtype)
     if mask.size > layer.num_columns:
-        shape = (*v.shape[:-1], layer.num_columns)
-        mask = (np if isinstance(mask, np.ndarray) else jnp).broadcast_to(mask, shape)
+        mask = (np if isinstance(mask, np.ndarray) else jnp).broadcast_to(mask, v.shape)
     fallback = "use gibbs(observed=...) to draw the missing units"
     if not isinstance(mask, np.ndarray):
         remedy = f"close over a concrete mask, so that its holes can be counted, or {fallback}"
@@ -51,9 +50,9 @@ def _check_holes(
         valid = valid[..., None]
         return nan_unless(jnp.broadcast_to(valid, v.shape), v), mask | ~valid
     if mask.size:
-        holes = np.atleast_2d(~mask)
-        bits = np.broadcast_to(np.log2(layer.sizes), holes.shape).sum(-1, where=holes)
-        count, row = holes[bits == bits.max()][0].sum(), first_index(bits == bits.max())
+        bits = layer.missing_bits(np.atleast_2d(mask))
+        is_worst = bits == bits.max()
+        count, row = (~np.atleast_2d(mask)[is_worst][0]).sum(), first_index(is_worst)
         subject = f"With {count} missing units and {num_hidden} hidden, row {row.strip('[]')}"
         check_enumerable(min(bits.max(), num_hidden), max_units, subject, fallback)
     return v, mask
@@ -80,7 +79,8 @@ def log_marginal(
 ) -> jax.Array:
     """The exact `log p(v) = -F(v) - log Z`, or the log-probability of the observed units alone.
 
-    Values between 0 and 1 are accepted, but the result is a log-probability only at 0 and 1.
+    With Gaussian columns it is a log density, in the data's own units. A binary column may hold
+    values between 0 and 1, but the result is a log-probability only at 0 and 1.
 
     Args:
         params: The model.
@@ -88,11 +88,11 @@ def log_marginal(
         log_z: The model's log Z, if you have it. Then the model may have any size. Beware that a
             constant contributes no gradient: to train, leave it out, or compute it from `params`
             inside the function that you differentiate.
-        observed: A boolean mask that broadcasts against `v`. Units where it is False are summed
-            out, whatever `v` holds there. Each row enumerates the smaller of its missing units and
-            the hidden layer. A traced mask cannot be counted, so then each row enumerates the
-            model's smaller layer.
-        max_units: The most units to enumerate, for log Z and for any row.
+        observed: A boolean mask that broadcasts against `v`. Columns where it is False are summed
+            out, whatever `v` holds there. Each row enumerates its holes or the hidden layer,
+            whichever has fewer states. A traced mask cannot be counted, so then each row
+            enumerates as much as log Z does.
+        max_units: As in `log_partition`, for log Z and for any row.
         progress: As in `log_partition`.
 
     Returns:
@@ -114,6 +114,7 @@ def log_marginal(
         v = check_features(params.layer, v, params.weights.dtype)
     else:
         v, observed = _check_holes(params, v, observed, max_units)
+        v = to_features(params.layer, v)
     log_z = total.log_z() if log_z is None else _check_log_z(log_z, params) - frame.offset
     if observed is None:
         return log_density(params, frame.enter(v)) - log_z
@@ -143,7 +144,8 @@ def impute(
     _, frame = prepare(params, max_units, None)
     layer = frame.params.layer
     v, mask = _check_holes(frame.params, v, observed, max_units)
-    filled = frame.means(_by_row(frame.params, frame.enter(v), mask, fill=True, progress=progress))
+    features = frame.enter(to_features(layer, v))
+    filled = frame.means(_by_row(frame.params, features, mask, fill=True, progress=progress))
     # The way into the frame and back may round an observed value.
-    known = jnp.broadcast_to(layer.spread(mask), v.shape) & ~jnp.isnan(filled)
-    return jnp.where(known, layer.in_data_units(v), filled)
+    known = jnp.broadcast_to(layer.spread(mask), filled.shape) & ~jnp.isnan(filled)
+    return jnp.where(known, to_features(jax.tree.map(jnp.zeros_like, layer), v), filled)

@@ -47,7 +47,7 @@ def _on_platform(
 
 
 def progress_bar(plan: Plan, options: Options, num_steps: int) -> Progress:
-    bits = math.log2(math.prod(plan.tiling.sizes))
+    bits = math.log2(math.prod(plan.tiling.sizes)) + plan.tiling.middle
     return Progress(f"2^{bits:.3g} states", num_steps, options.progress)
 
 

@@ -28,6 +28,7 @@ class Limits(NamedTuple):
     low_bits: int  # more would save little, and narrow the weights that the fast kernels take
     term_bits: int  # log2 of states × summed-out features in a tile
     lanes: int  # the length of a kernel's innermost axis
+    product_bits: int  # log2 of a side of the Gaussian kernel's matrix products
 
     @property
     def stored_bits(self) -> int:
@@ -35,8 +36,8 @@ class Limits(NamedTuple):
         return 17 + int(math.log2(self.lanes))
 
 
-CPU = Limits(state_bits=17, low_bits=10, term_bits=27, lanes=8)
-ACCELERATOR = Limits(state_bits=21, low_bits=10, term_bits=31, lanes=128)
+CPU = Limits(state_bits=17, low_bits=10, term_bits=27, lanes=8, product_bits=11)
+ACCELERATOR = Limits(state_bits=21, low_bits=10, term_bits=31, lanes=128, product_bits=13)
 
 
 @jax.tree_util.register_static
@@ -48,6 +49,7 @@ class Tiling:
     low: int
     high: int
     limits: Limits
+    middle: int = 0  # further binary units, which the kernel sums within each entry of a tile
 
     @property
     def num_tiles(self) -> int:

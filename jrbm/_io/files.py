@@ -1,8 +1,10 @@
 """Models on disk. docs/file-format.md describes the format."""
 
+import json
 import os
 import secrets
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -11,10 +13,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jrbm._model import FIELDS, RBM, check_params, check_shapes
+from jrbm._layers import describe, from_description
+from jrbm._model import FIELDS, RBM, check_params, check_shapes, replace
 
-FORMAT_VERSION = 1
-_VERSION_KEY = "jrbm_format_version"
+_VERSION_KEY, _LAYER_KEY = "jrbm_format_version", "jrbm_visible"
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -55,12 +57,36 @@ def save(path: str | os.PathLike[str], params: RBM) -> None:
     check_params(params)
     params = check_shapes(params)
     # safetensors writes an array's memory as it lies, which scrambles a transposed one.
-    tensors = {name: np.ascontiguousarray(getattr(params, name)) for name in FIELDS}
-    write_atomically(path, safetensors.numpy.save(tensors, {_VERSION_KEY: str(FORMAT_VERSION)}))
+    leaves = jax.tree.leaves_with_path(params)
+    tensors = {path[-1].name: np.ascontiguousarray(leaf) for path, leaf in leaves}
+    # The oldest version that can hold the model, so that older releases open all that they can.
+    metadata = {_VERSION_KEY: "1"}
+    if not params.layer.is_binary:
+        metadata = {_VERSION_KEY: "2", _LAYER_KEY: json.dumps(describe(params.layer))}
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def _read(metadata: dict[str, str], tensor: Callable[[str], np.ndarray]) -> RBM:
+    if (version := metadata.get(_VERSION_KEY, "1")) not in ("1", "2"):
+        raise ValueError(
+            f"it has format version {version}, but this jrbm reads versions 1 and 2. Upgrade jrbm."
+        )
+    params = check_shapes(RBM(**{name: tensor(name) for name in FIELDS}))  # type: ignore[arg-type]
+    if version == "1":
+        return params
+    try:
+        layer = from_description(json.loads(metadata[_LAYER_KEY]), len(params.weights))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"its {_LAYER_KEY} does not describe a layer ({error!r}). Upgrade jrbm, or write it "
+            "again with jrbm.save."
+        ) from None
+    layer = jax.tree.map_with_path(lambda path, _: tensor(path[-1].name), layer)
+    return replace(params, visible=layer)
 
 
 def load(path: str | os.PathLike[str]) -> RBM:
-    """Reads a model from `save`, or any safetensors file with the three fields of `RBM`.
+    """Reads a model from `save`, or any safetensors file with the three arrays of a binary `RBM`.
 
     As elsewhere in JAX, float64 arrays become float32 unless 64-bit mode is on.
 
@@ -72,18 +98,16 @@ def load(path: str | os.PathLike[str]) -> RBM:
     Path(path).open("rb").close()
     try:
         with safetensors.safe_open(os.fspath(path), framework="numpy") as file:
-            version = (file.metadata() or {}).get(_VERSION_KEY, str(FORMAT_VERSION))
-            if version != str(FORMAT_VERSION):
-                raise ValueError(
-                    f"it has format version {version}, but this jrbm reads version "
-                    f"{FORMAT_VERSION}. Upgrade jrbm."
-                )
-            if missing := [name for name in FIELDS if name not in file.keys()]:  # noqa: SIM118
-                raise ValueError(
-                    f"it has no tensor named {' or '.join(missing)} (it holds {file.keys()[:8]}). "
-                    "Build a jrbm.RBM from its arrays, and write that with jrbm.save."
-                )
-            params = RBM(*(file.get_tensor(name) for name in FIELDS))
+
+            def tensor(name: str) -> np.ndarray:
+                if name not in (names := file.keys()):
+                    raise ValueError(
+                        f"it has no tensor named {name} (it holds {names[:8]}). "
+                        "Build a jrbm.RBM from its arrays, and write that with jrbm.save."
+                    )
+                return file.get_tensor(name)
+
+            params = _read(file.metadata() or {}, tensor)
         check_params(params)
     except safetensors.SafetensorError as error:
         raise ValueError(

@@ -9,18 +9,20 @@ import csv
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jrbm._base import ROUNDING
-from jrbm._layers import Layer, check_values, check_width
+from jrbm._layers import Layer, check_values, check_width, first_fault
 
 _SEPARATORS = ",\t;| "
 _LINES_TO_SAMPLE = 50
 _WORDS = {"": math.nan, "na": math.nan, "true": 1.0, "false": 0.0}
+# Either mark may be a decimal one, or may group thousands.
+_GROUPED = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
 
 
 class Table(NamedTuple):
@@ -29,12 +31,12 @@ class Table(NamedTuple):
     skipped: list[str]
 
 
-def read_table(path: Path, layer: Layer, *, header: bool, empty_rows: str | None) -> Table:
+def read_table(path: Path, layer: Layer, *, header: bool | None, empty_rows: str | None) -> Table:
     try:
         if path.suffix.lower() == ".npy":
             table = _read_npy(path, layer)
         else:
-            table = _read_text(path, layer.num_columns, header, empty_rows)
+            table = _read_text(path, layer, header, empty_rows)
         if not len(table.rows):
             raise ValueError("it is empty: there are no rows of data.")
     except UnicodeDecodeError:
@@ -54,7 +56,10 @@ def _read_npy(path: Path, layer: Layer) -> Table:
             f"it is truncated, or is not a .npy file of numbers ({error}). Use numpy.save."
         ) from None
     rows = np.asarray(check_width(layer, stored, "data")).reshape(-1, layer.num_columns)
-    check_values(layer, rows, "data")
+    if rows.dtype.kind == "f" and np.isnan(rows).any():
+        check_values(layer, np.where(np.isnan(rows), 0, rows), "data")
+    else:
+        check_values(layer, rows, "data")
     return Table(rows, np.arange(1, len(rows) + 1), [])
 
 
@@ -83,14 +88,21 @@ def _separator(lines: list[str], width: int) -> str:
     return max(_SEPARATORS, key=merit)
 
 
-def _heading(cells: list[str], width: int) -> str | None:
+def _heading(cells: list[str], layer: Layer, header: bool | None, number: int) -> str | None:
     """What a row above the data is, if it is certainly not data."""
+    width = layer.num_columns
     filled = [cell for cell in cells if cell.strip()]
     values = [_number(cell) for cell in filled]
     if all(value is None for value in values):
         return "header" if len(filled) >= width else "title"
     if values in (list(range(width)), list(range(1, width + 1))) and values[-1] not in (0, 1):
-        return "header"
+        if not layer.is_valid(np.array(values)).all():
+            return "header"
+        if header is None:
+            raise ValueError(
+                f"row {number} counts upward, so it is a header or a state that looks like one. "
+                "Pass --header or --no-header."
+            )
     return "title" if len(cells) < width and values[0] is None else None
 
 
@@ -108,19 +120,43 @@ def _values(cells: list[str], width: int, number: int, is_first: bool) -> array.
             + remedy
         )
     values: list = list(map(_number, cells))
-    bad = {x for x in set(values) if x is None or x < -ROUNDING or x > 1 + ROUNDING}
-    if not bad:
+    if None not in values:
         return array.array("f", values)
-    column = min(map(values.index, bad))
-    problem = (
-        "is not a number. Use 0 or 1, or leave the cell empty if the unit is missing."
-        if values[column] is None
-        else "is outside [0, 1]. Convert spins with (s + 1) / 2, and grey levels with a threshold."
+    column = values.index(None)
+    raise ValueError(
+        f"row {number}, column {column + 1}: {cells[column][:40]!r} is not a number. Use a number "
+        f"(a code for a category), or leave the cell empty if the unit is missing.{hint}"
     )
-    raise ValueError(f"row {number}, column {column + 1}: {cells[column][:40]!r} {problem}{hint}")
 
 
-def _read_text(path: Path, width: int, header: bool, empty_rows: str | None) -> Table:
+def _note_marks(marks: dict[str, str], cells: list[str], real: list[int], number: int) -> None:
+    """Keeps the first real cell with a decimal comma, and the first with each doubtful mark."""
+    for column in real:
+        if grouped := _GROUPED.fullmatch(cell := cells[column]):
+            marks.setdefault(grouped[1], f"row {number}, column {column + 1}: {cell!r}")
+        elif "," in cell:
+            marks["decimal comma"] = cell
+
+
+def _check_cells(table: Table, layer: Layer, marks: dict[str, str]) -> None:
+    if place := marks.get("." if "decimal comma" in marks else ","):
+        raise ValueError(
+            f"{place} may have a decimal mark or a thousands separator. Save the numbers with a "
+            "decimal point, and no separator."
+        )
+    if not (valid := layer.is_valid(table.rows) | np.isnan(table.rows)).all():
+        (row, column), complaint = first_fault(layer, table.rows, valid, "data")
+        raise ValueError(
+            f"row {table.numbers[row]}, column {column + 1}: '{table.rows[row, column]:.8g}' is "
+            f"outside the column's values. It {complaint}"
+            + " If this row is a header, pass --header."
+            * int(row == 0)
+        )
+
+
+def _read_text(path: Path, layer: Layer, header: bool | None, empty_rows: str | None) -> Table:
+    width, real = layer.num_columns, np.flatnonzero(np.isinf(layer.sizes)).tolist()
+    marks: dict[str, str] = {}
     values = array.array("f")
     numbers: list[int] = []
     doubtful: list[int] = []
@@ -131,7 +167,7 @@ def _read_text(path: Path, width: int, header: bool, empty_rows: str | None) -> 
         for number, cells in enumerate(_rows(itertools.chain(sample, file), separator), 1):
             at_top = not numbers and "header" not in skipped
             if any(map(str.strip, cells)):
-                kind = _heading(cells, width) if at_top else None
+                kind = _heading(cells, layer, header, number) if at_top else None
                 if at_top and header:
                     kind = kind or "header"
                 if kind == "header":
@@ -149,13 +185,16 @@ def _read_text(path: Path, width: int, header: bool, empty_rows: str | None) -> 
             else:
                 values += _values(cells, width, number, at_top)
                 numbers.append(number)
+                _note_marks(marks, cells, real, number)
     if doubtful:
         raise ValueError(
             f"row {doubtful[0]} is empty, so it is a gap or a state with every unit missing. "
             "Pass --empty-rows skip or --empty-rows keep."
         )
     rows = np.frombuffer(values, np.float32).reshape(-1, width)
-    return Table(rows, np.array(numbers), [_describe(*item) for item in skipped.items()])
+    table = Table(rows, np.array(numbers), [_describe(*item) for item in skipped.items()])
+    _check_cells(table, layer, marks)
+    return table
 
 
 def _describe(kind: str, numbers: list[int]) -> str:

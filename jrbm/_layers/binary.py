@@ -13,7 +13,7 @@ from jrbm._layers.layer import Layer, Recentring
 
 
 @register_leaves()
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Binary(Layer):
     """Columns that hold 0 or 1. A column's feature is its value, and its normaliser is softplus.
 
@@ -27,6 +27,9 @@ class Binary(Layer):
 
     def __post_init__(self) -> None:
         vars(self)["num_columns"] = checks.check_count(self.num_columns, "num_columns")
+
+    def __repr__(self) -> str:
+        return f"Binary({self.num_columns})"
 
     @property
     def sizes(self) -> np.ndarray:
@@ -44,7 +47,7 @@ class Binary(Layer):
             return (v == 0) | (v == 1)
         return (v >= -ROUNDING) & (v <= 1 + ROUNDING)
 
-    def complaint(self, values: np.ndarray, column: int, name: str) -> str:
+    def complaint(self, values: np.ndarray, bad: float, name: str) -> str:
         low, high = float(np.nanmin(values)), float(np.nanmax(values))
         if low == -1 and high <= 1:
             remedy = f"These look like spins: convert them with ({name} + 1) / 2."
@@ -55,6 +58,8 @@ class Binary(Layer):
             )
         else:
             remedy = "Binarize them with a threshold, or rescale them."
+        if low != -1 or high > 1:
+            remedy += " For real values, use a jrbm.Gaussian layer, and for codes a Categorical."
         return f"must lie in [0, 1], but the values run from {low:.8g} to {high:.8g}. {remedy}"
 
     def normaliser(self, inputs: jax.Array) -> jax.Array:

@@ -24,6 +24,15 @@ class Recentring(NamedTuple):
     offset: jax.Array
 
 
+def pick(values: AnyArray, index: np.ndarray, axis: int = -1, fill: float = 0) -> Any:
+    """`take`, with `fill` for a place past the end, and as a slice where it can be one."""
+    axis, start = axis % values.ndim, int(index[0])
+    if index.max() >= values.shape[axis]:
+        values = jnp.concatenate([values, jnp.full_like(pick(values, index[:1], axis), fill)], axis)
+    is_run = np.array_equal(index, np.arange(start, start + len(index)))
+    return values[(*[slice(None)] * axis, slice(start, start + len(index)) if is_run else index)]
+
+
 class Group(NamedTuple):
     """Columns of one kind and width, and where they stand in their whole layer."""
 
@@ -33,9 +42,7 @@ class Group(NamedTuple):
 
     def take(self, values: jax.Array, axis: int = -1, fill: float = 0) -> jax.Array:
         """The group's part of an axis that has an entry for each feature of the whole layer."""
-        if np.array_equal(self.features.ravel(), np.arange(values.shape[axis])):
-            return values
-        return jnp.take(values, self.features.ravel(), axis, mode="fill", fill_value=fill)
+        return pick(values, self.features.ravel(), axis, fill)
 
 
 class Layer(abc.ABC):
@@ -62,12 +69,22 @@ class Layer(abc.ABC):
         """log2 of the number of states."""
         return float(np.log2(self.sizes).sum())
 
+    def missing_bits(self, observed: np.ndarray) -> np.ndarray:
+        """log2 of the number of states of each row's holes."""
+        return np.broadcast_to(np.log2(self.sizes), observed.shape).sum(-1, where=~observed)
+
     @property
     def is_binary(self) -> bool:
         """Whether it could be a hidden layer."""
         return False
 
-    def groups(self) -> list[Group]:
+    @property
+    def layers(self) -> tuple["Layer", ...]:
+        """The layers that stand side by side in this one."""
+        return (self,)
+
+    def groups(self, padded: bool = True) -> list[Group]:
+        """Its columns by kind. If `padded`, narrow columns may share a group with wider ones."""
         features = np.arange(self.num_features).reshape(self.num_columns, -1)
         return [Group(self, np.arange(self.num_columns), features)]
 
@@ -77,9 +94,9 @@ class Layer(abc.ABC):
             return values
         return values[..., np.repeat(np.arange(self.num_columns), self.widths)]
 
-    @abc.abstractmethod
     def resized(self, num_columns: int) -> "Layer":
-        """A layer of this kind, with default leaves."""
+        """For a layer of one kind: another, with default leaves."""
+        raise NotImplementedError
 
     # States, and their features.
 
@@ -87,9 +104,9 @@ class Layer(abc.ABC):
     def is_valid(self, v: AnyArray) -> Any:
         """Whether each entry is a state of its column. NumPy input gives NumPy output."""
 
-    @abc.abstractmethod
-    def complaint(self, values: np.ndarray, column: int, name: str) -> str:
-        """What is wrong with `values`, which are invalid in that column, and the remedy."""
+    def complaint(self, values: np.ndarray, bad: float, name: str) -> str:
+        """For a layer of one kind: what is wrong with `bad`, among its `values`, and the remedy."""
+        raise NotImplementedError
 
     def features(self, v: jax.Array) -> jax.Array:
         return v
@@ -103,7 +120,7 @@ class Layer(abc.ABC):
 
     def base(self, features: jax.Array) -> Any:
         """`base(v)` for each column."""
-        return jnp.zeros_like(features, shape=(*features.shape[:-1], self.num_columns))
+        return jnp.zeros_like(features[..., : self.num_columns])
 
     # The distribution given inputs.
 
@@ -142,7 +159,7 @@ class Layer(abc.ABC):
     def log_conditionals(
         self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
     ) -> jax.Array:
-        """log p(a column's value | the other columns), for a layer that is one group.
+        """For a layer of one kind: log p(a column's value | the other columns), less its `base`.
 
         The arguments broadcast as `(..., width)`, `(..., width, H)`, `(..., width)` and `(..., H)`.
         `inputs` are those of the hidden layer, from all columns.
@@ -162,10 +179,6 @@ class Layer(abc.ABC):
     def blank_bias(self) -> np.ndarray:
         """A bias with which each column's normaliser is 0."""
         return np.full(self.num_features, -np.inf)
-
-    def is_normalisable(self, bias: AnyArray) -> Any:
-        """For each column, whether its biases of -inf leave it a distribution."""
-        return np.ones(self.num_columns, bool)
 
     def standardised(self, mean: jax.Array, deviation: jax.Array) -> Self:
         """This layer, with leaves that suit columns of that mean and standard deviation."""

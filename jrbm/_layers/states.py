@@ -1,14 +1,32 @@
-"""The one check of the states that users pass."""
+"""The one check of the layers and the states that users pass."""
+
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jrbm._base import AnyArray, ArrayLike, as_array, concrete, first_index, nan_unless
+from jrbm._base import AnyArray, ArrayLike, as_array, concrete, first_index, jit_light, nan_unless
 from jrbm._layers.layer import Layer
 
 # Checking large data takes little memory beside it.
 _CELLS_AT_ONCE = 2**20
+
+
+def check_layer(layer: Any, subject: str) -> Layer:
+    """`layer`, with leaves that are arrays of one entry for each of their columns."""
+    if not isinstance(layer, Layer):
+        raise ValueError(f"{subject} must be a layer, such as jrbm.Gaussian(3), but is {layer!r}.")
+    layer = jax.tree.map_with_path(lambda path, leaf: as_array(leaf, path[-1].name), layer)
+    for group in layer.groups():
+        for path, leaf in jax.tree.leaves_with_path(group.layer):
+            if leaf.shape != group.columns.shape:
+                raise ValueError(
+                    f"{path[-1].name} has shape {leaf.shape}, but {group.layer} needs one entry "
+                    f"for each column: {group.columns.shape}. For a batch of models, use jax.vmap."
+                )
+    return layer
 
 
 def check_width(layer: Layer, states: ArrayLike, name: str) -> AnyArray:
@@ -16,8 +34,11 @@ def check_width(layer: Layer, states: ArrayLike, name: str) -> AnyArray:
     array, width = as_array(states, name), layer.num_columns
     if array.shape[-1:] == (width,):
         return array
-    if array.shape[-1:] == (layer.num_features,):
-        remedy = "These look like one-hot rows. Pass codes: the argmax of each column's part."
+    if array.shape[-1:] == (layer.num_features,) or array.shape[-2:] == (
+        width,
+        layer.widths[0],
+    ) != (width, 1):
+        remedy = "These look like one-hot rows. Pass a code for each column: its argmax."
     elif array.ndim == 2 and array.shape[0] == width:
         remedy = "Transpose it, so that each row is one state."
     elif array.ndim > 1 and array.shape[-1] * array.shape[-2] == width:
@@ -41,21 +62,40 @@ def check_values(layer: Layer, values: np.ndarray, name: str) -> None:
             f"{name} holds NaN at {first_index(np.isnan(values))}. Fill in or drop missing values, "
             "or mark the others with observed= (log_marginal, impute, gibbs and fit take it)."
         )
-    column = int(np.argmin(layer.is_valid(values)) % layer.num_columns)
-    raise ValueError(f"Column {column} of {name} {layer.complaint(values, column, name)}")
+    index, complaint = first_fault(layer, values, layer.is_valid(values), name)
+    raise ValueError(f"Column {index[-1]} of {name} {complaint}")
 
 
-@jax.jit(static_argnames=("dtype", "is_checked"))
-def _features(layer: Layer, states: jax.Array, dtype: DTypeLike, is_checked: bool) -> jax.Array:
-    cast = states.astype(dtype)
-    return layer.features(cast if is_checked else nan_unless(layer.is_valid(states), cast))
+def first_fault(
+    layer: Layer, values: np.ndarray, valid: np.ndarray, name: str
+) -> tuple[tuple[Any, ...], str]:
+    """Where the first invalid value is, and what its column has to say about it."""
+    index = np.unravel_index(np.argmin(valid), values.shape)
+    group = next(group for group in layer.groups(False) if index[-1] in group.columns)
+    return index, group.layer.complaint(values[..., group.columns], float(values[index]), name)
+
+
+@jit_light(static_argnames="dtype")
+def _cast_traced(layer: Layer, states: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return nan_unless(layer.is_valid(states), states.astype(dtype))
+
+
+def check_states(layer: Layer, states: ArrayLike, dtype: DTypeLike, name: str = "v") -> jax.Array:
+    """Some states, checked and cast to the working dtype."""
+    array = check_width(layer, states, name)
+    if (values := concrete(array)) is None:
+        return _cast_traced(layer, array, dtype)
+    check_values(layer, values, name)
+    return jnp.asarray(array, dtype)
 
 
 def check_features(layer: Layer, states: ArrayLike, dtype: DTypeLike, name: str = "v") -> jax.Array:
-    """The features of some states, which are checked and cast to the working dtype."""
-    array = check_width(layer, states, name)
-    if (values := concrete(array)) is not None:
-        check_values(layer, values, name)
-    if isinstance(array, np.ndarray) and array.itemsize > 4:
-        array = array.astype(dtype)  # JAX would wrap a large integer.
-    return _features(layer, array, dtype, values is not None)
+    return to_features(layer, check_states(layer, states, dtype, name))
+
+
+def to_features(layer: Layer, v: jax.Array) -> jax.Array:
+    """`layer.features`, as one program, or with no copy."""
+    return v if layer.is_binary else _features(layer, v)
+
+
+_features = jit_light(lambda layer, v: layer.features(v))

@@ -1,14 +1,12 @@
 """A model to start training from."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jrbm._base import ArrayLike, as_array, checks, concrete, jit_light
-from jrbm._layers import Binary, Layer
+from jrbm._layers import Binary, Layer, check_layer
 from jrbm._model.data import Data, check_data, column_means, standardise
 from jrbm._model.rbm import RBM
 
@@ -51,7 +49,10 @@ def init(
         [0.75 0.5 ]
     """
     key, given = checks.check_key(key), isinstance(num_visible, Layer)
-    layer: Any = num_visible if given else Binary(checks.check_count(num_visible, "num_visible"))
+    if given:
+        layer = check_layer(num_visible, "num_visible")
+    else:
+        layer = Binary(checks.check_count(num_visible, "num_visible"))
     shape = layer.num_features, checks.check_count(num_hidden, "num_hidden")
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype is {np.dtype(dtype)}, but must be a float type such as float32.")
@@ -59,6 +60,7 @@ def init(
     if spread is not None and (spread.ndim or not 0 <= spread < np.inf):
         raise ValueError(f"scale is {scale}, but must be one finite number, 0 or more.")
     working = jax.dtypes.canonicalize_dtype(jnp.promote_types(dtype, jnp.float32))
+    layer = jax.tree.map(lambda leaf: jnp.asarray(leaf, working), layer)
     rows, visible_bias = check_data(layer, data, sample_weight, observed), jnp.zeros(shape[0])
     if rows is not None:
         layer, visible_bias = _fit_independent(layer, rows, working)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrbm._base import as_array, concrete, first_index, nan_unless
-from jrbm._layers import Layer
+from jrbm._layers import Layer, check_layer
 from jrbm._model.rbm import FIELDS, RBM, replace
 
 
@@ -45,9 +45,16 @@ def check_shapes(params: RBM) -> RBM:
             f"weights has shape {shape}, but visible_bias and hidden_bias call for {expected}. "
             + remedy
         )
-    if not isinstance(params.layer, Layer):
-        raise ValueError(f"visible is {params.visible!r}, but must be None or a jrbm layer.")
-    return params
+    if params.visible is None:
+        return params
+    layer = check_layer(params.visible, "visible")
+    if layer.num_features != shape[0]:
+        raise ValueError(
+            f"weights has {shape[0]} rows, but the {layer.num_columns} columns of {layer} have "
+            f"{layer.num_features} features. Give the weights and visible_bias a row for each "
+            "feature: one for each category of a categorical column, and one for any other column."
+        )
+    return replace(params, visible=layer)
 
 
 def check_params(params: RBM) -> RBM:
@@ -59,6 +66,8 @@ def check_params(params: RBM) -> RBM:
     known = [(name, values) for name, leaf in leaves if (values := concrete(leaf)) is not None]
     for name, values in known:
         _check_finite(values, name, dtype)
+        if name == "visible_bias" and not params.layer.is_binary and np.isneginf(values).any():
+            _check_normalisable(params.layer, values)
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), params)
     return params if len(known) == len(leaves) else _nan_if_invalid(params)
 
@@ -76,11 +85,28 @@ def _check_finite(values: np.ndarray, name: str, dtype: np.dtype) -> None:
         )
 
 
+def _is_normalisable(layer: Layer, bias: jax.Array) -> jax.Array:
+    """For each column, whether its biases of -inf leave it a distribution."""
+    return jnp.isfinite(layer.normaliser(jnp.where(jnp.isneginf(bias), bias, 0)))
+
+
+def _check_normalisable(layer: Layer, bias: np.ndarray) -> None:
+    with jax.ensure_compile_time_eval():
+        valid = np.asarray(_is_normalisable(layer, jnp.asarray(bias, np.float32)))
+    if not valid.all():
+        raise ValueError(
+            f"Every visible_bias of column {valid.argmin()} is -inf, which leaves it no state. "
+            "A categorical column needs at least one finite bias, and a Gaussian one its only one."
+        )
+
+
 @jax.jit
 def _nan_if_invalid(params: RBM) -> RBM:
     leaves = [jnp.maximum(x, 0) if name in FIELDS[1:] else x for name, x in _named_leaves(params)]
     # Zero times anything but a finite number is NaN. One sum compiles faster than many tests.
     valid = (0 * jnp.concatenate([leaf.ravel() for leaf in leaves])).sum() == 0
+    if not params.layer.is_binary:
+        valid &= _is_normalisable(params.layer, params.visible_bias).all()
     # Every result depends on a bias, so the weights need no copy.
     return replace(params, **{n: nan_unless(valid, getattr(params, n)) for n in FIELDS[1:]})
 

@@ -73,7 +73,7 @@ def sampled_pseudolikelihood(
     seed: jax.Array, params: RBM, v: jax.Array, inputs: jax.Array
 ) -> jax.Array:
     """An unbiased estimate for each row, from one random column of each kind."""
-    logs = jnp.zeros_like(v[:, 0])
+    logs = params.layer.base(v).sum(1)
     for group in params.layer.groups():
         features, weights, bias = _by_column(group, params, v)
         columns = random.integers(random.spawn(seed, len(v)), len(bias))
@@ -84,7 +84,7 @@ def sampled_pseudolikelihood(
 
 @jax.checkpoint
 def _score_rows(params: RBM, v: jax.Array) -> jax.Array:
-    inputs, logs = hidden_input(params, v)[:, None], jnp.zeros_like(v[:, 0])
+    inputs, logs = hidden_input(params, v)[:, None], params.layer.base(v).sum(1)
     for group in params.layer.groups():
         features, weights, bias = _by_column(group, params, v)
         logs += group.layer.log_conditionals(features, weights[None], bias[None], inputs).sum(1)
@@ -98,7 +98,8 @@ def _score_batch(params: RBM, batches: jax.Array, index: jax.Array, scores: jax.
 def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
     """`Σ_i log p(v_i | the other columns)`, exactly, for each state and at any size.
 
-    It is on its own scale, and is no bound on `log p(v)`.
+    It is on its own scale, and is no bound on `log p(v)`. A Gaussian column gives a density, whose
+    normaliser is integrated on a grid that is exact to rounding.
 
     Example:
         >>> import jrbm

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jrbm
 from tests import oracle
+from tests.layers.oracle import MIXED, Truth
 from tests.oracle import assert_close, assert_fields_close
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -144,3 +145,13 @@ def test_something_that_is_not_a_mesh(mesh):
     for function in (jrbm.log_partition, jrbm.moments, partial(jrbm.estimate_log_partition, KEY)):
         with pytest.raises(ValueError, match="make_mesh"):
             function(PARAMS, mesh=mesh)
+
+
+def test_a_sharded_batch_of_mixed_columns():
+    truth, mesh = Truth(MIXED, 3), make_mesh((4,))
+    rows = np.float32(truth.draw(8))
+    with jax.set_mesh(mesh):
+        split = jax.device_put(rows, NamedSharding(mesh, P("rows")))
+        log_p, moved = jrbm.log_marginal(truth.params, split), jrbm.gibbs(KEY, truth.params, split)
+    assert len(log_p.addressable_shards[0].data) == len(moved.addressable_shards[0].data) == 2
+    assert_close(log_p, truth.log_p(rows))

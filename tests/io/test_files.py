@@ -1,5 +1,6 @@
 import os
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +41,7 @@ def test_every_released_format_opens(path, metadata):
 @pytest.mark.parametrize(
     ("tensors", "metadata", "message"),
     [
-        (vars(PARAMS), {"jrbm_format_version": "2"}, "Upgrade"),
+        (vars(PARAMS), {"jrbm_format_version": "99"}, "Upgrade"),
         ({"W": PARAMS.weights}, None, "no tensor named weights"),
         (vars(PARAMS) | {"hidden_bias": np.zeros(4)}, None, "shape"),
         (vars(PARAMS) | {"hidden_bias": np.full(3, np.nan)}, None, "NaN"),
@@ -82,3 +83,33 @@ def test_saving_keeps_links_and_permissions(path):
     jrbm.save(link, oracle.M)
     assert jrbm.load(path).weights.shape == (2, 2)
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_model_with_a_layer_takes_version_2(path, truth):
+    jrbm.save(path, truth.params)
+    chex.assert_trees_all_equal(jrbm.load(path), truth.params)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["jrbm_format_version"] == "2"
+
+
+def test_a_binary_layer_stays_at_version_1(path):
+    jrbm.save(path, jrbm.RBM(**vars(PARAMS), visible=jrbm.Mixed(jrbm.Binary(2), jrbm.Binary(3))))
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata() == {"jrbm_format_version": "1"}
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ("{", "does not describe"),
+        ("[7]", "does not describe"),
+        ('{"kind": "poisson", "num_columns": 5}', "Upgrade"),
+        ('{"kind": "gaussian", "num_columns": 1000000000000}', "too large"),
+        ('{"kind": "gaussian", "num_columns": 5}', "no tensor named loc"),
+        ('{"kind": "categorical", "num_columns": 2, "num_categories": 3}', "6 features"),
+    ],
+)
+def test_bad_layers(path, layer, message):
+    save_file(vars(PARAMS), path, {"jrbm_format_version": "2", "jrbm_visible": layer})
+    with pytest.raises(ValueError, match=message):
+        jrbm.load(path)

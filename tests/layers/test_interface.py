@@ -6,10 +6,10 @@ import pytest
 
 import jrbm
 from jrbm._base import random
-from jrbm._layers import Binary
+from tests.layers.oracle import KINDS, Truth
 from tests.oracle import assert_close
 
-LAYERS = [Binary(3)]
+LAYERS = [jrbm.Binary(3), *(Truth(kinds, 1).params.visible for kinds in KINDS.values())]
 pytestmark = [
     pytest.mark.usefixtures("quick_compile"),
     pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__),

@@ -1,14 +1,23 @@
 """A tile's log weights and their gradient, by the fastest kernel that is exact for the model."""
 
 import jax
+import numpy as np
 
-from jrbm._exact.kernels import direct, split
+from jrbm._exact.kernels import direct, gaussian, split
 from jrbm._exact.kernels.plan import Plan, Sides
 from jrbm._exact.tiles import Limits
+
+# A smaller sum is done before a tuned kernel has made its tables.
+_LEAST_TERMS, _LEAST_UNITS = 2**18, 9
 
 
 @jax.jit(static_argnums=(1, 2, 3))
 def make_plan(model: Sides, method: str, limits: Limits, num_devices: int) -> Plan:
-    if method == "auto" and (plan := split.make_plan(model, limits, num_devices)) is not None:
-        return plan
+    width, count = model.weights.shape
+    is_large = count >= _LEAST_UNITS and width << count >= _LEAST_TERMS
+    if method == "auto" and is_large and model.listed.is_binary:
+        if np.isinf(model.summed.sizes).all():
+            return gaussian.make_plan(model, limits, num_devices)
+        if (plan := split.make_plan(model, limits, num_devices)) is not None:
+            return plan
     return direct.make_plan(model, limits, num_devices)

@@ -20,7 +20,7 @@ each hot loop must stay a single elementwise fusion.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ import numpy as np
 from jax import lax
 
 from jrbm._base import dot, sigmoid, softplus
+from jrbm._exact.kernels.floats import log_of_product, reduce
 from jrbm._exact.kernels.plan import for_every_model
 from jrbm._exact.kernels.unfactored import Unfactored
 from jrbm._exact.tiles import Tiling, all_states
@@ -163,14 +164,6 @@ def _rounding_is_negligible(weights: jax.Array, bias: jax.Array, own: jax.Array)
     return (weights != 0).any(1).sum() <= _UNITS_PER_NAT * (1 + least_log_z)
 
 
-def _reduce(combine: Callable[..., jax.Array], terms: list[jax.Array]) -> jax.Array:
-    """Combines terms as a tree, whose branches a processor can overlap."""
-    if len(terms) == 1:
-        return terms[0]
-    half = len(terms) // 2
-    return combine(_reduce(combine, terms[:half]), _reduce(combine, terms[half:]))
-
-
 def _slices(array: jax.Array) -> Sequence[jax.Array]:
     """The entries along axis 3, which a hot loop unrolls. Each keeps that axis, with length 1."""
     return lax.split(array, [1] * array.shape[3], axis=3)
@@ -185,25 +178,16 @@ def _sum_of_fusion(terms: jax.Array) -> jax.Array:
     return jnp.where(terms > -1, terms, jnp.nan)[:, :, :, 0].sum(1)
 
 
-def _log_of_product(runs: list[jax.Array]) -> jax.Array:
+def _log_of_runs(runs: list[jax.Array]) -> jax.Array:
     """log Π runs, for finite runs ≥ 1, whose product may overflow.
 
-    Two runs fit in a float if one is first moved to the bottom of its range. After that the
-    exponents are added as integers, and only the mantissas are multiplied.
+    Two runs fit in a float if one is first moved to the bottom of its range.
     """
     dtype = runs[0].dtype
     info, integer = jnp.finfo(dtype), np.dtype(f"int{8 * dtype.itemsize}").type
-    one, lowering = integer((info.maxexp - 1) << info.nmant), integer(-info.minexp << info.nmant)
-    exponents, mantissas = [], []
-    for first, second in zip(runs[::2], runs[1::2], strict=True):
-        lowered = lax.bitcast_convert_type(lax.sub(first.view(integer), lowering), dtype)
-        bits = lax.mul(lowered, second).view(integer)
-        exponents.append(lax.shift_right_logical(bits, integer(info.nmant)))
-        mantissa = lax.bitwise_or(lax.bitwise_and(bits, integer((1 << info.nmant) - 1)), one)
-        mantissas.append(mantissa.view(dtype))
-    # A lowered 1 has the exponent field 1.
-    exponent = (_reduce(lax.add, exponents) - len(exponents)).astype(dtype)
-    return jnp.log(_reduce(lax.mul, mantissas)) + exponent * math.log(2)
+    lowered = [lax.sub(run.view(integer), integer(-info.minexp << info.nmant)) for run in runs[::2]]
+    pairs = [lax.mul(low.view(dtype), run) for low, run in zip(lowered, runs[1::2], strict=True)]
+    return log_of_product(pairs, shift=-info.minexp)
 
 
 def _high_inputs(table: Table, high: jax.Array) -> jax.Array:
@@ -224,8 +208,8 @@ def _log_factors(table: Table, means: jax.Array, run_length: int) -> jax.Array:
     pairs = zip(_slices(means), _slices(excess), strict=True)
     factors = [lax.add(lax.mul(mean, rise), one) for mean, rise in pairs]
     starts = range(0, len(factors), run_length)
-    runs = [_reduce(lax.mul, factors[start : start + run_length]) for start in starts]
-    return _sum_of_fusion(_log_of_product(runs))
+    runs = [reduce(lax.mul, factors[start : start + run_length]) for start in starts]
+    return _sum_of_fusion(_log_of_runs(runs))
 
 
 def _sum_fractions(weights: jax.Array, own: jax.Array, other: jax.Array, lanes: int) -> jax.Array:
@@ -245,7 +229,7 @@ def _sum_fractions(weights: jax.Array, own: jax.Array, other: jax.Array, lanes: 
         lax.div(lax.add(lax.mul(a, d), lax.mul(c, b)), lax.mul(b, d))
         for a, b, c, d in zip(above[::2], below[::2], above[1::2], below[1::2], strict=True)
     ]
-    return own * _sum_of_fusion(_reduce(lax.add, pairs)).transpose(1, 0, 2).reshape(rows, -1)
+    return own * _sum_of_fusion(reduce(lax.add, pairs)).transpose(1, 0, 2).reshape(rows, -1)
 
 
 def _weighted_means(

@@ -13,15 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrbm._base import dot
-from jrbm._exact.kernels import binary
+from jrbm._exact.kernels import binary, categorical, gaussian
 from jrbm._exact.kernels.plan import Sides
 from jrbm._exact.kernels.unfactored import Unfactored
 from jrbm._exact.tiles import Limits, Tiling, columns_per_tile
-from jrbm._layers import Binary
+from jrbm._layers import Binary, Categorical, Gaussian
 
-# Below these the tables cost more than they save.
+# Below this the tables cost more than they save.
 _LEAST_TILE_BITS = 9
-_LEAST_TERMS = 2**18
 
 
 class Part(Protocol):
@@ -42,7 +41,11 @@ class Part(Protocol):
         """Sums of weight × mean(b + W·h), with a row for each low state, and for each high one."""
 
 
-_PARTS: dict[type, Callable[..., Part]] = {Binary: binary.make_part}
+_PARTS: dict[type, Callable[..., Part]] = {
+    Binary: binary.make_part,
+    Categorical: categorical.make_part,
+    Gaussian: gaussian.make_part,
+}
 
 
 class Split(NamedTuple):
@@ -89,12 +92,12 @@ class Split(NamedTuple):
 
 
 def make_plan(model: Sides, limits: Limits, num_devices: int) -> Split | None:
-    """None if the sum is too small to repay this kernel, or its listed layer is not binary."""
+    """None if the tiles are too small to repay this kernel."""
     width, num_units = model.weights.shape
     sizes = (2,) * num_units
     bits = min(limits.state_bits, limits.term_bits - math.ceil(math.log2(width)))
     bits = columns_per_tile(sizes, bits, num_devices)
-    if not model.listed.is_binary or bits < _LEAST_TILE_BITS or width << num_units < _LEAST_TERMS:
+    if bits < _LEAST_TILE_BITS:
         return None
     low = min(limits.low_bits, (bits + 3) // 2)
     tiling = Tiling(sizes, low, bits - low, limits)

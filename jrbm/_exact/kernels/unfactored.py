@@ -17,11 +17,16 @@ class Unfactored(NamedTuple):
     bias: jax.Array
     tiling: Tiling
 
+    def from_low(self) -> jax.Array:
+        """The low bits' part of b + W·h, with a row for each low state."""
+        return dot(self.tiling.low_states(self.bias.dtype), self.weights[:, : self.tiling.low].T)
+
+    def from_high(self, high: jax.Array) -> jax.Array:
+        """The rest, with a row for each high state."""
+        return self.bias[None] + dot(high, self.weights[:, self.tiling.low :].T)
+
     def halves(self, high: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The two parts of b + W·h: one row for each low state, and one for each high state."""
-        low_weights, high_weights = jnp.split(self.weights, [self.tiling.low], axis=1)
-        from_low = dot(self.tiling.low_states(high.dtype), low_weights.T)
-        return from_low, self.bias[None] + dot(high, high_weights.T)
+        return self.from_low(), self.from_high(high)
 
     def _batch_size(self, high: jax.Array) -> int:
         fitting = max(1, 2 ** (self.tiling.limits.stored_bits - self.tiling.low) // len(self.bias))

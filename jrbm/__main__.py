@@ -1,9 +1,11 @@
 """The command line: parses, calls the public API, prints."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -171,5 +173,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache for this process, in the user's own folder if it has none."""
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if not folder:
+        folder = os.path.join(
+            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jrbm"
+        )
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, mode=0o700, exist_ok=True)  # It holds code that will be run.
+        if not os.access(folder, os.W_OK | os.X_OK):
+            return
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 if __name__ == "__main__":
+    _keep_compiled_programs()
     sys.exit(main())

@@ -58,7 +58,7 @@ def test_other_layers_too(kinds):
     assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("stablehlo.dot_general") > 0
 
 
-@pytest.mark.parametrize(("platform", "high_states"), [("cpu", 128), ("cuda", 2048), ("tpu", 2048)])
+@pytest.mark.parametrize(("platform", "high_states"), [("cpu", 256), ("cuda", 2048), ("tpu", 2048)])
 def test_tiles_suit_the_platform(platform, high_states):
     text = lower(lambda p, v: jrbm.log_partition(p), [platform])
     assert set(re.findall(r"exponential %\d+ : tensor<(\d+)x1024xf32>", text)) == {str(high_states)}

@@ -6,5 +6,6 @@ from jrbm._base.checks import AnyArray, ArrayLike, as_array, concrete, first_ind
 from jrbm._base.compiling import jit_light, jit_once
 from jrbm._base.extras import import_extra
 from jrbm._base.maths import ROUNDING, add_bias, bias_term, dot, per_row, sigmoid, softplus
+from jrbm._base.symmetric import symmetric_map
 from jrbm._base.tally import Tally
 from jrbm._base.trees import register_leaves

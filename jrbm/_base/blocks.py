@@ -39,6 +39,7 @@ class Progress:
     def __init__(self, description: str, total: int, show: bool | None) -> None:
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self._bar = None
+        self.weight = 1  # what a step counts for, in work whose steps differ
         if (show or (show is None and watched)) and not is_traced():
             from tqdm import tqdm
 
@@ -52,7 +53,7 @@ class Progress:
 
     def advance(self, steps: int) -> None:
         if self._bar is not None:
-            self._bar.update(steps)
+            self._bar.update(steps * self.weight)
 
     def __enter__(self) -> "Progress":
         return self
@@ -104,8 +105,8 @@ def blocks(
         yield done, carry
 
 
-def run(step: Partial, carry: Carry, num_steps: int, bar: Progress, *, weight: int = 1) -> Carry:
-    """Applies `carry = step(index, carry)` for each index, and moves `bar` by `weight` each time.
+def run(step: Partial, carry: Carry, num_steps: int, bar: Progress) -> Carry:
+    """Applies `carry = step(index, carry)` for each index, and moves `bar` along.
 
     `step` is a `Partial` of a module-level function, so that its arrays are arguments of the
     compiled loop, and new values compile nothing.
@@ -114,6 +115,6 @@ def run(step: Partial, carry: Carry, num_steps: int, bar: Progress, *, weight: i
         return run_whole(step, carry, num_steps)
     reported = 0
     for done, latest in blocks(step, carry, num_steps):
-        bar.advance((done - reported) * weight)
+        bar.advance(done - reported)
         reported, carry = done, latest
     return carry

@@ -1,12 +1,14 @@
 """Loops spread over the devices of a mesh. Devices talk only before and after a loop.
 
-Sharded values exist only in here: what goes in and what comes out is the same on every device. So
-the rest of the library need not know whether a mesh's axes are Auto or Explicit.
+A caller's own sharded rows stay where they are. Otherwise sharded values exist only in here, and
+what goes in and comes out is the same on every device. So the rest of the library need not know
+whether a mesh's axes are Auto or Explicit.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,6 @@ from jax.tree_util import Partial
 from jrbm._base.blocks import Progress, is_traced, run
 from jrbm._base.checks import nan_unless
 from jrbm._base.random import fingerprint
-from jrbm._base.tally import Tally
 
 Tree = TypeVar("Tree")
 
@@ -121,25 +122,20 @@ def _spread(
     return jax.tree.map(jnp.asarray, result)
 
 
-def _copy_for_device(mesh: Mesh, _: None, tally: Tally) -> Tally:
-    return _varying(mesh, jax.tree.map(lambda leaf: leaf[None], tally))
+def _copy_for_device(mesh: Mesh, _: None, carry: Tree) -> Tree:
+    return _varying(mesh, jax.tree.map(lambda leaf: leaf[None], carry))
 
 
-def _add_own_tile(
-    mesh: Mesh, shared: tuple[Partial, jax.Array, jax.Array], tallies: Tally
-) -> Tally:
-    step, num_tiles, turn = _varying(mesh, shared)
-    tile = turn * mesh.size + lax.axis_index(mesh.axis_names)
-    old = jax.tree.map(lambda leaf: leaf[0], tallies)
-    new = step(jnp.minimum(tile, num_tiles - 1), old)
-    return jax.tree.map(lambda new, old: jnp.where(tile < num_tiles, new, old)[None], new, old)
+def _take_own_step(mesh: Mesh, shared: tuple[Partial, jax.Array, jax.Array], carries: Tree) -> Tree:
+    step, num_steps, turn = _varying(mesh, shared)
+    index = turn * mesh.size + lax.axis_index(mesh.axis_names)
+    old = jax.tree.map(lambda leaf: leaf[0], carries)
+    new = step(jnp.minimum(index, num_steps - 1), old)
+    return jax.tree.map(lambda new, old: jnp.where(index < num_steps, new, old)[None], new, old)
 
 
-def _merge(mesh: Mesh, _: None, tallies: Tally) -> Tally:
-    scale = lax.pmax(lax.stop_gradient(tallies.scale[0]), mesh.axis_names)
-    shrink = jnp.exp(tallies.scale[0] - scale)
-    parts = jax.tree.map(lambda leaf: leaf[0] * shrink, (tallies.sums, tallies.errors))
-    return Tally(scale, *lax.psum(parts, mesh.axis_names))
+def _merge(mesh: Mesh, merge: Partial, carries: Tree) -> Tree:
+    return merge(jax.tree.map(lambda leaf: leaf[0], carries), mesh.axis_names)
 
 
 @jax.tree_util.register_static
@@ -153,16 +149,23 @@ def _turn(static: _Static, shared: tuple[Any, ...], index: jax.Array, parts: Tre
     return _on_devices(move, mesh, (True, True), (*shared, index), parts)
 
 
-def sum_tiles(mesh: Mesh, step: Partial, tally: Tally, num_tiles: int, bar: Progress) -> Tally:
-    """Deals the tiles to the devices in turn, and merges their tallies at the end."""
+def deal_steps(
+    mesh: Mesh,
+    step: Partial,
+    carry: Tree,
+    num_steps: int,
+    merge: Callable[..., Tree],
+    bar: Progress,
+) -> Tree:
+    """Deals a loop's steps to the devices in turn. `merge(carry, axes)` joins them at the end."""
 
-    def loop(mesh: Mesh, step: Partial, tally: Tally) -> Tally:
-        tallies = _on_devices(_copy_for_device, mesh, (False, True), None, tally)
-        turn = Partial(_turn, _Static([_add_own_tile, mesh]), (step, num_tiles))
-        tallies = run(turn, tallies, -(-num_tiles // mesh.size), bar)
-        return _on_devices(_merge, mesh, (True, False), None, tallies)
+    def loop(mesh: Mesh, step: Partial, carry: Tree) -> Tree:
+        carries = _on_devices(_copy_for_device, mesh, (False, True), None, carry)
+        turn = Partial(_turn, _Static([_take_own_step, mesh]), (step, num_steps))
+        carries = run(turn, carries, -(-num_steps // mesh.size), bar)
+        return _on_devices(_merge, mesh, (True, False), Partial(merge), carries)
 
-    return _spread(mesh, loop, step, tally)
+    return _spread(mesh, loop, step, carry)
 
 
 def _own_chains(mesh: Mesh, _: None, chains: Tree) -> Tree:
@@ -195,3 +198,53 @@ def run_chains(mesh: Mesh, step: Partial, chains: Tree, num_steps: int, bar: Pro
         return jax.tree.map(lambda new, old: new[: len(old)], gathered, chains)
 
     return _spread(mesh, loop, step, chains)
+
+
+class RowSplit(NamedTuple):
+    """How the rows of a table are shared among devices, in equal runs."""
+
+    mesh: Any = None
+    axes: tuple[str, ...] = ()
+    is_in_place: bool = False  # whether they already lie so
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def own_index(self) -> Any:
+        """In a step of `run`: which share this device has."""
+        return lax.axis_index(self.axes) if self.axes else 0
+
+    def run(self, step: Partial, rows: Tree, num_steps: int, bar: Progress) -> Tree:
+        """As `run`, where each device's step sees its own rows."""
+        if self.is_in_place:
+            return run(Partial(_in_place, _Static(self), step), rows, num_steps, bar)
+        if self.mesh is None:
+            return run(step, rows, num_steps, bar)
+        return run_chains(self.mesh, step, rows, num_steps, bar)
+
+
+def _in_place(split: _Static, step: Partial, index: jax.Array, rows: Tree) -> Tree:
+    mesh, axes, _ = split
+
+    def move(shared: tuple[Partial, jax.Array], rows: Tree) -> Tree:
+        step, index = lax.pcast(shared, axes, to="varying")
+        return step(index, rows)
+
+    return jax.shard_map(move, mesh=mesh, in_specs=(P(), P(axes)), out_specs=P(axes))(
+        (step, index), rows
+    )
+
+
+def split_rows(states: Any, mesh: Mesh | None) -> RowSplit:
+    """The split of a batch that is sharded along its first axis alone, or else one over `mesh`."""
+    is_hidden = isinstance(states, jax.core.Tracer)
+    sharding = getattr(jax.typeof(states) if is_hidden else states, "sharding", None)
+    if isinstance(sharding, NamedSharding) and not sharding.mesh.manual_axes and states.ndim > 1:
+        first, *others = (*sharding.spec, None)
+        # A traced array does not show how it lies on Auto axes.
+        axes = first or (sharding.mesh.auto_axes if is_hidden and not mesh else ())
+        split = RowSplit(sharding.mesh, (axes,) if isinstance(axes, str) else axes, True)
+        if split.size > 1 and len(states) % split.size == 0 and not any(others):
+            return split
+    return RowSplit() if mesh is None else RowSplit(mesh, mesh.axis_names)

@@ -39,3 +39,12 @@ def add(tally: Tally, terms: Any) -> Tally:
     sums = jax.tree.map(jnp.add, tally.sums, terms)
     errors = jax.tree.map(lambda term, new, old: term - (new - old), terms, sums, tally.sums)
     return Tally(tally.scale, sums, errors)
+
+
+def merge(tally: Tally, axes: tuple[str, ...]) -> Tally:
+    """Inside `shard_map`: the tallies of all devices, as one."""
+    scale = lax.pmax(lax.stop_gradient(tally.scale), axes)
+    parts = jax.tree.map(
+        lambda leaf: leaf * jnp.exp(tally.scale - scale), (tally.sums, tally.errors)
+    )
+    return Tally(scale, *lax.psum(parts, axes))

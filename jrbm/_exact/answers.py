@@ -65,11 +65,13 @@ def sample(
     num_samples: int,
     *,
     max_units: int = 32,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> jax.Array:
     """Independent, exact draws of `v`, shaped `(num_samples, columns)`, with no chain to mix.
 
-    All draws are made in one pass over the states. The options are those of `log_partition`.
+    All draws are made in one pass over the states. The options are those of `log_partition`. The
+    draws have no gradient: to differentiate a mean, use `moments`, or weight by `log_marginal`.
 
     Example:
         >>> import jax, jrbm
@@ -79,6 +81,6 @@ def sample(
         0.4
     """
     key, count = checks.check_key(key), checks.check_count(num_samples, "num_samples", minimum=0)
-    total, frame = prepare(params, max_units, "run chains with gibbs", progress=progress)
+    total, frame = prepare(params, max_units, "run chains with gibbs", mesh, progress=progress)
     total, frame = total._replace(params=lax.stop_gradient(total.params)), lax.stop_gradient(frame)
     return frame.states(total.draw(key, count))

@@ -67,7 +67,7 @@ class Sum(NamedTuple):
     """The sums over a checked model. Each lists whichever layer has fewer states."""
 
     params: RBM
-    options: Options = Options()
+    options: Options
 
     def log_z(self) -> jax.Array:
         return sums.log_z(_sides(self.params), self.options)

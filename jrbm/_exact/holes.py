@@ -5,17 +5,21 @@ bias. So each row is one more enumeration, of whichever of those two has fewer s
 """
 
 import dataclasses
+import math
+import operator
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jrbm._base import AnyArray, Progress, bias_term, is_traced, nan_unless, run
+from jrbm._base import AnyArray, Progress, bias_term, is_traced, meshes, nan_unless
 from jrbm._exact.capacity import Capacity, capacities
 from jrbm._exact.door import Sum
+from jrbm._exact.sums import Options
 from jrbm._layers import Mixed, pick
 from jrbm._model import RBM, hidden_input, log_weight, replace
 
@@ -34,7 +38,9 @@ class _Job:
 
     capacity: Capacity
     fill: bool  # whether to give the means of the holes, or the row's log weight
-    shared: bool = False  # whether the rows of a batch have one mask
+    shared: bool  # whether the rows of a batch have one mask
+    options: Options
+    split: meshes.RowSplit
 
 
 def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, jax.Array]:
@@ -67,7 +73,7 @@ def _answer(job: _Job, params: RBM, v: jax.Array, observed: jax.Array) -> jax.Ar
         log_z = base + log_weight(params, known)
         return nan_unless(~jnp.isnan(log_z), known) if job.fill else log_z
     rest, places = _rest(job.capacity, params, observed)
-    total = Sum(replace(rest, hidden_bias=hidden_input(params, known)))
+    total = Sum(replace(rest, hidden_bias=hidden_input(params, known)), job.options)
     if not job.fill:
         return base + bias_term(known, params.visible_bias) + total.log_z()
     log_z, means = total.log_z_and_moments()
@@ -84,93 +90,103 @@ def _answer_batch(job: _Job, params: RBM, v: jax.Array, observed: jax.Array) -> 
     return jax.vmap(answer)(v, observed)
 
 
-def _step(
-    job: _Job,
-    params: RBM,
-    v: jax.Array,
-    observed: jax.Array,
-    batches: jax.Array,
-    index: jax.Array,
-    answers: jax.Array,
-) -> jax.Array:
-    rows = batches[index]
+# The features, their mask, and the answers so far.
+_Rows = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def _step(job: _Job, params: RBM, batches: jax.Array, index: jax.Array, table: _Rows) -> _Rows:
+    (v, observed, answers), rows = table, batches[job.split.own_index(), index]
     inputs = params, v.at[rows].get(mode="clip"), observed.at[rows].get(mode="clip")
     answer = partial(_answer_batch, job)
-    if is_traced(inputs) and len(batches) > 1:
+    if is_traced(inputs) and batches.shape[1] > 1:
         # Otherwise a gradient would keep the moments of every row.
         answer = jax.checkpoint(answer)  # type: ignore[assignment]
-    return answers.at[rows].set(answer(*inputs), mode="drop")
+    return v, observed, answers.at[rows].set(answer(*inputs), mode="drop")
 
 
-def _jobs(
-    params: RBM, observed: AnyArray, num_rows: int, fill: bool, most_holes: int | None
-) -> Iterator[tuple[_Job, np.ndarray]]:
-    """Each job, with its rows in the order to run them."""
-    width, num_hidden = observed.shape[1], len(params.hidden_bias)
+def _sort_rows(
+    params: RBM, observed: np.ndarray | int, num_rows: int, may_share: bool, is_one_mask: bool
+) -> Iterator[tuple[Capacity, bool, np.ndarray]]:
+    """Each capacity, whether its batches have one mask each, and its rows in running order."""
+    options, choices = capacities(params.layer, observed, len(params.hidden_bias))
+    kinds, num_hidden = np.arange(1 if is_one_mask else num_rows), len(params.hidden_bias)
     if isinstance(observed, np.ndarray):
-        options, choices = capacities(params.layer, observed, num_hidden)
-        packed = np.packbits(observed, axis=1).view(f"V{-(-width // 8)}")[:, 0]
-        kinds = np.unique(packed, return_inverse=True)[1]
-    else:
-        holes = width if most_holes is None else most_holes
-        options, choices = capacities(params.layer, holes, num_hidden)
-        kinds = np.arange(len(observed))
+        packed = np.packbits(observed, axis=1)
+        kinds = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_inverse=True)[1]
     choices, kinds = (np.broadcast_to(x, num_rows) for x in (choices, kinds))
 
     for choice, capacity in enumerate(options):
         rows = np.flatnonzero(choices == choice)
         rows = rows[np.argsort(kinds[rows], kind="stable")]
         shared = np.zeros(len(rows), bool)
-        terms = capacity.terms(num_hidden)
-        if (
-            not fill
-            and capacity.bits >= num_hidden
-            and _TERMS_AT_ONCE < terms <= _MOST_TERMS_UNINTERRUPTED
-        ):
+        is_worth_it = _TERMS_AT_ONCE < capacity.terms(num_hidden) <= _MOST_TERMS_UNINTERRUPTED
+        if may_share and is_worth_it and capacity.bits >= num_hidden:
             first, last = (np.searchsorted(kinds[rows], kinds[rows], s) for s in ("left", "right"))
             in_full_batches = (last - first) // _ROWS_THAT_SHARE * _ROWS_THAT_SHARE
             shared = np.arange(len(rows)) - first < in_full_batches
         for sharing in (True, False):
             if (shared == sharing).any():
-                yield _Job(capacity, fill, sharing), rows[shared == sharing]
+                yield capacity, sharing, rows[shared == sharing]
 
 
 def sum_out_holes(
     params: RBM,
     v: jax.Array,
     observed: AnyArray,
+    options: Options,
     *,
     fill: bool,
-    progress: bool | None = False,
     most_holes: int | None = None,
+    split: meshes.RowSplit = meshes.RowSplit(),  # noqa: B008
 ) -> jax.Array:
     """`_answer` for each row of a table, with one mask for all rows or one for each.
 
     A NumPy mask sorts the rows by their number of holes. Any other mask is taken to have
     `most_holes` in a row, or nothing but holes.
     """
-    num_rows, num_hidden = len(v), len(params.hidden_bias)
-    answers = jnp.zeros(v.shape if fill else num_rows, v.dtype)
-    if num_rows == 0:
+    width, num_hidden = observed.shape[1], len(params.hidden_bias)
+    answers = jnp.zeros_like(v if fill else v[:, 0])
+    if len(v) == 0:
         return answers
-    work = []
-    for job, rows in _jobs(params, observed, num_rows, fill, most_holes):
-        terms = job.capacity.terms(num_hidden)
-        size = min(max(1, _TERMS_AT_ONCE // terms), _MOST_ROWS_AT_ONCE, num_rows)
-        size = _ROWS_THAT_SHARE if job.shared else size
-        # Padded to the whole table, so that no shape depends on how many rows a job has.
-        batches = np.full((-(-num_rows // size), size), num_rows, np.int32)
-        batches.flat[: len(rows)] = rows
-        work.append((job, batches, -(-len(rows) // size), terms * (1 if job.shared else size)))
+    share = math.ceil(len(v) / split.size)
+    work: dict[_Job, np.ndarray] = {}
+    for device, start in enumerate(range(0, len(v), share)):
+        count, is_one_mask = min(share, len(v) - start), len(observed) == 1
+        masks: Any = width if most_holes is None else most_holes
+        if isinstance(observed, np.ndarray):
+            masks = observed if is_one_mask else observed[start : start + count]
+        for capacity, shared, rows in _sort_rows(params, masks, count, not fill, is_one_mask):
+            size = min(
+                max(1, _TERMS_AT_ONCE // capacity.terms(num_hidden)), _MOST_ROWS_AT_ONCE, share
+            )
+            size = _ROWS_THAT_SHARE if shared else size
+            # Padded to the whole table, so that no shape depends on how many rows a job has.
+            blank = np.full((split.size, math.ceil(share / size), size), share, np.int32)
+            job = _Job(capacity, fill, shared, Options(), split)
+            work.setdefault(job, blank)[device].flat[: len(rows)] = rows
 
-    mask = jnp.asarray(observed)
-    with Progress("Rows", sum(count * cost for *_, count, cost in work), progress) as bar:
-        for job, batches, count, cost in work:
-            step = Partial(_step, job, params, v, mask, jnp.asarray(batches))
-            if cost <= _MOST_TERMS_UNINTERRUPTED or is_traced(step):
-                answers = run(step, answers, count, bar, weight=cost)
+    # Going through `v` gives the mask a row for each state, and their sharding.
+    table = v, jnp.asarray(observed) | jnp.zeros_like(v[:, :width], bool), answers
+    counts = [int((batches[..., 0] < share).sum(1).max()) for batches in work.values()]
+    costs = [job.capacity.terms(num_hidden) * (job.shared or work[job].shape[2]) for job in work]
+    with Progress("Rows", sum(map(operator.mul, counts, costs)), options.progress) as bar:
+        for job, count, bar.weight in zip(work, counts, costs, strict=True):
+            step = Partial(_step, job, params, jnp.asarray(work[job]))
+            if (
+                bar.weight <= _MOST_TERMS_UNINTERRUPTED
+                or split.is_in_place
+                or is_traced(step, table)
+            ):
+                table = split.run(step, table, count, bar)
                 continue
-            for index in range(count):
-                answers = step(index, answers)
-                bar.advance(cost)
-    return answers
+            # A long row shares out its own tiles.
+            alone = dataclasses.replace(
+                job, options=Options(mesh=options.mesh), split=meshes.RowSplit()
+            )
+            rows = (work[job] + share * np.arange(split.size)[:, None, None])[work[job] < share]
+            for index in range(len(rows)):
+                table = _step(
+                    alone, params, jnp.asarray(rows.reshape(1, -1, 1)), jnp.asarray(index), table
+                )
+                bar.advance(index % split.size == 0)
+    return table[2]

@@ -1,8 +1,11 @@
 """The probability of visible states, whole or in part, and of the units that are missing."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jrbm._base import (
     AnyArray,
@@ -14,7 +17,7 @@ from jrbm._base import (
     meshes,
     nan_unless,
 )
-from jrbm._exact.door import check_enumerable, check_size, prepare
+from jrbm._exact.door import Sum, check_enumerable, check_size, prepare
 from jrbm._exact.holes import sum_out_holes
 from jrbm._layers import check_features, check_states, check_width, to_features
 from jrbm._model import RBM, log_density
@@ -58,11 +61,13 @@ def _check_holes(
     return v, mask
 
 
-def _by_row(
-    params: RBM, v: jax.Array, mask: AnyArray, *, fill: bool, progress: bool | None
-) -> jax.Array:
-    rows, masks = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), meshes.replicated((v, mask)))
-    answers = sum_out_holes(params, rows, masks, fill=fill, progress=progress)
+def _by_row(total: Sum, given: Any, v: jax.Array, mask: AnyArray, *, fill: bool) -> jax.Array:
+    """`v` holds the features of the states as `given`, which show best how the batch is sharded."""
+    is_whole = isinstance(given, jax.Array) and given.shape[:-1] == v.shape[:-1]
+    split = meshes.split_rows(given if is_whole else v, total.options.mesh)
+    table = (v, mask) if split.is_in_place else meshes.replicated((v, mask))
+    rows, masks = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), table)
+    answers = sum_out_holes(total.params, rows, masks, total.options, fill=fill, split=split)
     # Going through `v` also gives the result the sharding of its rows.
     spoilt = jnp.isnan(v).any(-1, keepdims=fill)
     return nan_unless(~spoilt, answers.reshape(v.shape if fill else v.shape[:-1]))
@@ -75,6 +80,7 @@ def log_marginal(
     log_z: ArrayLike | None = None,
     observed: ArrayLike | None = None,
     max_units: int = 32,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> jax.Array:
     """The exact `log p(v) = -F(v) - log Z`, or the log-probability of the observed units alone.
@@ -93,6 +99,8 @@ def log_marginal(
             whichever has fewer states. A traced mask cannot be counted, so then each row
             enumerates as much as log Z does.
         max_units: As in `log_partition`, for log Z and for any row.
+        mesh: Devices to share log Z and the rows with holes among. A batch that is already sharded
+            needs none: each device sums its own rows.
         progress: As in `log_partition`.
 
     Returns:
@@ -108,8 +116,8 @@ def log_marginal(
         -0.9294
     """
     alternative = "pass log_z= from estimate_log_partition" if log_z is None else None
-    total, frame = prepare(params, max_units, alternative, progress=progress)
-    params = frame.params
+    total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
+    params, given = frame.params, v
     if observed is None:
         v = check_features(params.layer, v, params.weights.dtype)
     else:
@@ -118,7 +126,7 @@ def log_marginal(
     log_z = total.log_z() if log_z is None else _check_log_z(log_z, params) - frame.offset
     if observed is None:
         return log_density(params, frame.enter(v)) - log_z
-    return _by_row(params, frame.enter(v), observed, fill=False, progress=progress) - log_z
+    return _by_row(total, given, frame.enter(v), observed, fill=False) - log_z
 
 
 def impute(
@@ -127,6 +135,7 @@ def impute(
     observed: ArrayLike,
     *,
     max_units: int = 32,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> jax.Array:
     """The exact mean of each feature given the observed columns, which keep their values.
@@ -141,11 +150,11 @@ def impute(
         >>> print(f"{jrbm.impute(model, [1, jnp.nan], [True, False])[1]:.4f}")
         0.6639
     """
-    _, frame = prepare(params, max_units, None)
-    layer = frame.params.layer
+    total, frame = prepare(params, max_units, None, mesh, progress=progress)
+    layer, given = frame.params.layer, v
     v, mask = _check_holes(frame.params, v, observed, max_units)
     features = frame.enter(to_features(layer, v))
-    filled = frame.means(_by_row(frame.params, features, mask, fill=True, progress=progress))
+    filled = frame.means(_by_row(total, given, features, mask, fill=True))
     # The way into the frame and back may round an observed value.
     known = jnp.broadcast_to(layer.spread(mask), filled.shape) & ~jnp.isnan(filled)
     return jnp.where(known, to_features(jax.tree.map(jnp.zeros_like, layer), v), filled)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jrbm._base import Progress, Tally, is_traced, jit_once, meshes, run, tally
+from jrbm._base import Progress, Tally, is_traced, jit_once, meshes, run, symmetric_map, tally
 from jrbm._exact import tiles
 from jrbm._exact.kernels import Plan, Sides, make_plan
 
@@ -22,6 +22,7 @@ class Options:
     method: str = "auto"
     progress: bool | None = False
     mesh: Mesh | None = None
+    limits: tuple[tuple[str, int], ...] = dataclasses.field(default_factory=tiles.chosen_limits)
 
 
 def with_plan(work: Callable[..., Any], model: Sides, options: Options, *args: Any) -> Any:
@@ -41,24 +42,26 @@ def _on_lowered_platform(work: Callable[..., Any], options: Options, *args: Any)
 def _on_platform(
     work: Callable[..., Any], options: Options, on_cpu: bool, model: Sides, *args: Any
 ) -> Any:
-    limits = tiles.CPU if on_cpu else tiles.ACCELERATOR
+    limits = (tiles.CPU if on_cpu else tiles.ACCELERATOR)._replace(**dict(options.limits))
     num_devices = 1 if options.mesh is None else options.mesh.size
     return work(make_plan(model, options.method, limits, num_devices), options, *args)
 
 
-def progress_bar(plan: Plan, options: Options, num_steps: int) -> Progress:
+def over_tiles(
+    step: Partial, carry: Any, merge: Callable[..., Any], plan: Plan, options: Options
+) -> Any:
+    """Applies `carry = step(tile, carry)` to every tile. `merge` joins the carries of a mesh."""
+    mesh, num_tiles = options.mesh, plan.tiling.num_tiles
     bits = math.log2(math.prod(plan.tiling.sizes)) + plan.tiling.middle
-    return Progress(f"2^{bits:.3g} states", num_steps, options.progress)
+    turns = num_tiles if mesh is None else -(-num_tiles // mesh.size)
+    with Progress(f"2^{bits:.3g} states", turns, options.progress) as bar:
+        if mesh is None:
+            return run(step, carry, num_tiles, bar)
+        return meshes.deal_steps(mesh, step, carry, num_tiles, merge, bar)
 
 
-def _over_tiles(add_tile: Callable[..., Tally], plan: Plan, zeros: Any, options: Options) -> Tally:
-    """Applies `total = add_tile(plan, tile, total)` to every tile."""
-    step, total, num_tiles = Partial(add_tile, plan), tally.empty(zeros), plan.tiling.num_tiles
-    if options.mesh is None:
-        with progress_bar(plan, options, num_tiles) as bar:
-            return run(step, total, num_tiles, bar)
-    with progress_bar(plan, options, -(-num_tiles // options.mesh.size)) as bar:
-        return meshes.sum_tiles(options.mesh, step, total, num_tiles, bar)
+def _sum_tiles(add_tile: Callable[..., Tally], plan: Plan, zeros: Any, options: Options) -> Tally:
+    return over_tiles(Partial(add_tile, plan), tally.empty(zeros), tally.merge, plan, options)
 
 
 def zero(plan: Plan) -> jax.Array:
@@ -89,11 +92,11 @@ def _read_gradient(plan: Plan, total: Tally) -> tuple[jax.Array, tuple[jax.Array
 
 
 def _sum_weights(plan: Plan, options: Options) -> jax.Array:
-    return _read_log_z(_over_tiles(add_weights, plan, zero(plan), options))
+    return _read_log_z(_sum_tiles(add_weights, plan, zero(plan), options))
 
 
 def _sum_gradient(plan: Plan, options: Options) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    return _read_gradient(plan, _over_tiles(_add_sums, plan, (zero(plan), plan.no_sums()), options))
+    return _read_gradient(plan, _sum_tiles(_add_sums, plan, (zero(plan), plan.no_sums()), options))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -104,9 +107,31 @@ def log_z_and_gradient(model: Sides, options: Options) -> tuple[jax.Array, tuple
 
 @log_z_and_gradient.defjvp
 def _gradient_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides]) -> Any:
-    # The fast kernels work on the bits of floats, so second derivatives take the direct one.
-    direct = dataclasses.replace(options, method="direct")
-    return jax.jvp(lambda model: with_plan(_sum_gradient, model, direct), primals, tangents)
+    (model,), changes = primals, jax.tree.leaves(tangents)
+    structure = jax.tree.structure(model)
+
+    def hessian_times(method: str, *arrays: jax.Array) -> Any:
+        point, vector = (jax.tree.unflatten(structure, x) for x in (arrays[:3], arrays[3:]))
+        chosen = dataclasses.replace(options, method=method)
+        return jax.jvp(lambda x: list(with_plan(_sum_gradient, x, chosen)[1]), (point,), (vector,))[
+            1
+        ]
+
+    # The fast kernels have forward derivatives alone. Higher ones go through the direct kernel,
+    # as do those inside a caller's `shard_map`, where the leaves may differ in how they vary.
+    fast, plain = partial(hessian_times, options.method), partial(hessian_times, "direct")
+    arrays = *jax.tree.leaves(model), *changes
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        product = plain(*arrays)
+    else:
+        product = symmetric_map(fast, plain, *arrays)
+    value, gradient = log_z_and_gradient(model, options)
+    return (value, gradient), (_slope(gradient, changes), tuple(product))
+
+
+def _slope(gradient: tuple[jax.Array, ...], changes: Any) -> Any:
+    pairs = zip(gradient, jax.tree.leaves(changes), strict=True)
+    return sum((slope * change).sum() for slope, change in pairs)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -118,5 +143,4 @@ def log_z(model: Sides, options: Options) -> jax.Array:
 def _log_z_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides]) -> Any:
     # Autodiff of the loop would store every tile.
     value, gradient = log_z_and_gradient(primals[0], options)
-    pairs = zip(gradient, jax.tree.leaves(tangents), strict=True)
-    return value, sum((slope * change).sum() for slope, change in pairs)
+    return value, _slope(gradient, tangents)

@@ -6,6 +6,8 @@ part is decoded apart, because a whole state number would overflow int32.
 
 import dataclasses
 import math
+import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -36,8 +38,31 @@ class Limits(NamedTuple):
         return 17 + int(math.log2(self.lanes))
 
 
-CPU = Limits(state_bits=17, low_bits=10, term_bits=27, lanes=8, product_bits=11)
+CPU = Limits(state_bits=18, low_bits=10, term_bits=28, lanes=8, product_bits=11)
 ACCELERATOR = Limits(state_bits=21, low_bits=10, term_bits=31, lanes=128, product_bits=13)
+_CHOICES: dict[str, Sequence[int]] = {
+    "state_bits": range(9, 27),
+    "low_bits": range(3, 14),
+    "term_bits": range(16, 41),
+    "product_bits": range(3, 15),
+    "lanes": [2**bits for bits in range(2, 11)],
+}
+
+
+def chosen_limits() -> tuple[tuple[str, int], ...]:
+    """The user's own, which replace the platform's: `JRBM_TILES=state_bits=20,lanes=16`."""
+    text = os.environ.get("JRBM_TILES", "")
+    pairs = [
+        [word.strip() for word in part.split("=", 1)] for part in text.split(",") if part.strip()
+    ]
+    for name, *value in pairs:
+        if "".join(value) not in map(str, _CHOICES.get(name, ())):
+            listed = ", ".join(f"{n} from {x[0]} to {x[-1]}" for n, x in _CHOICES.items())
+            raise ValueError(
+                f"JRBM_TILES is {text!r}, but must list name=number, with commas between. The "
+                f"names are {listed}, in powers of 2."
+            )
+    return tuple((name, int(value)) for name, value in pairs)
 
 
 @jax.tree_util.register_static

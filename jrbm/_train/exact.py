@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 
-from jrbm._exact import Sum, sum_out_holes
+from jrbm._exact import Options, Sum, sum_out_holes
 from jrbm._model import RBM, Data, hidden_input, log_density, recentre
 from jrbm._train.batches import Batch
 from jrbm._train.history import ExactHistory
@@ -20,8 +20,10 @@ def _loss(recipe: Recipe, batch: Batch, params: RBM) -> jax.Array:
     if batch.observed is None:
         logs = log_density(params, v)
     else:
-        logs = sum_out_holes(params, v, batch.observed, fill=False, most_holes=recipe.most_holes)
-    return Sum(params).log_z() - weighted_mean(logs, batch.shares)
+        logs = sum_out_holes(
+            params, v, batch.observed, Options(), fill=False, most_holes=recipe.most_holes
+        )
+    return Sum(params, Options()).log_z() - weighted_mean(logs, batch.shares)
 
 
 def step(

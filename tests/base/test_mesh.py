@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jrbm
+from jrbm._exact import holes
 from tests import oracle
 from tests.layers.oracle import MIXED, Truth
 from tests.oracle import assert_close, assert_fields_close
@@ -115,10 +116,11 @@ def test_chains_that_do_not_divide_among_the_devices():
         jrbm.free_energy,
         jrbm.log_marginal,
         partial(jrbm.log_marginal, observed=np.arange(9) > 2),
+        partial(jrbm.impute, observed=np.random.default_rng(0).random((16, 9)) < 0.5),
         partial(jrbm.gibbs, KEY, num_steps=3),
         partial(jrbm.gibbs, KEY, observed=np.arange(9) > 2),
     ],
-    ids=["free_energy", "log_marginal", "holes", "gibbs", "clamped"],
+    ids=["free_energy", "log_marginal", "holes", "impute", "gibbs", "clamped"],
 )
 def test_a_sharded_batch_stays_sharded(function, kind, is_set):
     mesh, v = make_mesh((4,), kind), np.float32(oracle.states(9)[::32])
@@ -155,3 +157,41 @@ def test_a_sharded_batch_of_mixed_columns():
         log_p, moved = jrbm.log_marginal(truth.params, split), jrbm.gibbs(KEY, truth.params, split)
     assert len(log_p.addressable_shards[0].data) == len(moved.addressable_shards[0].data) == 2
     assert_close(log_p, truth.log_p(rows))
+
+
+@kinds
+@settings
+def test_each_device_sums_only_its_own_rows(kind, is_set):
+    mesh, rng = make_mesh((2, 2), kind), np.random.default_rng(0)
+    v, known = np.float32(oracle.states(9)[::32]), rng.random((16, 9)) < 0.6
+    log_p, means = zip(*map(partial(oracle.given, PARAMS), v, known), strict=True)
+
+    def score(params, v, known):
+        return jrbm.log_marginal(params, v, observed=known)
+
+    with within(mesh, is_set):
+        split = jax.device_put((v, known), NamedSharding(mesh, P("rows")))
+        compiled = jax.jit(score).lower(PARAMS, *split).compile()
+        assert not re.findall(r" (?:all-\w+|collective-permute)\(", compiled.as_text())
+        assert_close(compiled(PARAMS, *split), log_p)
+        gradient = jax.grad(lambda params: score(params, split[0], known).mean())
+        slopes = (gradient if is_set or kind == AxisType.Auto else jax.jit(gradient))(PARAMS)
+    assert_close(slopes.visible_bias, np.mean(means, 0) - oracle.moments(PARAMS)[1])
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_rows_with_holes_on_a_given_mesh(is_long, monkeypatch):
+    if is_long:
+        monkeypatch.setattr(holes, "_MOST_TERMS_UNINTERRUPTED", 1)
+    mesh, v = make_mesh((3,)), oracle.states(9)[::75]
+    known = np.random.default_rng(0).random(v.shape) < 0.7
+    log_p, means = zip(*map(partial(oracle.given, PARAMS), v, known), strict=True)
+    assert_close(jrbm.impute(PARAMS, v, known, mesh=mesh), means)
+    assert_close(jax.jit(partial(jrbm.log_marginal, observed=known, mesh=mesh))(PARAMS, v), log_p)
+
+
+@pytest.mark.parametrize(("shape", "count"), [((5, 7), 3), ((2, 1), 4)])
+def test_samples_on_a_mesh(shape, count):
+    params, draw = oracle.random_model(*shape), partial(jrbm.sample, KEY, mesh=make_mesh((count,)))
+    v = (draw if count == 3 else jax.jit(draw, static_argnums=1))(params, 100_000)
+    assert oracle.chi_square_p(v, np.exp(oracle.log_p(params))) > 1e-3

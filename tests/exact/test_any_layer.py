@@ -7,7 +7,6 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import jrbm
-from jrbm._exact import tiles
 from tests import oracle
 from tests.layers.oracle import MIXED, Truth, punch
 from tests.oracle import assert_close, assert_fields_close
@@ -55,7 +54,7 @@ def test_extreme_biases_in_the_kernels(kinds):
 @quick
 @wide
 def test_many_tiles_on_a_mesh_and_their_samples(kinds, monkeypatch):
-    monkeypatch.setattr(tiles, "CPU", tiles.CPU._replace(state_bits=10, product_bits=3))
+    monkeypatch.setenv("JRBM_TILES", "state_bits=10, product_bits=3, lanes=16")
     truth, mesh = (
         Truth(kinds, 14, 0.15),
         jax.make_mesh((3,), ("tiles",), devices=jax.devices("cpu")),
@@ -171,3 +170,47 @@ def test_the_gaussian_model(reference, count, log_z):
     assert_close(
         jrbm.log_partition(jrbm.RBM(*fields, jrbm.Gaussian(64)), max_units=34), log_z, rtol=2e-6
     )
+
+
+@pytest.mark.parametrize("kinds", ["b" * 131, *WIDE.values()], ids=["binary", *WIDE])
+@quick
+def test_hessian_vector_products_in_both_modes(kinds):
+    gradient = jax.grad(jrbm.log_partition)
+
+    @jax.jit
+    def products(params, change):
+        forward = jax.jvp(gradient, (params,), (change,))[1]
+        return forward, jax.vjp(gradient, params)[1](change)[0] if kinds[0] == "b" else forward
+
+    change = Truth(kinds, 12, seed=1)
+    for scale in (0, 0.2, 8):
+        truth, ends = Truth(kinds, 12, scale), []
+        # Hidden biases that leave every unit in doubt, or large weights would give no curvature.
+        for unit, logs in enumerate(truth.table(truth.unknown)[0].reshape(2, -1).max(1)):
+            truth.c[0] = truth.stored(truth.c[0] + (1 - 2 * unit) * logs)
+        found = products(truth.params, change.params)
+        for step in (1e-7, -2e-7):
+            for name in "wbc":
+                getattr(truth, name)[:] += step * getattr(change, name)
+            ends.append(truth.gradient())
+        expected = [(after - before) / 2e-7 for after, before in zip(*ends, strict=True)]
+        for product in found:
+            assert_fields_close(
+                product, expected, (2e-2 if scale > 1 else 1e-4) * abs(expected[0]).max()
+            )
+
+
+@quick
+def test_third_derivatives():
+    def log_z(bias):
+        return jrbm.log_partition(jrbm.RBM(np.zeros((2, 1)), np.zeros(2), bias[None]))
+
+    p = 1 / (1 + np.exp(-0.5))
+    assert_close(jax.grad(jax.grad(jax.grad(log_z)))(0.5), p * (1 - p) * (1 - 2 * p))
+
+
+@pytest.mark.parametrize("text", ["lanes=12", "size=4", "lanes", "state_bits=99"])
+def test_a_bad_tile_shape(text, monkeypatch):
+    monkeypatch.setenv("JRBM_TILES", text)
+    with pytest.raises(ValueError, match=r"JRBM_TILES.*state_bits from 9"):
+        jrbm.log_partition(oracle.M)

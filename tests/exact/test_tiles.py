@@ -45,19 +45,24 @@ def test_tiles_at_the_far_end_of_a_huge_range(num_units):
     assert_close(total.scale + np.log(total.sums), logsumexp(expected), rtol=2e-6)
 
 
-def kernel_for(params):
-    return plan_for(params).parts[0].kernel
+def work_for(params):
+    """The kernel, and how many units it leaves to the slow one."""
+    part = plan_for(params).groups[0].part
+    return part.kernel, part.left_out.sum()
 
 
-def test_the_kernel_follows_the_weights():
-    models = [oracle.random_model(131, 12, scale) for scale in (1, 6, 30)]
-    assert [kernel_for(params) for params in models] == [0, 1, 2]
-    batch = jax.tree.map(lambda *leaves: np.stack(leaves), *models[:2])
-    assert jax.vmap(kernel_for, out_axes=None)(batch) == 1
+def test_the_work_rises_in_steps_with_the_weights():
+    models = [oracle.random_model(131, 12, scale) for scale in (1, 4, 8, 300)]
+    kernels, left_out = np.transpose([work_for(params) for params in models])
+    assert kernels.tolist() == [0, 1, 1, 2]
+    assert left_out[0] == left_out[1] == 0 < left_out[2] < 65 < left_out[3]
+    batch = jax.tree.map(lambda *leaves: np.stack(leaves), *models)
+    kernel, each = jax.vmap(work_for, out_axes=(None, 0))(batch)
+    assert (kernel, each.tolist()) == (1, left_out.tolist())
 
 
 def test_the_stiff_reference_model_takes_the_fastest_kernel(reference):
-    assert kernel_for(jrbm.load(reference / "mnist_784x20_stiff.safetensors")) == 0
+    assert work_for(jrbm.load(reference / "mnist_784x20_stiff.safetensors")) == (0, 0)
 
 
 def test_the_tiles_of_accelerators_give_the_same_answers(monkeypatch):

@@ -12,10 +12,14 @@ from jrbm._exact.kernels.plan import Sides
 from jrbm._exact.tiles import Limits, Tiling, columns_per_tile
 
 
+def inputs(model: Sides, h: jax.Array) -> jax.Array:
+    """b + W·h"""
+    return model.summed_bias + dot(h, model.weights.T)
+
+
 def log_weight(model: Sides, h: jax.Array) -> jax.Array:
     """c·h + Σ normaliser(b + W·h), where a binary unit's normaliser is softplus."""
-    inputs = model.summed_bias + dot(model.weights, h)
-    return dot(model.listed_bias, h) + model.summed.normaliser(inputs).sum()
+    return dot(h, model.listed_bias) + model.summed.normaliser(inputs(model, h)).sum()
 
 
 def log_z(model: Sides, states: jax.Array) -> jax.Array:
@@ -39,8 +43,10 @@ class Direct(NamedTuple):
         return jax.vmap(partial(log_weight, self.model))(self._states(tile))[None]
 
     def sums(self, tile: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
-        _, pull_back = jax.vjp(lambda plan: plan.log_weights(tile), self)
-        return pull_back(weights)[0].model[:3]
+        model, states = self.model, self._states(tile)
+        means = model.summed.mean(jax.vmap(partial(inputs, model))(states))
+        weighted = weights.T * states
+        return dot(weighted.T, means).T, dot(weights[0], means), weighted.sum(0)
 
     def no_sums(self) -> tuple[jax.Array, ...]:
         return tuple(jnp.zeros(x.shape, x.dtype) for x in self.model[:3])

@@ -11,17 +11,20 @@ the tile is summed again in logs.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jrbm._base import dot, random
-from jrbm._exact.kernels.plan import Sides, for_every_model
-from jrbm._exact.kernels.unfactored import Unfactored
+from jrbm._exact.kernels.batches import model_by_model
+from jrbm._exact.kernels.columns import Columns
+from jrbm._exact.kernels.floats import quotient
+from jrbm._exact.kernels.plan import Sides
 from jrbm._exact.tiles import Limits, Tiling, all_states, columns_per_tile
-from jrbm._layers import Gaussian
 
 # Bounds the memory in which samples choose their middle bits.
 _DRAWS_AT_ONCE = 1024
@@ -33,7 +36,29 @@ class _Tables(NamedTuple):
     product: jax.Array  # P @ Q
     top: jax.Array  # the largest of `log_r`
     total: jax.Array  # the tile's weight, over exp(top)
-    is_exact: jax.Array
+    margin: jax.Array  # below 0 if underflow may have lost something
+
+
+def _redo_if_lost(
+    redo: Callable[..., Any], margin: jax.Array, fast: Any, *tables: jax.Array
+) -> Any:
+    return lax.cond(margin < 0, lambda: redo(*tables), lambda: fast)
+
+
+def _log_weights_in_logs(log_p: jax.Array, log_q: jax.Array, log_r: jax.Array) -> jax.Array:
+    return log_r + lax.map(lambda row: jax.nn.logsumexp(row[:, None] + log_q, axis=0), log_p)
+
+
+def _log_z_in_logs(*tables: jax.Array) -> jax.Array:
+    return jax.nn.logsumexp(_log_weights_in_logs(*tables))
+
+
+def _pairs_in_logs(log_p: jax.Array, log_q: jax.Array, weights: jax.Array) -> Any:
+    def add_row(total: jax.Array, row: Any) -> tuple[jax.Array, jax.Array]:
+        terms = row[1][None] * jax.nn.softmax(row[0][:, None] + log_q, axis=0)
+        return total + terms, terms.sum(1)
+
+    return lax.scan(add_row, jnp.zeros_like(weights, shape=log_q.shape), (log_p, weights))
 
 
 class Cube(NamedTuple):
@@ -74,51 +99,34 @@ class Cube(NamedTuple):
         total = (jnp.exp(log_r - top) * product).sum(1).sum()
         # Underflow takes less than `tiny` from each state.
         info = jnp.finfo(total.dtype)
-        is_lost = total < float(info.tiny) / float(info.eps) * log_r.size * len(middle)
-        return _Tables(log_p - peaks, log_r, product, top, total, for_every_model(~is_lost))
+        least = float(info.tiny) / float(info.eps) * log_r.size * len(middle)
+        return _Tables(
+            log_p - peaks, log_r, jnp.maximum(product, info.tiny), top, total, total - least
+        )
 
-    def _in_logs(self, tables: _Tables) -> jax.Array:
-        def row(log_p: jax.Array) -> jax.Array:
-            return jax.nn.logsumexp(log_p[:, None] + self.log_q, axis=0)
-
-        return tables.log_r + lax.map(jax.checkpoint(row), tables.log_p)
+    def _checked(
+        self, redo: Callable[..., Any], tables: _Tables, fast: Any, last: jax.Array
+    ) -> Any:
+        checked = partial(_redo_if_lost, redo)
+        return model_by_model(checked, tables.margin, fast, tables.log_p, self.log_q, last)
 
     def log_z(self, tile: jax.Array) -> jax.Array:
         tables = self._tables(tile)
-        return lax.cond(
-            tables.is_exact,
-            lambda: tables.top + jnp.log(tables.total),
-            lambda: jax.nn.logsumexp(self._in_logs(tables)),
+        return self._checked(
+            _log_z_in_logs, tables, tables.top + jnp.log(tables.total), tables.log_r
         )
 
     def log_weights(self, tile: jax.Array) -> jax.Array:
         tables = self._tables(tile)
-        floor = jnp.finfo(tables.top.dtype).tiny
-        return lax.cond(
-            tables.is_exact,
-            lambda: tables.log_r + jnp.log(jnp.maximum(tables.product, floor)),
-            lambda: self._in_logs(tables),
-        )
+        fast = tables.log_r + jnp.log(tables.product)
+        return self._checked(_log_weights_in_logs, tables, fast, tables.log_r)
 
     def sums(self, tile: jax.Array, weights: jax.Array) -> jax.Array:
         """Σ weight × h·hᵀ, from the weight of each pair of parts."""
         tables, (low, high, middle) = self._tables(tile), self._states(tile)
-
-        def by_products() -> tuple[jax.Array, jax.Array]:
-            p = jnp.exp(tables.log_p)
-            r = weights / jnp.maximum(tables.product, jnp.finfo(p.dtype).tiny)
-            return self.q * dot(p.T, r), p * dot(r, self.q.T)
-
-        @jax.checkpoint
-        def add_row(total: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            terms = row[1][None] * jax.nn.softmax(row[0][:, None] + self.log_q, axis=0)
-            return total + terms, terms.sum(1)
-
-        def in_logs() -> tuple[jax.Array, jax.Array]:
-            start = jnp.zeros_like(weights, shape=self.q.shape)
-            return lax.scan(add_row, start, (tables.log_p, weights))  # type: ignore[arg-type]
-
-        middle_low, high_middle = lax.cond(tables.is_exact, by_products, in_logs)
+        p, r = jnp.exp(tables.log_p), quotient(weights, tables.product)
+        fast = self.q * dot(p.T, r), p * dot(r, self.q.T)
+        middle_low, high_middle = self._checked(_pairs_in_logs, tables, fast, weights)
         shares = weights.sum(0), weights.sum(1), high_middle.sum(0)
         ll, hh, mm = (
             dot(x.T * w[None], x) for x, w in zip((low, high, middle), shares, strict=True)
@@ -168,22 +176,21 @@ def make_plan(model: Sides, limits: Limits, num_devices: int) -> Cube:
 class Quadratic(NamedTuple):
     """The part for Gaussian columns beside others, where each state needs a weight of its own."""
 
-    fallback: Unfactored
+    columns: Columns
     places: jax.Array
+    left_out: None = None
 
     def log_normalisers(self, high: jax.Array) -> jax.Array:
-        tiling, (from_low, from_high) = self.fallback.tiling, self.fallback.halves(high)
-        pulls = dot(from_high, self.fallback.weights[:, : tiling.low])
+        tiling, (from_low, from_high) = self.columns.tiling, self.columns.halves(high)
+        pulls = dot(from_high, self.columns.weights[:, : tiling.low])
         own = jnp.square(from_high).sum(1)[:, None] + jnp.square(from_low).sum(1)[None]
         return own / 2 + dot(pulls, tiling.low_states(high.dtype).T)
 
     def weighted_means(self, high: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        from_low, from_high = self.fallback.halves(high)
+        from_low, from_high = self.columns.halves(high)
         by_low = weights.sum(0)[:, None] * from_low + dot(weights.T, from_high)
         return by_low, weights.sum(1)[:, None] * from_high + dot(weights, from_low)
 
 
-def make_part(
-    layer: Gaussian, weights: jax.Array, bias: jax.Array, listed_bias: jax.Array, tiling: Tiling
-) -> Quadratic:
-    return Quadratic(Unfactored(layer, weights, bias, tiling), jnp.arange(len(bias)))
+def make_part(columns: Columns, listed_bias: jax.Array) -> Quadratic:
+    return Quadratic(columns, jnp.arange(len(columns.bias)))

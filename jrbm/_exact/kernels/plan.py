@@ -44,14 +44,3 @@ class Plan(Protocol):
 
     def states_at(self, seeds: jax.Array, tiles: jax.Array, places: jax.Array) -> jax.Array:
         """The listed layer's states, for places in the tiles' flattened tables."""
-
-
-@jax.custom_batching.custom_vmap
-def for_every_model(usable: jax.Array) -> jax.Array:
-    """Under `vmap`, the kernels that suit all models: a batched `switch` would run each one."""
-    return usable
-
-
-@for_every_model.def_vmap
-def _reduce_over_models(_: int, batched: list[bool], usable: jax.Array) -> tuple[jax.Array, bool]:
-    return for_every_model(usable.all(0) if batched[0] else usable), False

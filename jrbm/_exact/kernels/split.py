@@ -5,7 +5,6 @@ Either half is computed once for many states. Each kind of unit has a part that 
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,8 +13,9 @@ import numpy as np
 
 from jrbm._base import dot
 from jrbm._exact.kernels import binary, categorical, gaussian
+from jrbm._exact.kernels.columns import Columns
+from jrbm._exact.kernels.leftovers import Leftovers, make_leftovers
 from jrbm._exact.kernels.plan import Sides
-from jrbm._exact.kernels.unfactored import Unfactored
 from jrbm._exact.tiles import Limits, Tiling, columns_per_tile
 from jrbm._layers import Binary, Categorical, Gaussian
 
@@ -24,33 +24,62 @@ _LEAST_TILE_BITS = 9
 
 
 class Part(Protocol):
-    """The kernel of one group of columns. It may reorder and pad their features."""
+    """The kernel of one group of columns."""
 
     @property
-    def fallback(self) -> Unfactored:
-        """The same columns, for any weights."""
+    def columns(self) -> Columns:
+        """The group as the kernel has it: perhaps reordered and padded."""
 
     @property
     def places(self) -> jax.Array:
         """Where each of the group's features now is."""
 
+    @property
+    def left_out(self) -> jax.Array | None:
+        """Which of the group's columns are out of the kernel's range, and so were blanked."""
+
     def log_normalisers(self, high: jax.Array) -> jax.Array:
         """Σ normaliser(b + W·h) for each state of a tile, shaped `(high, low)`."""
+
+    @staticmethod
+    def at_any_scale(columns: Columns, high: jax.Array) -> jax.Array:
+        """The same for a few columns that were left out."""
 
     def weighted_means(self, high: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Sums of weight × mean(b + W·h), with a row for each low state, and for each high one."""
 
 
-_PARTS: dict[type, Callable[..., Part]] = {
+_PARTS: dict[type, Callable[..., Any]] = {
     Binary: binary.make_part,
     Categorical: categorical.make_part,
     Gaussian: gaussian.make_part,
 }
 
 
+class _Group(NamedTuple):
+    part: Part
+    leftovers: Leftovers | None
+
+    def log_normalisers(self, high: jax.Array) -> jax.Array:
+        total = self.part.log_normalisers(high)
+        if self.leftovers is None:
+            return total
+        return self.leftovers.add_normalisers(self.part.at_any_scale, high, total)
+
+    def sums(self, high: jax.Array, weights: jax.Array) -> jax.Array:
+        part = self.part
+        sums = part.columns.sums(high, *part.weighted_means(high, weights))[:, part.places]
+        if self.leftovers is None or part.left_out is None:
+            return sums
+        left_out = jnp.repeat(part.left_out, len(part.places) // len(part.left_out))
+        return jnp.where(
+            left_out[None], self.leftovers.sums(high, weights)[:, : len(left_out)], sums
+        )
+
+
 class Split(NamedTuple):
     tiling: Tiling
-    parts: list[Part]
+    groups: list[_Group]
     listed_bias: jax.Array
     listed_places: jax.Array  # where each of the caller's listed units now is
     summed_places: jax.Array  # where each summed feature is, among those of all groups
@@ -69,22 +98,19 @@ class Split(NamedTuple):
         low_bias, high_bias = jnp.split(self.listed_bias, [low.shape[1]])
         # Added last, so that under `vmap` models that differ only in c share the rest.
         own = dot(high, high_bias)[:, None] + dot(low, low_bias)[None]
-        return sum(part.log_normalisers(high) for part in self.parts) + own
+        return sum((group.log_normalisers(high) for group in self.groups), start=0) + own
 
-    def sums(self, tile: jax.Array, weights: jax.Array) -> Any:
-        (low, high), sums = self._states(tile), []
-        for part in self.parts:
-            by_low, by_high = part.weighted_means(high, weights)
-            sums.append(jnp.vstack([dot(low.T, by_low), dot(high.T, by_high), by_high.sum(0)]))
-        return sums, jnp.concatenate([dot(weights.sum(0), low), dot(weights.sum(1), high)])
+    def sums(self, tile: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        low, high = self._states(tile)
+        summed = jnp.hstack([group.sums(high, weights) for group in self.groups])
+        return summed, jnp.concatenate([dot(weights.sum(0), low), dot(weights.sum(1), high)])
 
-    def no_sums(self) -> Any:
-        count, zeros = len(self.listed_bias), partial(jnp.zeros, dtype=self.listed_bias.dtype)
-        return [zeros((count + 1, len(part.fallback.bias))) for part in self.parts], zeros(count)
+    def no_sums(self) -> tuple[jax.Array, ...]:
+        count, width = len(self.listed_bias), sum(len(x.part.places) for x in self.groups)
+        return tuple(jnp.zeros(x, self.listed_bias.dtype) for x in [(count + 1, width), count])
 
-    def gradient(self, sums: Any) -> tuple[jax.Array, ...]:
-        groups = [each[:, part.places] for each, part in zip(sums[0], self.parts, strict=True)]
-        table = jnp.hstack(groups)[:, self.summed_places]
+    def gradient(self, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        table = sums[0][:, self.summed_places]
         return table[self.listed_places].T, table[-1], sums[1][self.listed_places]
 
     def states_at(self, seeds: jax.Array, tiles: jax.Array, places: jax.Array) -> jax.Array:
@@ -104,10 +130,15 @@ def make_plan(model: Sides, limits: Limits, num_devices: int) -> Split | None:
 
     # The weakest units become the low bits, which keeps the tables' entries small.
     order = jnp.argsort(jnp.square(model.weights).sum(0))
-    weights, groups = model.weights[:, order], model.summed.groups()
-    own, parts = model.listed_bias[order], []
-    for group in groups:
-        arrays = group.take(weights, 0), group.take(model.summed_bias, fill=-np.inf), own
-        parts.append(_PARTS[type(group.layer)](group.layer, *arrays, tiling))
-    summed_places = np.argsort(np.concatenate([group.features.ravel() for group in groups]))[:width]
-    return Split(tiling, parts, own, binary.invert(order), jnp.asarray(summed_places))
+    weights, own, groups = model.weights[:, order], model.listed_bias[order], []
+    for each in model.summed.groups():
+        arrays = each.take(weights, 0), each.take(model.summed_bias, fill=-np.inf)
+        columns = Columns(each.layer, *arrays, tiling)
+        part = _PARTS[type(each.layer)](columns, own)
+        groups.append(
+            _Group(part, None if part.left_out is None else make_leftovers(columns, part.left_out))
+        )
+    features = np.concatenate([each.features.ravel() for each in model.summed.groups()])
+    return Split(
+        tiling, groups, own, binary.invert(order), jnp.asarray(np.argsort(features)[:width])
+    )

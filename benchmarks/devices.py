@@ -1,4 +1,4 @@
-"""Sums across processes, and on an accelerator."""
+"""Sums across processes."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ import jax
 from jax.experimental import multihost_utils
 
 import jrbm
-from benchmarks import baseline, harness, hosts
+from benchmarks import harness, hosts
 from benchmarks.harness import Timing, interleave, random_model
 
 
@@ -49,23 +49,8 @@ def processes():
     }
 
 
-def accelerator():
-    """784×28 against the baseline on the same card: 5 times. A CPU takes 784×22."""
-    units = 22 if jax.default_backend() == "cpu" else 28
-    params = random_model(784, units)
-    calls = (partial(jax.jit(f), params) for f in (jrbm.log_partition, baseline.log_partition))
-    ours, theirs = interleave(*calls, rounds=3)
-    rate = 2**units / ours.seconds
-    yield {
-        "units": units,
-        "ratio": theirs.over(ours),
-        "states/s": rate,
-        "units in a minute, projected": int(60 * rate).bit_length() - 1,
-    }
-
-
 if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1].startswith("127.0.0.1:"):
         _one_process()
     else:
-        harness.main(__doc__, processes, accelerator)
+        harness.main(__doc__, processes)

@@ -14,33 +14,55 @@ def _reference_models():
         yield name, jrbm.load(harness.reference(f"{name}.safetensors"))
 
 
-def _compare(name, params, ours, theirs, target):
+def _compare(name, params, ours, theirs, target, work=2, rounds=5):
+    """`work` is the operations for each state and unit, which set the limit."""
     calls = [partial(f, params) for f in (jax.jit(ours), jax.jit(theirs), ours)]
     jax.clear_caches()
-    jitted, plain_jax, untraced = interleave(*calls, rounds=7, check=True)
+    jitted, plain_jax, untraced = interleave(*calls, rounds=rounds, check=True, repeats=(3, 1, 3))
+    limit = (
+        work * max(params.weights.shape) * 2 ** min(params.weights.shape) / harness.product_rate()
+    )
     return {
         "model": name,
         "ms": 1e3 * jitted.seconds,
-        "baseline ms": 1e3 * plain_jax.seconds,
         "ratio": plain_jax.over(jitted),
         "target": target,
         "untraced ratio": plain_jax.over(untraced),
-        "states/s": 2 ** min(params.weights.shape) / jitted.seconds,
-        "first call s": jitted.first,
+        "share of limit": limit / jitted.seconds,
         "compile s": jitted.compile_seconds,
         "MB": compiled_megabytes(ours, params),
     }
 
 
 def value():
-    """jit(log_partition) against the baseline. The first call at 784×20 should take under 3 s."""
+    """jit(log_partition) against the baseline, and against the rate of a large matrix product."""
     compare = partial(_compare, ours=jrbm.log_partition, theirs=baseline.log_partition)
     for name, params in _reference_models():
-        yield compare(name, params, target=25)
-    for shape in [(787, 20), (101, 21), (20, 20), (19, 2003)]:
-        yield compare("random {}×{}".format(*shape), random_model(*shape), target=20)
-    for scale in (3, 30):
-        yield compare(f"random 784×20, scale {scale}", random_model(784, 20, scale), target="none")
+        yield compare(name, params, target=60)
+    for shape in [(101, 21), (20, 20), (19, 2003)]:
+        yield compare("random {}×{}".format(*shape), random_model(*shape), target=20, rounds=3)
+
+
+def cold():
+    """mnist_784x20_stiff with all its parameters scaled, alone and as one of a batch of four."""
+    stiff, ours = dict(_reference_models())["mnist_784x20_stiff"], jax.jit(jrbm.log_partition)
+    targets = {3: 25, 5: 12, 10: 4, 30: 4}
+    models = [jax.tree.map(partial(jax.numpy.multiply, scale), stiff) for scale in targets]
+    batch = jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *[stiff] * 3, models[-1])
+    plain, batched, *each = interleave(
+        partial(jax.jit(baseline.log_partition), stiff),
+        partial(jax.jit(jax.vmap(jrbm.log_partition)), batch),
+        *(partial(ours, params) for params in models),
+    )
+    for (scale, target), timing in zip(targets.items(), each, strict=True):
+        share = 2 * 784 * 2**20 / harness.product_rate() / timing.seconds
+        yield {
+            "scale": scale,
+            "ratio": plain.over(timing),
+            "target": target,
+            "share of limit": share,
+        }
+    yield {"scale": "1, 1, 1, 30", "ratio": 4 * plain.over(batched)}
 
 
 def gradient():
@@ -48,7 +70,19 @@ def gradient():
     ours = jax.value_and_grad(jrbm.log_partition)
     theirs = jax.value_and_grad(partial(baseline.log_partition, checkpoint=True))
     for name, params in _reference_models():
-        yield _compare(name, params, ours, theirs, target=15)
+        yield _compare(name, params, ours, theirs, target=40, work=8, rounds=3)
+
+
+def curvature():
+    """A Hessian-vector product, against the checkpointed baseline's."""
+    stiff, change = dict(_reference_models())["mnist_784x20_stiff"], random_model(784, 20, 0.01)
+
+    def product(log_z, params):
+        return jax.jvp(jax.grad(log_z), (params,), (change,))[1]
+
+    theirs = partial(product, partial(baseline.log_partition, checkpoint=True))
+    ours = partial(product, jrbm.log_partition)
+    yield _compare("mnist_784x20_stiff", stiff, ours, theirs, target=15, work=24, rounds=2)
 
 
 def growth():
@@ -81,4 +115,4 @@ def large():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, large, value, gradient, growth)
+    harness.main(__doc__, large, value, cold, gradient, curvature, growth)

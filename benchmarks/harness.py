@@ -1,6 +1,7 @@
 """Timing, memory and reporting, shared by the benchmarks."""
 
 import argparse
+import functools
 import json
 import os
 import resource
@@ -57,6 +58,15 @@ def interleave(*calls, rounds=5, check=False, repeats=None):
     return [Timing(first, [row[i] for row in times]) for i, first in enumerate(firsts)]
 
 
+@functools.cache
+def product_rate():
+    """Multiply-adds a second in XLA's large matrix product, at full precision."""
+    side = 4096 if jax.default_backend() == "cpu" else 8192
+    product = jax.jit(lambda matrix: jax.numpy.matmul(matrix, matrix, precision="highest"))
+    (timing,) = interleave(functools.partial(product, jax.numpy.ones((side, side))), rounds=3)
+    return side**3 / timing.seconds
+
+
 def compiled_megabytes(function, *args):
     """The memory that XLA sets aside for one call."""
     sizes = jax.jit(function).lower(*args).compile().memory_analysis()
@@ -110,13 +120,13 @@ def _print_table(title, rows):
     columns = list(dict.fromkeys(key for row in rows for key in row))
     cells = [columns] + [[_cell(row.get(column, "")) for column in columns] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print(f"\n{title}")
-    for line in cells:
-        print("  ".join(map(str.ljust, line, widths)).rstrip(), flush=True)
+    print(f"\n{title}\n")
+    for line in [cells[0], ["-" * width for width in widths], *cells[1:]]:
+        print(f"| {' | '.join(map(str.ljust, line, widths))} |", flush=True)
 
 
 def main(description, *sections):
-    """Runs the chosen sections, each of which yields rows, and reports them as tables and JSON."""
+    """Runs the chosen sections, each of which yields rows, and reports them as Markdown and JSON."""
     by_name = {section.__name__: section for section in sections}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
@@ -133,3 +143,4 @@ def main(description, *sections):
         _print_table(by_name[name].__doc__, report[name])
         if options.json:
             options.json.write_text(json.dumps(report, indent=2, default=float) + "\n")
+    return report

@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jrbm
@@ -44,12 +43,10 @@ def gaussian_gradient():
 
 def gaussian_40():
     """2^40 states, against as many multiply-adds in a large product: at most 2, under 1,000 MB."""
-    params, matrix, found = gaussian_model(40), jnp.ones((4096, 4096)), []
-    product = partial(jax.jit(partial(jnp.matmul, precision="highest")), matrix, matrix)
-    compiled = value.lower(params).compile()
-    before = interleave(product)[0].seconds
+    params, found, rate = gaussian_model(40), [], harness.product_rate.__wrapped__
+    compiled, before = value.lower(params).compile(), rate()
     elapsed = harness.seconds(lambda: found.append(float(compiled(params))))
-    floor = 2**4 * (before + interleave(product)[0].seconds) / 2
+    floor = 2**40 / np.mean([before, rate()])
     yield {
         "seconds": elapsed,
         "ratio": elapsed / floor,

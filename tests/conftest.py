@@ -9,7 +9,11 @@ from jax._src import compiler
 from jrbm._base import compiling
 from tests.layers.oracle import KINDS, Truth
 
+# Otherwise the first process to use a GPU reserves most of it.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
+# Otherwise the first process to use a GPU reserves most of it.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -35,6 +39,12 @@ def quick_compile(monkeypatch):
     if jax.default_backend() == "cpu":
         monkeypatch.setattr(compiler, "get_compile_options", quick)
     return monkeypatch
+
+
+@pytest.fixture
+def cpu_devices():
+    if jax.default_backend() != "cpu":
+        pytest.skip("it needs several CPU devices, and the default device is another kind")
 
 
 @pytest.fixture

@@ -236,6 +236,18 @@ def _in_place(split: _Static, step: Partial, index: jax.Array, rows: Tree) -> Tr
     )
 
 
+def _with_devices(mesh: Any) -> Any:
+    """The real mesh behind a tracer's, where that is clear.
+
+    A `jit` that only closes over its sharded arrays learns of their devices in no other way.
+    """
+    if isinstance(mesh, Mesh) or mesh.empty or not jax.sharding.get_abstract_mesh().empty:
+        return mesh
+    known = {x.sharding.mesh for x in jax.live_arrays() if isinstance(x.sharding, NamedSharding)}
+    matching = [each for each in known if each.abstract_mesh == mesh]
+    return matching[0] if len(matching) == 1 else mesh
+
+
 def split_rows(states: Any, mesh: Mesh | None) -> RowSplit:
     """The split of a batch that is sharded along its first axis alone, or else one over `mesh`."""
     is_hidden = isinstance(states, jax.core.Tracer)
@@ -244,7 +256,9 @@ def split_rows(states: Any, mesh: Mesh | None) -> RowSplit:
         first, *others = (*sharding.spec, None)
         # A traced array does not show how it lies on Auto axes.
         axes = first or (sharding.mesh.auto_axes if is_hidden and not mesh else ())
-        split = RowSplit(sharding.mesh, (axes,) if isinstance(axes, str) else axes, True)
+        split = RowSplit(
+            _with_devices(sharding.mesh), (axes,) if isinstance(axes, str) else axes, True
+        )
         if split.size > 1 and len(states) % split.size == 0 and not any(others):
             return split
     return RowSplit() if mesh is None else RowSplit(mesh, mesh.axis_names)

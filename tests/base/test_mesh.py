@@ -15,7 +15,7 @@ from tests import oracle
 from tests.layers.oracle import MIXED, Truth
 from tests.oracle import assert_close, assert_fields_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile", "cpu_devices")]
 
 KEY = jax.random.key(0)
 PARAMS = oracle.random_model(9, 7)
@@ -175,6 +175,8 @@ def test_each_device_sums_only_its_own_rows(kind, is_set):
         assert not re.findall(r" (?:all-\w+|collective-permute)\(", compiled.as_text())
         assert_close(compiled(PARAMS, *split), log_p)
         gradient = jax.grad(lambda params: score(params, split[0], known).mean())
+        if kind == AxisType.Auto and not is_set:
+            assert_close(jax.jit(lambda params: score(params, split[0] * 1, known))(PARAMS), log_p)
         slopes = (gradient if is_set or kind == AxisType.Auto else jax.jit(gradient))(PARAMS)
     assert_close(slopes.visible_bias, np.mean(means, 0) - oracle.moments(PARAMS)[1])
 

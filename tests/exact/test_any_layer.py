@@ -53,7 +53,7 @@ def test_extreme_biases_in_the_kernels(kinds):
 
 @quick
 @wide
-def test_many_tiles_on_a_mesh_and_their_samples(kinds, monkeypatch):
+def test_many_tiles_on_a_mesh_and_their_samples(kinds, monkeypatch, cpu_devices):
     monkeypatch.setenv("JRBM_TILES", "state_bits=10, product_bits=3, lanes=16")
     truth, mesh = (
         Truth(kinds, 14, 0.15),

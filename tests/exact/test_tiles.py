@@ -66,7 +66,8 @@ def test_the_stiff_reference_model_takes_the_fastest_kernel(reference):
 
 
 def test_the_tiles_of_accelerators_give_the_same_answers(monkeypatch):
-    monkeypatch.setattr(tiles, "CPU", tiles.ACCELERATOR)
+    shape = ",".join(f"{name}={value}" for name, value in tiles.ACCELERATOR._asdict().items())
+    monkeypatch.setenv("JRBM_TILES", shape)
     params = oracle.random_model(131, 13, 0.5)
     log_z, gradient = jax.value_and_grad(jrbm.log_partition)(params)
     expected, moments = oracle.summed(params)

@@ -115,7 +115,7 @@ def compilation():
             "estimate",
             lambda lib, p: lib.estimate_log_partition(KEY, p, data=digits, num_sweeps=30_000),
         ),
-        ("fit", lambda lib, p: lib.fit(KEY, p, digits, num_steps=10, method="pcd")),
+        ("fit", lambda lib, p: lib.fit(KEY, p, digits, num_steps=100)),
     ]:
         rounds = []
         for _ in range(3):

@@ -33,6 +33,14 @@ def ising_torus(side, coupling):
     return model, _kaufman(side, coupling) - couplings.sum()
 
 
+def ising_table(side, temperature):
+    """Every state of a small Ising torus, as rows of 0 and 1, and its log probability."""
+    v = np.arange(2 ** (side * side))[:, None] >> np.arange(side * side) & 1
+    spins = (2 * v - 1).reshape(-1, side, side)
+    logs = (spins * (np.roll(spins, 1, 1) + np.roll(spins, 1, 2))).sum((1, 2)) / temperature
+    return v, logs - np.logaddexp.reduce(logs)
+
+
 def _kaufman(side, coupling):
     """log Z of the spins, as the four products of Kaufman (1949)."""
     twice = 2 * coupling

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 import jrbm
-from jrbm._io import Table, read_table, write_atomically
+from jrbm._base import write_atomically
+from jrbm._io import Table, read_table
 
 _ROWS_AT_ONCE = 10_000
 # Above this, float32 keeps too few decimals of log Z to subtract it from a free energy.

@@ -200,7 +200,8 @@ def history(
         ax: The axes to draw on.
     """
     record = run.history if isinstance(run, FitResult) else run
-    names = tuple(field.name for field in dataclasses.fields(record))[1:]
+    fields = dataclasses.fields(record)[1:]
+    names = tuple(field.name for field in fields if np.ndim(getattr(record, field.name)))
     figure = figure or ("log_likelihood" if "log_likelihood" in names else "log_pseudolikelihood")
     checks.check_choice(figure, "figure", names)
     ax = _axes(ax)

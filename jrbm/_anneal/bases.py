@@ -9,7 +9,7 @@ from jax import lax
 from jrbm._anneal.modes import NUM_PEAKS, Sightings, plausible
 from jrbm._anneal.path import Mixture
 from jrbm._anneal.pilots import Knowledge
-from jrbm._base import dot, jit_once, softplus
+from jrbm._base import dot, jit_once, random, softplus
 from jrbm._layers import BINARY
 from jrbm._model import RBM, hidden_input, hidden_input_bounds, input_bounds
 
@@ -27,13 +27,13 @@ def _logits(params: RBM, means: jax.Array, margin: float) -> tuple[jax.Array, ja
 
 
 def _cluster(
-    key: jax.Array, params: RBM, means: jax.Array, shares: jax.Array
+    seed: jax.Array, params: RBM, means: jax.Array, shares: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The log shares and means of a mixture of products, by EM from spread-out seeds."""
+    """The log shares and means of a mixture of products, by EM from spread-out starts."""
     overall = dot(shares, means)[None]
 
-    def seed(distances: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        chosen = means[jax.random.categorical(key, jnp.log(shares * distances + 1e-30))]
+    def pick(distances: jax.Array, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+        chosen = means[random.choose(seed, jnp.log(shares * distances + 1e-30))]
         return jnp.minimum(distances, jnp.square(means - chosen[None]).sum(1)), chosen
 
     def improve(_: int, mixture: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -49,8 +49,8 @@ def _cluster(
         return jnp.log(mass), centres
 
     far = jnp.full_like(shares, means.shape[1])
-    _, seeds = lax.scan(seed, far, jax.random.split(key, _NUM_CLUSTERS))
-    return lax.fori_loop(0, 6, improve, (jnp.zeros_like(seeds[:, 0]), (seeds + overall) / 2))
+    _, starts = lax.scan(pick, far, random.spawn(seed, _NUM_CLUSTERS))
+    return lax.fori_loop(0, 6, improve, (jnp.zeros_like(starts[:, 0]), (starts + overall) / 2))
 
 
 def _mixture(params: RBM, log_shares: jax.Array, visible: jax.Array, hidden: jax.Array) -> Mixture:
@@ -110,10 +110,10 @@ def bent_base(params: RBM, known: Knowledge) -> Mixture:
 
 
 @jit_once
-def mixture_base(key: jax.Array, params: RBM, known: Knowledge) -> Mixture:
+def mixture_base(seed: jax.Array, params: RBM, known: Knowledge) -> Mixture:
     """A mixture of the mean, clusters of the weighted sightings, and the peaks."""
     mean, peaks = known.mean, known.peaks
-    cluster_shares, centres = _cluster(key, params, known.seen.means, known.shares)
+    cluster_shares, centres = _cluster(seed, params, known.seen.means, known.shares)
     gap = known.log_z - jax.nn.logsumexp(peaks.bounds)
     peak_shares = jax.nn.log_softmax(peaks.bounds / 2) + jnp.minimum(0, (3 - gap) / 2)
     log_shares = jnp.concatenate(

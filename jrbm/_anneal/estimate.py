@@ -64,32 +64,38 @@ def _divide(num_sweeps: int, num_visible: int, num_hidden: int) -> _Budget:
 
 @jit_once(static_argnames="count")
 def _draw_rows(
-    key: jax.Array, data: Data, frame: Frame, count: int
+    seed: jax.Array, data: Data, frame: Frame, count: int
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Rows with their holes filled, and the means, each for both layers of the recentred model."""
     params = _model.with_finite_biases(frame.params)
     means = _model.column_means(params.layer, data, params.weights.dtype)
-    index = data.pick(random.make_seeds(key, ()), count)
+    index = data.pick(seed, count)
     rows = frame.enter(data.take_filled(params.layer, index, means))
     hidden = sigmoid(_model.hidden_input(params, rows))
     return [rows, hidden], [frame.enter(means), hidden.mean(0)]
+
+
+@jit_once
+def _split(seed: jax.Array) -> tuple[jax.Array, ...]:
+    """Two seeds from one, or from a key. JAX's own generator is slow to compile, so it runs once."""
+    return tuple(random.spawn(seed if seed.ndim else random.make_seeds(seed, ()), 2))
 
 
 class _Annealer:
     """The runs of one estimate."""
 
     def __init__(
-        self, key: jax.Array, params: RBM, budget: _Budget, mesh: Mesh | None, bar: Progress
+        self, seed: jax.Array, params: RBM, budget: _Budget, mesh: Mesh | None, bar: Progress
     ) -> None:
-        self.key, self.params, self.budget, self.mesh, self.bar = key, params, budget, mesh, bar
+        self.seed, self.params, self.budget, self.mesh, self.bar = seed, params, budget, mesh, bar
         self.uniform = bases.uniform_base(params)
 
-    def next_key(self) -> jax.Array:
-        self.key, key = jax.random.split(self.key)
-        return key
+    def next_seed(self) -> jax.Array:
+        self.seed, seed = _split(self.seed)
+        return seed
 
     def anneal(self, base: Mixture, schedule: jax.Array, v: jax.Array, steps: int) -> Chains:
-        chains = path.start_chains(self.next_key(), self.params, base, schedule, v)
+        chains = path.start_chains(self.next_seed(), self.params, base, schedule, v)
         step = Partial(path.step, path.Path(self.params, base, steps, self.budget.flips_per_step))
         if self.mesh is None:
             return run(step, chains, steps, self.bar)
@@ -97,11 +103,11 @@ class _Annealer:
 
     def search(self, rows: jax.Array | None) -> Sightings:
         budget = self.budget
-        schedule, v = modes.search_starts(self.next_key(), self.params, rows, budget.num_chains)
+        schedule, v = modes.search_starts(self.next_seed(), self.params, rows, budget.num_chains)
         chains = self.anneal(self.uniform, schedule, v, budget.search_steps)
         return modes.sight(self.params, chains.visible)
 
-    def pilot(self, peaks: Sightings, base: Mixture, schedule: jax.Array) -> tuple[Chains, Lesson]:
+    def pilot(self, peaks: Sightings, base: Mixture, schedule: ArrayLike) -> tuple[Chains, Lesson]:
         schedules, v = _pilot_starts(schedule, peaks, self.budget.num_chains)
         chains = self.anneal(base, schedules, v, self.budget.pilot_steps)
         return chains, pilots.assess(chains, peaks)
@@ -109,13 +115,11 @@ class _Annealer:
     def fit_base(self, known: Knowledge) -> tuple[Knowledge, Mixture, jax.Array]:
         """Runs the pilots, and returns what they found, the best base and its schedule."""
         params, ramp = self.params, np.linspace(0, 1, STAGES + 1)
-        even, slowing = (
-            jnp.asarray(betas, known.mean.dtype) for betas in (ramp, ramp * (2 - ramp))
-        )
+        even, slowing = (betas.astype(known.mean.dtype) for betas in (ramp, ramp * (2 - ramp)))
 
         chains, product = self.pilot(known.peaks, bases.product_base(params, known.mean), slowing)
         known = pilots.learn(params, known, chains, 0)
-        base = bases.mixture_base(self.next_key(), params, known)
+        base = bases.mixture_base(self.next_seed(), params, known)
         chains, mixture = self.pilot(known.peaks, base, slowing)
         known = pilots.learn(params, known, chains, 1)
         chains, product = self.pilot(known.peaks, bases.bent_base(params, known), product.schedule)
@@ -125,7 +129,7 @@ class _Annealer:
 
         options = [
             bases.bent_base(params, known),
-            bases.mixture_base(self.next_key(), params, known),
+            bases.mixture_base(self.next_seed(), params, known),
             self.uniform,
         ]
         base, schedule = pilots.choose(options, [product, mixture, uniform])
@@ -140,7 +144,7 @@ class _Annealer:
         found = self.search(None if rows is None else rows[:half])
         held_out = self.search(None if rows is None else rows[half:count])
         known, base, schedule = self.fit_base(pilots.first_knowledge(found, held_out, mean))
-        schedules, v, bounds = _final_starts(self.next_key(), schedule, held_out, known.peaks)
+        schedules, v, bounds = _final_starts(self.next_seed(), schedule, held_out, known.peaks)
         chains = self.anneal(base, schedules, v, self.budget.final_steps)
         return _evidence(params, chains, bounds, known)
 
@@ -159,12 +163,12 @@ def _pilot_starts(schedule: jax.Array, peaks: Sightings, count: int) -> tuple[ja
 
 @jit_once
 def _final_starts(
-    key: jax.Array, schedule: jax.Array, held_out: Sightings, peaks: Sightings
+    seed: jax.Array, schedule: jax.Array, held_out: Sightings, peaks: Sightings
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Reverse chains start from the best peaks, and then from the better half of a search."""
     count = len(held_out.bounds)
     better = jnp.argsort(-held_out.bounds)[: count // 2]
-    chosen = jax.random.permutation(key, better)[: count // 8 + 4]
+    chosen = better[jnp.argsort(random.uniform(seed, len(better), np.float32))[: count // 8 + 4]]
     starts = modes.pool(
         jax.tree.map(lambda field: field[:PEAKS_IN_REVERSE], peaks),
         jax.tree.map(lambda field: field[chosen], held_out),
@@ -193,6 +197,14 @@ def _evidence(
         heavy=start_bounds >= dot(shares, bounds),
         lower_bound=jnp.maximum(known.peaks.bounds[0], known.log_z - _PILOT_SLACK),
     )
+
+
+@jit_once
+def _conclude(
+    evidence: Evidence, params: RBM, v: jax.Array, valid: jax.Array, offset: jax.Array
+) -> Estimate:
+    forward = nan_unless(valid, with_gradient(evidence.forward, params, v))
+    return judge(evidence._replace(forward=forward), offset)
 
 
 def estimate_log_partition(
@@ -241,17 +253,16 @@ def estimate_log_partition(
     params = _model.swap_layers(frame.params) if swapped else frame.params
     fixed = _model.with_finite_biases(lax.stop_gradient(params))
     budget = _divide(num_sweeps, *params.weights.shape)
-    rows_key, key = jax.random.split(key)
+    rows_seed, seed = _split(key)
 
     rows = mean = None
     if checked is not None:
         count = max(budget.num_chains, min(_ROWS_FOR_HIDDEN_MEANS, num_sweeps // 50))
-        layers, means = _draw_rows(rows_key, *lax.stop_gradient((checked, frame)), count)
+        layers, means = _draw_rows(rows_seed, *lax.stop_gradient((checked, frame)), count)
         rows, mean = layers[swapped], jnp.concatenate(means[::-1] if swapped else means)
 
     steps = 2 * budget.search_steps + NUM_PILOTS * budget.pilot_steps + budget.final_steps
     with Progress("Annealing", steps, progress) as bar:
-        v, evidence = _Annealer(key, fixed, budget, mesh, bar).estimate(rows, mean)
+        v, evidence = _Annealer(seed, fixed, budget, mesh, bar).estimate(rows, mean)
     valid: ArrayLike = True if checked is None else checked.valid
-    forward = nan_unless(valid, with_gradient(evidence.forward, params, v))
-    return judge(evidence._replace(forward=forward), frame.offset)
+    return _conclude(evidence, params, v, valid, frame.offset)

@@ -29,7 +29,7 @@ class Sightings(NamedTuple):
 
 @jit_once(static_argnames="count")
 def search_starts(
-    key: jax.Array, params: RBM, rows: jax.Array | None, count: int
+    seed: jax.Array, params: RBM, rows: jax.Array | None, count: int
 ) -> tuple[jax.Array, jax.Array]:
     """Schedules and states that lead to many modes, for a count that is a multiple of 16.
 
@@ -38,14 +38,20 @@ def search_starts(
     are annealed from a high temperature, or are rows of data if there are any.
     """
     layer, weights, dtype = params.layer, params.weights, params.weights.dtype
-    noise_key, spin_key = jax.random.split(key)
     quarter, centre = count // 4, layer.mean(jnp.zeros_like(params.visible_bias))[None]
     density = jnp.tile(jnp.linspace(0, 1, quarter, dtype=dtype), 3)[:, None]
     logits = jnp.clip(jnp.log(density / (1 - density)), -_NOISE_LOGIT, _NOISE_LOGIT)
-    noise = layer.draw(random.make_seeds(noise_key, (3 * quarter,)), jnp.tile(logits, len(weights)))
-    pull = jax.random.normal(spin_key, (quarter // 2, len(weights)), dtype)
-    for _ in range(_POWER_STEPS):
-        pull = dot(jnp.sign(dot(layer.mode(pull) - centre, weights)), weights.T)
+    noise = layer.draw(
+        random.spawn(random.fold(seed, 0), 3 * quarter), jnp.tile(logits, len(weights))
+    )
+    pull = (
+        random.uniform(random.spawn(random.fold(seed, 1), quarter // 2), len(weights), dtype) - 0.5
+    )
+
+    def sharpen(_: int, pull: jax.Array) -> jax.Array:
+        return dot(jnp.sign(dot(layer.mode(pull) - centre, weights)), weights.T)
+
+    pull = lax.fori_loop(0, _POWER_STEPS, sharpen, pull)
     v = jnp.concatenate([layer.mode(pull), layer.mode(-pull), noise])
     annealed = jnp.arange(count) >= 2 * quarter
     if rows is not None:

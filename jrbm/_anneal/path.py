@@ -55,10 +55,10 @@ class Chains(NamedTuple):
 
 @jit_once
 def start_chains(
-    key: jax.Array, params: RBM, base: Mixture, schedule: jax.Array, v: jax.Array
+    seed: jax.Array, params: RBM, base: Mixture, schedule: jax.Array, v: jax.Array
 ) -> Chains:
     """Chains whose schedule starts at 0 are drawn from the base. The others start from `v`."""
-    seeds, own = random.make_seeds(key, (2, len(v)))
+    seeds, own = random.spawn(seed, 2 * len(v)).reshape(2, -1, 2)
     k = random.choose(random.fold(own, 0), jnp.tile(base.log_shares, (len(v), 1)))
     from_base = schedule[:, :1] == 0
     h = BINARY.draw(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jrbm._base import concrete, jit_once
+from jrbm._base import concrete
 
 PEAKS_IN_REVERSE = 4
 # With fewer, the spread of the weights says little about their mean.
@@ -115,7 +115,6 @@ class Evidence(NamedTuple):
     lower_bound: jax.Array
 
 
-@jit_once
 def judge(evidence: Evidence, offset: jax.Array) -> Estimate:
     """`offset` is added to every log weight, but only at the end, since it may be huge."""
     log_z = logmeanexp(evidence.forward) + offset

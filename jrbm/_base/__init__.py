@@ -5,6 +5,7 @@ from jrbm._base.blocks import Progress, blocks, closes_over_tracers, is_traced, 
 from jrbm._base.checks import AnyArray, ArrayLike, as_array, concrete, first_index, nan_unless
 from jrbm._base.compiling import jit_light, jit_once
 from jrbm._base.extras import import_extra
+from jrbm._base.files import write_atomically
 from jrbm._base.maths import ROUNDING, add_bias, bias_term, dot, per_row, sigmoid, softplus
 from jrbm._base.symmetric import symmetric_map
 from jrbm._base.tally import Tally

@@ -83,7 +83,7 @@ def closes_over_tracers(step: Partial, carry: Any) -> bool:
 
 
 def blocks(
-    step: Partial, carry: Carry, num_steps: int, *, pause_every: int | None = None
+    step: Partial, carry: Carry, num_steps: int, *, done: int = 0, pause_every: int | None = None
 ) -> Iterator[tuple[int, Carry]]:
     """Runs an untraced loop, and yields the steps done and the carry after each block.
 
@@ -91,7 +91,6 @@ def blocks(
     """
     local = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(carry))
     size = 1 if local else _STEPS_PER_BLOCK_ACROSS_HOSTS
-    done = 0
     while done < num_steps:
         stop = min(done + size, num_steps)
         if pause_every:

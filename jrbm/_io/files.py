@@ -2,8 +2,6 @@
 
 import json
 import os
-import secrets
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,32 +11,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jrbm._base import write_atomically
 from jrbm._layers import describe, from_description
 from jrbm._model import FIELDS, RBM, check_params, check_shapes, replace
 
 _VERSION_KEY, _LAYER_KEY = "jrbm_format_version", "jrbm_visible"
-
-
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replaces the file at `path` in one step, so that a failure leaves the old one whole."""
-    target = Path(path).resolve()
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise ValueError(f"{path} is a device or a pipe. Give the path of an ordinary file.")
-    temporary = target.with_name(f".jrbm-{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    except OSError as error:
-        # Name the caller's file, not the temporary one.
-        raise type(error)(error.errno, error.strerror or str(error), os.fspath(path)) from error
-    finally:
-        if temporary.exists():
-            temporary.unlink()
 
 
 def save(path: str | os.PathLike[str], params: RBM) -> None:

@@ -24,6 +24,8 @@ from jrbm._base import (
 from jrbm._layers.layer import Layer, Recentring
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
+# Of a column's deviation. Repeated values would draw its scale to 0, and the density to infinity.
+_LEAST_SCALE = 0.05
 # A conditional that needs more, for weights whose absolute sum is about as large, is NaN.
 _MOST_NODES = 2**17
 
@@ -138,9 +140,15 @@ class Gaussian(Layer):
         return np.zeros(self.num_columns)
 
     def standardised(self, mean: jax.Array, deviation: jax.Array) -> "Gaussian":
-        # A constant column has no units of its own.
-        log_scale = jnp.log(jnp.where(deviation == 0, 1, deviation))
+        # A constant column shows its units only in its size.
+        log_scale = jnp.log(
+            jnp.where(deviation == 0, jnp.where(mean == 0, 1, abs(mean)), deviation)
+        )
         return Gaussian(self.num_columns, loc=mean, log_scale=log_scale)
+
+    def held_up(self, before: "Gaussian", origin: "Gaussian") -> "Gaussian":
+        floor = jnp.minimum(before.log_scale, origin.log_scale + math.log(_LEAST_SCALE))
+        return dataclasses.replace(self, log_scale=jnp.maximum(self.log_scale, floor))
 
     def relative_to(self, origin: "Gaussian") -> "Gaussian":
         log_scale = self.log_scale - origin.log_scale

@@ -184,6 +184,10 @@ class Layer(abc.ABC):
         """This layer, with leaves that suit columns of that mean and standard deviation."""
         return self
 
+    def held_up(self, before: Self, origin: Self) -> Self:
+        """This layer after a step from `before`, with no scale collapsed beside that of `origin`."""
+        return self
+
     def relative_to(self, origin: Self) -> Self:
         """This layer, in the units of another."""
         return self

@@ -211,6 +211,9 @@ class Mixed(Layer):
         real = np.flatnonzero(np.isinf(self.sizes))
         return self._with("standardised", mean[real], deviation[real])
 
+    def held_up(self, before: "Mixed", origin: "Mixed") -> "Mixed":
+        return self._with("held_up", before.gaussian, origin.gaussian)
+
     def relative_to(self, origin: "Mixed") -> "Mixed":
         return self._with("relative_to", origin.gaussian)
 

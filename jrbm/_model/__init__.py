@@ -25,4 +25,10 @@ from jrbm._model.gibbs import gibbs, gibbs_step, sample_hidden, sample_visible
 from jrbm._model.rbm import FIELDS, RBM, replace
 from jrbm._model.start import init
 from jrbm._model.symmetry import prefers_visible, swap_layers, transpose
-from jrbm._model.validation import check_binary, check_finite_biases, check_params, check_shapes
+from jrbm._model.validation import (
+    check_binary,
+    check_connections,
+    check_finite_biases,
+    check_params,
+    check_shapes,
+)

@@ -62,18 +62,19 @@ def check_data(
     data: ArrayLike | None,
     sample_weight: ArrayLike | None,
     observed: ArrayLike | None,
+    name: str = "data",
 ) -> Data | None:
     if data is None:
         if sample_weight is not None or observed is not None:
             raise ValueError("sample_weight and observed describe rows of data. Pass data= too.")
         return None
-    rows: AnyArray = as_array(data, "data")
+    rows: AnyArray = as_array(data, name)
     if rows.size == 0:
-        raise ValueError(f"data is empty (shape {rows.shape}). Pass at least one row.")
-    rows = check_width(layer, rows, "data")
+        raise ValueError(f"{name} is empty (shape {rows.shape}). Pass at least one row.")
+    rows = check_width(layer, rows, name)
     if rows.ndim != 2:
         raise ValueError(
-            f"data has shape {rows.shape}, but must be a table of rows. "
+            f"{name} has shape {rows.shape}, but must be a table of rows. "
             f"Use reshape(-1, {layer.num_columns})."
         )
     valid: ArrayLike = np.True_
@@ -86,7 +87,7 @@ def check_data(
         fine = layer.is_valid(rows)
         valid &= (fine if mask is None else fine | ~jnp.broadcast_to(mask, rows.shape)).all()
     else:
-        check_values(layer, values if known is None else np.where(known, values, False), "data")
+        check_values(layer, values if known is None else np.where(known, values, False), name)
         if isinstance(rows, np.ndarray) and np.issubdtype(rows.dtype, np.integer):
             rows = rows.astype(np.uint8 if layer.sizes.max() <= 256 else float, copy=False)
     if sample_weight is not None:

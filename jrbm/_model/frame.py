@@ -95,6 +95,7 @@ def recentre(params: RBM) -> Frame:
     return Frame(centred, visible.shift, visible.sign, hidden.shift, visible.offset + hidden.offset)
 
 
+@jit_light
 def with_finite_biases(params: RBM) -> RBM:
     """Replaces each bias of -inf by one that acts the same, but gives 0 when multiplied by 0."""
     floor = -(float(jnp.finfo(params.weights.dtype).max) ** 0.8)

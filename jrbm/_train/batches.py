@@ -46,5 +46,9 @@ def fill_holes(
     step = partial(gibbs_step, seeds, params, layer.spread(batch.observed))
     v = lax.fori_loop(0, recipe.gibbs_steps, step, layer.features(start))
     rows = jnp.where(batch.observed, batch.rows, layer.states(v))
-    guesses = guesses.at[batch.numbers].set(rows.astype(guesses.dtype))
+    # Devices write repeated places in any order, so only a row's first copy is kept.
+    order = jnp.argsort(batch.numbers)
+    numbers = batch.numbers[order]
+    places = jnp.where(jnp.diff(numbers, prepend=-1) > 0, numbers, len(guesses))
+    guesses = guesses.at[places].set(rows[order].astype(guesses.dtype), mode="drop")
     return batch._replace(rows=rows, features=v), guesses

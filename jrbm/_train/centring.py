@@ -3,8 +3,9 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jrbm._base import dot
+from jrbm._base import dot, jit_once
 from jrbm._model import RBM, replace
 from jrbm._train.recipe import Recipe, default_rate
 from jrbm._train.slopes import Slope
@@ -24,27 +25,68 @@ def centred(recipe: Recipe, state: FitState, params: RBM) -> RBM:
 
     This takes the large mean direction out of the weights' gradient.
     """
+    if not recipe.center:
+        return params
     if state.origin is not None:
         params = replace(params, visible=params.layer.relative_to(state.origin))
-    return _shifted(params, state.visible_offset, state.hidden_offset) if recipe.center else params
+    return _shifted(params, state.visible_offset, state.hidden_offset)
 
 
 def _plain(recipe: Recipe, state: FitState, seen: RBM) -> RBM:
     """The inverse of `centred`. Both are affine."""
+    if not recipe.center:
+        return seen
     if state.origin is not None:
         seen = replace(seen, visible=seen.layer.absolute_from(state.origin))
-    return _shifted(seen, -state.visible_offset, -state.hidden_offset) if recipe.center else seen
+    return _shifted(seen, -state.visible_offset, -state.hidden_offset)
+
+
+def connected(params: RBM, connections: jax.Array | None) -> RBM:
+    """With 0 for each weight outside the connections."""
+    if connections is None:
+        return params
+    return replace(params, weights=jnp.where(connections, params.weights, 0))
+
+
+@jit_once
+def probe_optimizer(recipe: Recipe, params: RBM, state: FitState, counts: jax.Array) -> jax.Array:
+    """The size of the optimizer's steps on a made-up loss, with its counters at each of `counts`."""
+    import optax
+
+    def loss(tree: RBM) -> jax.Array:
+        return optax.tree.sum(jax.tree.map(lambda leaf: jnp.square(leaf - 0.3), tree))
+
+    def sizes(count: jax.Array) -> jax.Array:
+        def step(carry: Any, _: None) -> tuple[Any, jax.Array]:
+            (point, own), (value, slope) = carry, jax.value_and_grad(loss)(carry[0])
+            updates, own = recipe.optimizer.update(
+                slope, own, point, value=value, grad=slope, value_fn=loss
+            )
+            return (optax.apply_updates(point, updates), own), optax.tree.norm(updates)
+
+        own = jax.tree.map(
+            lambda x: x + count if x.dtype == count.dtype and not x.ndim else x, state.optimizer
+        )
+        return jax.lax.scan(step, (optax.tree.ones_like(params), own), length=3)[1]
+
+    return jax.lax.map(sizes, counts)
 
 
 def apply_optimizer(
-    recipe: Recipe, params: RBM, state: FitState, slope: Slope, last_step: jax.Array
+    recipe: Recipe,
+    params: RBM,
+    state: FitState,
+    slope: Slope,
+    last_step: jax.Array,
+    factor: Any,
+    connections: jax.Array | None,
 ) -> tuple[RBM, Any, jax.Array]:
-    """The new parameters and optimizer state, and the gradient's norm."""
+    """The new parameters and optimizer state, and the gradient's norm. `factor` scales the step."""
     import optax
 
     seen = centred(recipe, state, params)
     _, to_plain = jax.linearize(lambda tree: _plain(recipe, state, tree), seen)
-    (gradient,) = jax.linear_transpose(to_plain, seen)(slope.gradient)
+    gradient = connected(jax.linear_transpose(to_plain, seen)(slope.gradient)[0], connections)
     updates, optimizer = recipe.optimizer.update(
         gradient,
         state.optimizer,
@@ -54,7 +96,9 @@ def apply_optimizer(
         value_fn=lambda tree: slope.loss(_plain(recipe, state, tree)),
     )
     if recipe.has_default_optimizer:
-        rate = default_rate(len(params.hidden_bias), state.step, last_step)
-        updates = optax.tree.scale(-rate, updates)
-    updates = to_plain(optax.tree.cast_like(updates, seen))
-    return optax.apply_updates(params, updates), optimizer, optax.tree.norm(gradient)
+        factor *= -default_rate(len(params.hidden_bias), state.step, last_step)
+    updates = optax.tree.cast_like(optax.tree.scale(factor, updates), seen)
+    moved = optax.apply_updates(params, to_plain(connected(updates, connections)))
+    if state.origin is not None:
+        moved = replace(moved, visible=moved.layer.held_up(params.layer, state.origin))
+    return moved, optimizer, optax.tree.norm(gradient)

@@ -35,4 +35,4 @@ def step(
     return slope._replace(loss=loss) if recipe.is_deterministic else slope, state
 
 
-METHOD = Method(lambda *_: {}, step, ExactHistory, is_exact=True)
+METHOD = Method(lambda *_: {}, step, ExactHistory, is_exact=True, has_chains=False)

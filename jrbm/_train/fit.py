@@ -1,6 +1,8 @@
 """`fit`: the checks before training, and the loop around its steps."""
 
 import dataclasses
+import os
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +14,16 @@ from jax.tree_util import Partial
 from jrbm import _base
 from jrbm._base import ArrayLike, Progress, checks, is_traced, nan_unless
 from jrbm._exact import check_size
-from jrbm._model import RBM, check_data, check_finite_biases, check_params
-from jrbm._train import cd, exact, pcd, tempering, update
-from jrbm._train.history import History, figure_names
+from jrbm._model import RBM, check_connections, check_data, check_finite_biases, check_params
+from jrbm._train import balanced, cd, collapse, exact, pcd, tempering, update
+from jrbm._train.centring import connected, probe_optimizer
+from jrbm._train.checkpoints import Checkpoint, restore
+from jrbm._train.history import figure_names
 from jrbm._train.recipe import make_recipe
+from jrbm._train.results import FitResult, make_result
 from jrbm._train.state import FitState, Run
+from jrbm._train.update import Setting
+from jrbm._train.validation import first_watch, has_stopped, make_validation
 
 if TYPE_CHECKING:
     import optax
@@ -26,34 +33,14 @@ _METHODS = {"pcd": pcd.METHOD, "cd": cd.METHOD, "tempered": tempering.METHOD, "e
 _ENTRIES = 1024
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FitResult:
-    """What `fit` returns, and what its callback sees.
-
-    Attributes:
-        params: The trained model, in plain parameters.
-        state: Pass it back with `params` to resume.
-        history: Figures from this call, with an entry every `callback_every` steps and at the end.
-        step: The number of steps taken, over all calls.
-        diverged: Whether the run stopped because its next parameters were not finite.
-    """
-
-    params: RBM
-    state: FitState
-    history: History
-    step: jax.Array
-    diverged: jax.Array
-
-    def __repr__(self) -> str:
-        return f"FitResult({self.params!r}, step={self.step}, diverged={self.diverged})"
-
-
 def _check_state(state: Any, expected: FitState) -> FitState:
     if not isinstance(state, FitState):
         raise ValueError(
             f"state is a {type(state).__name__}. Pass result.state from an earlier fit."
         )
+    # Validation may start or end at any call.
+    watch = expected.watch and (state.watch or expected.watch)
+    state = dataclasses.replace(state, watch=watch)
     for field in dataclasses.fields(state):
         given, wanted = (jax.tree.map(jnp.shape, getattr(s, field.name)) for s in (state, expected))
         if jax.tree.flatten(given) != jax.tree.flatten(wanted):
@@ -61,22 +48,7 @@ def _check_state(state: Any, expected: FitState) -> FitState:
                 f"state.{field.name} does not suit this call. Resume with the same method, kind of "
                 "optimizer, num_chains, model size and observed=, or leave state out to start anew."
             )
-    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, expected)
-
-
-def _result(
-    kind: type[History], run: Run, first_step: Any, planned: int | None, every: int
-) -> FitResult:
-    """`planned` sets the history's length in a traced run, which cannot count its steps."""
-    # On the host, histories of every length compile nothing.
-    xp: Any = np if planned is None else jnp
-    done = xp.asarray(run.state.step) - first_step
-    starts = xp.arange(0, done if planned is None else planned, every, dtype=np.int32)
-    ends = xp.minimum(starts + every, done)
-    sums = xp.asarray(run.figures)[: len(starts)]
-    means = sums / xp.maximum(ends - starts, 0).astype(sums.dtype)[:, None]
-    history = kind(*map(jax.device_put, [first_step + ends, *means.T]))
-    return FitResult(run.params, run.state, history, run.state.step, run.diverged)
+    return jax.tree.map(restore, state, expected)
 
 
 def fit(
@@ -85,7 +57,7 @@ def fit(
     data: ArrayLike,
     *,
     num_steps: int,
-    method: str = "pcd",
+    method: str | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
     batch_size: int | None = 100,
     num_chains: int | None = None,
@@ -93,6 +65,11 @@ def fit(
     center: bool = True,
     sample_weight: ArrayLike | None = None,
     observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
+    validation: ArrayLike | None = None,
+    validation_observed: ArrayLike | None = None,
+    patience: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     state: FitState | None = None,
     callback: Callable[[FitResult], Any] | None = None,
     callback_every: int = 100,
@@ -101,8 +78,8 @@ def fit(
 ) -> FitResult:
     """Trains a model by maximum likelihood.
 
-    Without a callback it works under `jit`, and under `vmap` over keys, parameters and learning
-    rates.
+    Without a callback or a checkpoint it works under `jit`, and under `vmap` over keys, parameters
+    and learning rates. If the model ends with a mode lost or invented, it warns.
 
     Args:
         key: A JAX random key. A resumed run ignores it, and goes on from its state.
@@ -111,7 +88,8 @@ def fit(
         num_steps: The number of updates in this call.
         method: Where the model's side of the gradient comes from. `"pcd"`: persistent chains.
             `"cd"`: chains that restart at the data, which is biased. `"tempered"`: parallel
-            tempering, for well-separated modes. `"exact"`: enumeration.
+            tempering. `"exact"`: enumeration. With none, it enumerates where that is cheap, and
+            otherwise takes persistent chains that also jump between the data's modes.
         optimizer: Any optax optimizer. The default is Adam, with a rate that falls along a cosine
             to 0 at the last step. On resuming, the rate is that of one run of all the steps so far
             and to come. So an interrupted run goes on unchanged, and a finished one warms up again.
@@ -124,10 +102,17 @@ def fit(
             sees the plain ones, as it must in order to freeze some.
         sample_weight: A weight for each row. Rows are drawn in proportion to it.
         observed: A mask that is False at the holes of `data`, which are summed or sampled out.
+        connections: A boolean array shaped as the weights. Those outside it are, and stay, 0.
+        validation: Held-out rows, scored at each entry of the history. The result's `best_params`
+            is the model that scored best.
+        validation_observed: A mask that is False at the holes of `validation`.
+        patience: After this many entries with no better score, the rate falls to 0 over half as
+            many steps again as were taken, and the run stops.
+        checkpoint: A file that holds the run as it goes. The same call resumes from it.
         state: `result.state` from an earlier call, to resume it. Pass `result.params` too.
         callback: Called with the result so far. If it returns True, training stops.
         callback_every: The steps between calls of `callback`, and between entries of the history.
-        max_units: The most units that `"exact"` may enumerate.
+        max_units: As in `log_partition`, for the gradient and for validation.
         progress: As in `log_partition`.
 
     Raises:
@@ -149,53 +134,117 @@ def fit(
     every = checks.check_count(callback_every, "callback_every")
     if callback is not None and not callable(callback):
         raise ValueError(f"callback is {callback!r}, but must be a function of the result so far.")
-    checks.check_choice(method, "method", tuple(_METHODS))
+    max_units = checks.check_count(max_units, "max_units", minimum=0)
     if (rows := check_data(params.layer, data, sample_weight, observed)) is None:
         raise ValueError("data is None. Pass a table with a row for each state.")
-    chosen, kind = _METHODS[method], _METHODS[method].history
+    held_out, mask = None, check_connections(params, connections)
+    if validation is not None:
+        patience = None if patience is None else checks.check_count(patience, "patience")
+        held_out = make_validation(params, validation, validation_observed, patience, max_units)
+    elif patience is not None or validation_observed is not None:
+        raise ValueError("patience and validation_observed need held-out rows. Pass validation=.")
+    if method is None:
+        chosen = balanced.choose(params, rows, max_units, (num_chains, gibbs_steps) != (None, None))
+    else:
+        checks.check_choice(method, "method", tuple(_METHODS))
+        if (chosen := _METHODS[method]).is_exact:
+            check_size(params, max_units, "use method='pcd'")
     recipe = make_recipe(
         params, rows, chosen, optimizer, batch_size, num_chains, gibbs_steps, center
     )
-    if chosen.is_exact:
-        check_size(params, max_units, "use method='pcd'")
+
+    params = connected(params, mask)
     if is_traced(rows):
         params = jax.tree.map(lambda field: nan_unless(rows.valid, field), params)
-    setting = recipe, key, params, rows
+    watch, start = held_out and first_watch(params), (recipe, key, params, rows)
     if state is None:
-        state = update.first_state(*setting)
+        state = dataclasses.replace(update.first_state(*start), watch=watch)
     else:
-        state = _check_state(state, jax.eval_shape(update.first_state, *setting))
+        blank = jax.eval_shape(update.first_state, *start)
+        state = _check_state(state, dataclasses.replace(blank, watch=watch))
 
     first_step = state.step if is_traced(state.step) else np.asarray(state.step)
+    setting = Setting(recipe, rows, mask, held_out, every, first_step + num_steps)
     entries = (num_steps // every // _ENTRIES + 1) * _ENTRIES
-    figures = np.zeros((entries, len(figure_names(kind))), params.weights.dtype)
+    figures = np.zeros((entries, len(figure_names(chosen.history)) + 1), params.weights.dtype)
     run = Run(params, state, *jax.device_put((np.False_, figures)))
-    step = Partial(update.step, recipe, rows, every, first_step + num_steps)
+    step = Partial(update.step, setting, num_steps)
 
     if is_traced(step, run) or _base.closes_over_tracers(step, run):
-        if callback is not None:
+        if callback is not None or checkpoint is not None:
             raise ValueError(
-                "A callback cannot run under jit or vmap. Leave it out, or call fit outside them."
+                "A callback or a checkpoint cannot run under jit or vmap. Leave it out, or call fit "
+                "outside them."
             )
-        return _result(kind, _base.run_whole(step, run, num_steps), first_step, num_steps, every)
+        run = _base.run_whole(step, run, num_steps)
+        return _judged(setting, make_result(setting, run, first_step, num_steps), num_steps)
+
+    file = None
+    if checkpoint is not None:
+        arrays = {"key": key, "params": params, "data": rows[:3], "connections": mask}
+        arrays |= {"validation": held_out and held_out.data[:3], "state": (state.step, state.seed)}
+        options = {"num_steps": num_steps, "method": method, "center": recipe.center}
+        options |= {"callback_every": every, "patience": patience, "layer": repr(params.layer)}
+        options |= {n: getattr(recipe, n) for n in ("batch_size", "num_chains", "gibbs_steps")}
+        probe = probe_optimizer(
+            recipe, params, state, np.array([0, num_steps // 2, num_steps], np.int32)
+        )
+        file = Checkpoint(checkpoint, arrays, options, probe)
+    result = _run_in_blocks(setting, step, run, num_steps, callback, file, progress)
+    if (result := _judged(setting, result, int(result.step))).collapsed:
+        remedy = "Train it again with no method named" if method else "Train it for longer"
+        warnings.warn(
+            "The model has lost a mode of the data, or has invented one, so its likelihood is poor. "
+            f"{remedy}, or with method='tempered', or with method='exact' if it is small enough.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def _judged(setting: Setting, result: FitResult, num_steps: int) -> FitResult:
+    if setting.recipe.method.is_exact or num_steps < collapse.LEAST_STEPS:
+        return result
+    flag = collapse.has_collapsed(result.params, result.state, setting.data)
+    return dataclasses.replace(result, collapsed=flag)
+
+
+def _run_in_blocks(
+    setting: Setting,
+    step: Partial,
+    run: Run,
+    num_steps: int,
+    callback: Callable[[FitResult], Any] | None,
+    file: Checkpoint | None,
+    progress: bool | None,
+) -> FitResult:
+    first_step, every = np.asarray(run.state.step), setting.every
+    run = run if file is None else file.resume(run)
+    reported, pause = int(run.state.step) - int(first_step), every if callback or file else None
 
     def so_far() -> FitResult:
-        return _result(kind, run, first_step, None, every)
+        return make_result(setting, run, first_step, None)
 
     try:
         with Progress("Training", num_steps, progress) as bar:
-            reported = 0
-            pause = every if callback else None
-            for done, run in _base.blocks(step, run, num_steps, pause_every=pause):  # noqa: B020
+            bar.advance(reported)
+            for done, run in _base.blocks(step, run, num_steps, done=reported, pause_every=pause):  # noqa: B020
                 bar.advance(done - reported)
                 reported = done
                 if run.diverged:
                     raise _with_result(_divergence(int(run.state.step) + 1), so_far())
+                if file:
+                    file.save(run)
                 if callback and done % every == 0 and callback(so_far()):
+                    break
+                if has_stopped(setting.validation, run.state):
                     break
     except KeyboardInterrupt as interrupt:
         _with_result(interrupt, so_far())
         raise
+    finally:
+        if file and not run.diverged:
+            file.save(run, force=True)
     return so_far()
 
 

@@ -10,20 +10,27 @@ import jax
 class History:
     """Figures from one call of `fit`. Each entry is a mean over the steps since the one before.
 
-    `method="exact"` adds `log_likelihood`, the exact mean `log p` of the batches. The other methods
-    add `flip_rate`, the share of the chains' hidden units that change in a sweep: near 0, the
-    chains are stuck. `"tempered"` also adds `swap_rate`, the share of swaps that are accepted.
+    An exact gradient adds `log_likelihood`, the exact mean `log p` of the batches. All methods but
+    `"exact"` add `flip_rate`, the share of the chains' hidden units that change in a sweep: near 0,
+    the chains are stuck. `"tempered"` also adds `swap_rate`, the share of swaps that are accepted.
 
     Attributes:
         step: The step at which each entry ends.
         log_pseudolikelihood: An unbiased estimate of the batches' mean `log_pseudolikelihood`, from
             one random column of each row. Holes count as they were filled for that step.
         gradient_norm: The norm of the gradient that the optimizer was given.
+        validation: The mean score of the validation rows at the end of each entry, or None.
+        validation_metric: What that score is. `"log_likelihood"` is the exact log p. Where that
+            would cost more than the training, `"log_pseudolikelihood"` is taken from a fixed sample
+            of cells, with each hole at its column's mean.
     """
 
     step: jax.Array
     log_pseudolikelihood: jax.Array
     gradient_norm: jax.Array
+    _: dataclasses.KW_ONLY
+    validation: jax.Array | None = None
+    validation_metric: str | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -44,5 +51,11 @@ class TemperedHistory(ChainHistory):
     swap_rate: jax.Array
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class AutomaticHistory(ChainHistory):
+    log_likelihood: jax.Array
+
+
 def figure_names(history: type[History]) -> list[str]:
-    return [field.name for field in dataclasses.fields(history)][1:]
+    return [field.name for field in dataclasses.fields(history) if not field.kw_only][1:]

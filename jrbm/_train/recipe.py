@@ -34,6 +34,7 @@ class Method(NamedTuple):
     step: Callable[..., Any]
     history: type[History]
     is_exact: bool = False
+    has_chains: bool = True
     has_chain_per_row: bool = False
     sweep_cost: int = 1  # what a sweep of its chains costs, in sweeps of plain ones
 
@@ -104,11 +105,11 @@ def make_recipe(
     if gibbs_steps is None:
         sweeps = min(_MOST_SWEEPS, max(_LEAST_SWEEPS, round(_TERMS_PER_STEP / params.weights.size)))
         gibbs_steps = max(1, sweeps // method.sweep_cost)
-    has_chains = not method.is_exact
+    has_chains, is_noisy = method.has_chains, not method.is_exact or batch_size is not None
     mask = None if data.observed is None or has_chains else concrete(data.observed)
     return Recipe(
         method=method,
-        optimizer=_with_extra_args(optimizer, has_chains or batch_size is not None, has_chains),
+        optimizer=_with_extra_args(optimizer, is_noisy, has_chains),
         has_default_optimizer=optimizer is None,
         batch_size=batch_size,
         num_chains=checks.check_count(num_chains, "num_chains"),

@@ -1,7 +1,8 @@
 """A loss and its gradient at one step, and how the methods with chains get them."""
 
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -32,13 +33,18 @@ Outcome = tuple[Slope, FitState]
 
 
 def run_chains(
-    seed: jax.Array, params: RBM, v: jax.Array, num_sweeps: int
+    seed: jax.Array, params: RBM, v: jax.Array, num_sweeps: int, revise: Any = None
 ) -> tuple[jax.Array, ...]:
-    """Both layers' states after some sweeps."""
+    """Both layers' states after some sweeps. `revise(seeds, h, inputs)` acts in the first."""
     seeds = random.spawn(seed, len(v))
 
     def advance(turn: jax.Array, states: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return tempered.sweep(random.fold(seeds, turn), params, states[0])[:2]
+        own = random.fold(seeds, turn)
+
+        def first(*states: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return lax.cond(turn == 0, partial(revise, own), lambda *same: same, *states)
+
+        return tempered.sweep(own, params, states[0], revise=revise and first)[:2]
 
     h = jnp.zeros_like(v, shape=(len(v), len(params.hidden_bias)))
     return lax.fori_loop(0, num_sweeps, advance, (v, h))

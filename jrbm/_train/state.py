@@ -9,6 +9,17 @@ from jrbm._layers import Layer
 from jrbm._model import RBM
 
 
+class Watch(NamedTuple):
+    """What the validation rows have shown."""
+
+    best: RBM
+    average: RBM  # over the steps of the history's present entry
+    scores: jax.Array  # the best of a model, and of an average
+    stale: jax.Array  # the checks since either rose
+    tired_at: jax.Array  # the step at which patience ran out
+    last_step: jax.Array
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class FitState:
@@ -28,7 +39,8 @@ class FitState:
     chains: jax.Array | None  # persistent visible features, followed by any scouts
     betas: jax.Array | None  # the ladder of tempering
     guesses: jax.Array | None  # the last draw at each of the data's holes
-    origin: Layer | None = None  # the units in which the optimizer sees a layer's own parameters
+    origin: Layer | None = None  # a layer's own parameters, fitted to the data's columns
+    watch: Watch | None = None
 
 
 class Run(NamedTuple):
@@ -37,4 +49,4 @@ class Run(NamedTuple):
     params: RBM
     state: FitState
     diverged: jax.Array
-    figures: jax.Array  # for each entry of the history, the sums of its figures
+    figures: jax.Array  # for each entry of the history, the sums of its figures, and its score

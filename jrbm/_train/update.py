@@ -1,6 +1,7 @@
 """A run's first state, and one step: a batch, the method's gradient, and a centred update."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,21 @@ from jrbm._train.history import figure_names
 from jrbm._train.losses import sampled_pseudolikelihood, weighted_mean
 from jrbm._train.recipe import Recipe
 from jrbm._train.state import FitState, Run
+from jrbm._train.validation import Entry, Validation, has_stopped, observe, rate_factor
 
 # The hidden offset follows the mean over about a hundred batches.
 _OFFSET_RATE = 0.01
+
+
+class Setting(NamedTuple):
+    """What stays the same through one call."""
+
+    recipe: Recipe
+    data: Data
+    connections: jax.Array | None
+    validation: Validation | None
+    every: int
+    last_step: Any
 
 
 @jit_light
@@ -25,9 +38,9 @@ def first_state(recipe: Recipe, key: jax.Array, params: RBM, data: Data) -> FitS
     own = dict.fromkeys(["chains", "betas", "guesses"])
     own |= recipe.method.init(recipe, random.fold(seed, -1), params, data, means)
     state = FitState(jnp.int32(0), seed, None, means, sigmoid(hidden_input(params, means)), **own)
-    if data.observed is not None and not recipe.method.is_exact:
+    if data.observed is not None and recipe.method.has_chains:
         state = dataclasses.replace(state, guesses=first_guesses(params, data, means))
-    if recipe.center and jax.tree.leaves(layer):
+    if jax.tree.leaves(layer):
         state = dataclasses.replace(state, origin=standardise(layer, data, means.dtype))
     optimizer = recipe.optimizer.init(centred(recipe, state, params))
     # A line search starts with Python scalars, whose types a loop would change.
@@ -41,9 +54,8 @@ def _is_sound(params: RBM) -> jax.Array:
     return jnp.isfinite(jnp.square(params.weights).sum() + (0 * others).sum())
 
 
-def step(
-    recipe: Recipe, data: Data, every: int, last_step: jax.Array, index: jax.Array, run: Run
-) -> Run:
+def step(setting: Setting, num_steps: jax.Array, index: jax.Array, run: Run) -> Run:
+    recipe, data, connections, validation, every, last_step = setting
     params, state = run.params, run.state
     seeds = random.spawn(random.fold(state.seed, state.step), 4)
     batch = draw_batch(recipe, seeds[0], params, data, state.visible_offset)
@@ -51,7 +63,9 @@ def step(
         batch, guesses = fill_holes(recipe, seeds[1], params, batch, state.guesses)
         state = dataclasses.replace(state, guesses=guesses)
     slope, state = recipe.method.step(recipe, seeds[2], params, data, state, batch)
-    new_params, optimizer, norm = apply_optimizer(recipe, params, state, slope, last_step)
+    new_params, optimizer, norm = apply_optimizer(
+        recipe, params, state, slope, last_step, rate_factor(validation, state), connections
+    )
 
     logs = sampled_pseudolikelihood(seeds[3], params, batch.features, slope.hidden_inputs)
     figures = {"gradient_norm": norm, "log_pseudolikelihood": weighted_mean(logs, batch.shares)}
@@ -63,8 +77,9 @@ def step(
         means = means if batch.shares is None else means * batch.shares[:, None]
         hidden_offset += _OFFSET_RATE * (means.mean(0) - hidden_offset)
 
-    # After a divergence the run stands still, at its last sound parameters.
-    sound = _is_sound(new_params) & ~run.diverged
+    # After a divergence the run stands still, at its last sound parameters. So it does once stopped.
+    is_running = ~(run.diverged | has_stopped(validation, state))
+    sound = _is_sound(new_params) & is_running
     params, optimizer, hidden_offset = jax.tree.map(
         lambda new, old: jnp.where(sound, new, old),
         (new_params, optimizer, hidden_offset),
@@ -73,5 +88,9 @@ def step(
     state = dataclasses.replace(
         state, step=state.step + sound, optimizer=optimizer, hidden_offset=hidden_offset
     )
-    sums = run.figures.at[index // every].add(jnp.where(sound, record, 0))
-    return Run(params, state, ~sound, sums)
+    score = jnp.zeros_like(norm)
+    if validation is not None:
+        is_last = ((index + 1) % every == 0) | (index + 1 == num_steps)
+        state, score = observe(validation, params, state, Entry(every, index % every, is_last))
+    sums = run.figures.at[index // every].add(jnp.where(sound, jnp.append(record, score), 0))
+    return Run(params, state, run.diverged | (is_running & ~sound), sums)

@@ -67,7 +67,7 @@ def test_init_fits_each_column_alone():
     params = jrbm.init(KEY, layer, 2, data=data, observed=~np.isnan(data))
     loc, log_scale = jax.tree.leaves(params.visible)
     assert_close(loc, np.nanmean(np.float64(data), 0)[::2], rtol=1e-7)
-    assert_close(np.exp(log_scale), [np.nanstd(np.float64(data[:, 0])), 1], rtol=1e-4)
+    assert_close(np.exp(log_scale), [np.nanstd(np.float64(data[:, 0])), 0.1], rtol=1e-4)
     share = np.nanmean(data[:, 1]) / 2
     assert_close(softmax(params.visible_bias[1:4]), [1 - share, 0, share], atol=1e-3)
     assert_close(params.visible_bias[::4], 0, atol=1e-3)

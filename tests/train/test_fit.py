@@ -59,7 +59,7 @@ def test_a_long_run_on_separate_modes_stays_good(quick_compile):
 
 def test_scouts_find_a_heavy_mode_far_from_the_data():
     trap = jrbm.RBM(np.full((30, 30), 0.5), np.full(30, -6.0), np.full(30, -6.0))
-    options = {"num_steps": 50, "optimizer": spy(), "center": False}
+    options = {"num_steps": 50, "method": "pcd", "optimizer": spy(), "center": False}
     few, many = (fit(trap, np.zeros((1, 30)), num_chains=n, **options) for n in (20, 100))
     assert few.state.chains.mean(1).max() < 0.2
     assert many.state.chains[:100].mean(1).max() > 0.8
@@ -70,8 +70,9 @@ def test_exact_with_lbfgs_recovers_a_known_model():
     assert divergence(fit(START, V, sample_weight=P, num_steps=400, **options).params) < 2e-5
 
 
-@pytest.mark.parametrize("method", ["pcd", "tempered"])
-@pytest.mark.parametrize("holes", [False, True])
+@pytest.mark.parametrize(
+    ("method", "holes"), [(None, False), ("pcd", True), ("tempered", False), (None, True)]
+)
 def test_the_mean_gradient_is_the_exact_one(method, holes):
     params, rows = oracle.random_model(4, 3), V[[3, 5, 14]]
     observed = np.array([[1, 0, 0, 1], [1, 1, 1, 1], [0, 1, 1, 0]], bool) | (not holes)

@@ -1,8 +1,8 @@
 """A tile's log weights and their gradient, by the fastest kernel that is exact for the model."""
 
-import jax
 import numpy as np
 
+from jrbm._base import jit_light
 from jrbm._exact.kernels import direct, gaussian, split
 from jrbm._exact.kernels.plan import Plan, Sides
 from jrbm._exact.tiles import Limits
@@ -11,7 +11,7 @@ from jrbm._exact.tiles import Limits
 _LEAST_TERMS, _LEAST_UNITS = 2**18, 9
 
 
-@jax.jit(static_argnums=(1, 2, 3))
+@jit_light(static_argnums=(1, 2, 3))
 def make_plan(model: Sides, method: str, limits: Limits, num_devices: int) -> Plan:
     width, count = model.weights.shape
     is_large = count >= _LEAST_UNITS and width << count >= _LEAST_TERMS

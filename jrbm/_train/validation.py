@@ -1,0 +1,129 @@
+"""Held-out rows: their score, the best model so far, and when to stop."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jrbm._base import ArrayLike, nan_unless, random
+from jrbm._exact import Options, Sum, sum_out_holes
+from jrbm._model import RBM, Data, check_data, hidden_input, log_density, recentre
+from jrbm._train.losses import sampled_pseudolikelihood
+from jrbm._train.state import FitState, Watch
+
+# A sum of this many terms costs about as much as a hundred steps on a model of that size.
+_AFFORDABLE_TERMS = 2**31
+# The cells that a pseudo-likelihood is averaged over. They are the same at every check.
+_LEAST_CELLS = 20_000
+_NEVER = np.iinfo(np.int32).max
+# The last steps anneal the rate to 0. They are at least this share of those before.
+_ANNEALING = 0.5
+# A gain of fewer nats is no reason to go on.
+_LEAST_GAIN = 1e-3
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    data: Data
+    metric: str = dataclasses.field(metadata={"static": True})
+    patience: int | None = dataclasses.field(metadata={"static": True})
+
+
+class Entry(NamedTuple):
+    """Where a step lies in the history's present entry."""
+
+    every: Any
+    position: jax.Array
+    is_last: jax.Array
+
+
+def make_validation(
+    params: RBM, rows: ArrayLike, observed: ArrayLike | None, patience: int | None, max_units: int
+) -> Validation:
+    data = check_data(params.layer, rows, None, observed, "validation")
+    assert data is not None
+    bits = min(params.layer.num_bits, len(params.hidden_bias))
+    terms = max(params.weights.shape) * (1 if data.observed is None else len(data.rows))
+    is_affordable = bits <= min(max_units, math.log2(_AFFORDABLE_TERMS / terms))
+    return Validation(data, "log_likelihood" if is_affordable else "log_pseudolikelihood", patience)
+
+
+def _score(validation: Validation, state: FitState, params: RBM) -> jax.Array:
+    data, layer = validation.data, params.layer
+    v = data.take_filled(layer, jnp.arange(len(data.rows)), state.visible_offset)
+    if validation.metric == "log_pseudolikelihood":
+        seeds, inputs = (
+            random.spawn(state.seed, -(-_LEAST_CELLS // len(v))),
+            hidden_input(params, v),
+        )
+        logs = lax.map(lambda seed: sampled_pseudolikelihood(seed, params, v, inputs).mean(), seeds)
+        return nan_unless(data.valid, logs.mean())
+    frame = recentre(params)
+    if data.observed is None:
+        logs = log_density(frame.params, frame.enter(v))
+    else:
+        logs = sum_out_holes(frame.params, frame.enter(v), data.observed, Options(), fill=False)
+    return nan_unless(data.valid, logs.mean() - Sum(frame.params, Options()).log_z())
+
+
+def first_watch(params: RBM) -> Watch:
+    scores, never = jnp.full(2, -jnp.inf, params.weights.dtype), jnp.int32(_NEVER)
+    return Watch(params, params, scores, jnp.int32(0), never, never)
+
+
+def rate_factor(validation: Validation | None, state: FitState) -> jax.Array | float:
+    """1, until patience runs out. Then it falls to 0 at the last step."""
+    if validation is None or validation.patience is None or state.watch is None:
+        return 1.0
+    left, length = state.watch.last_step - state.step, state.watch.last_step - state.watch.tired_at
+    return jnp.square(jnp.clip(left / jnp.maximum(length, 1), 0, 1))
+
+
+def has_stopped(validation: Validation | None, state: FitState) -> jax.Array | bool:
+    if validation is None or validation.patience is None or state.watch is None:
+        return False
+    return state.step >= state.watch.last_step
+
+
+def _check(
+    validation: Validation, params: RBM, state: FitState, watch: Watch, every: jax.Array
+) -> tuple[Watch, jax.Array]:
+    # The score swings with the noise of the steps, but that of their average shows the trend.
+    models = [params] if validation.patience is None else [params, watch.average]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
+    scores = lax.map(lambda model: _score(validation, state, model), stacked)
+    is_best = scores[0] > watch.scores[0]
+    best = jax.tree.map(lambda new, old: jnp.where(is_best, new, old), params, watch.best)
+    stale = jnp.where((scores > watch.scores + _LEAST_GAIN).any(), 0, watch.stale + 1)
+    watch = watch._replace(best=best, scores=jnp.fmax(watch.scores, scores), stale=stale)
+    if validation.patience is not None:
+        is_tired = (stale >= validation.patience) & (watch.tired_at == _NEVER)
+        entries = jnp.ceil(_ANNEALING * state.step / every).astype(np.int32)
+        watch = watch._replace(
+            tired_at=jnp.where(is_tired, state.step, watch.tired_at),
+            last_step=jnp.where(is_tired, state.step + entries * every, watch.last_step).astype(
+                np.int32
+            ),
+        )
+    return watch, scores[0]
+
+
+def observe(
+    validation: Validation, params: RBM, state: FitState, entry: Entry
+) -> tuple[FitState, jax.Array]:
+    """After a step: the new state, and the score if an entry of the history ends here, or else 0."""
+    assert state.watch is not None
+    share = 1 / (1 + entry.position.astype(params.weights.dtype))
+    average = jax.tree.map(lambda new, old: old + share * (new - old), params, state.watch.average)
+    watch, score = lax.cond(
+        entry.is_last,
+        lambda watch: _check(validation, params, state, watch, entry.every),
+        lambda watch: (watch, jnp.zeros_like(watch.scores[0])),
+        state.watch._replace(average=average),
+    )
+    return dataclasses.replace(state, watch=watch), score

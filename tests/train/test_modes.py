@@ -1,0 +1,57 @@
+"""Data whose modes Gibbs sweeps cannot cross."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import jrbm
+from benchmarks import solvable
+from tests import oracle
+from tests.oracle import assert_close
+from tests.train.test_fit import spy
+
+KEY = jax.random.key(0)
+BOTH = np.repeat([[0], [1]], 16, axis=1)
+STILL = {"num_steps": 200, "optimizer": spy(), "center": False, "num_chains": 100, "gibbs_steps": 2}
+
+
+def two_phases(lead):
+    """All units off and all units on, of which the second is about `lead` nats heavier."""
+    return solvable.equal_weights(16, 1 + lead / 256, -8)[0]
+
+
+def test_jumps_give_each_mode_its_own_share_and_plain_chains_do_not():
+    params = two_phases(1.5)
+    exact = oracle.summed(params)[1][1] - 0.5
+    jumping, plain = (jrbm.fit(KEY, params, BOTH, method=m, **STILL) for m in (None, "pcd"))
+    assert_close(jumping.state.optimizer.visible_bias / 200, exact, atol=0.03)
+    assert abs(plain.state.optimizer.visible_bias / 200 - exact).min() > 0.15
+    assert not jumping.collapsed
+
+
+@pytest.mark.parametrize("rows", [BOTH, BOTH[:1]], ids=["lost", "invented"])
+def test_a_collapse_is_reported_with_its_remedy(rows):
+    with pytest.warns(RuntimeWarning, match="lost a mode.*no method named.*tempered"):
+        result = jrbm.fit(KEY, two_phases(12), rows, method="pcd", **STILL)
+    assert "collapsed=True" in repr(result)
+
+
+@pytest.mark.usefixtures("quick_compile")
+def test_a_traced_run_says_so_in_its_result():
+    batch = jax.tree.map(lambda *leaves: np.stack(leaves), two_phases(0), two_phases(-12))
+    result = jax.vmap(lambda params: jrbm.fit(KEY, params, BOTH, **STILL))(batch)
+    assert result.collapsed.tolist() == [False, True]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_chains": 100}], ids=["exact", "jumps"])
+def test_a_cold_ising_torus_keeps_both_phases(options):
+    v, log_p = solvable.ising_table(4, 1.5)
+    data = v[np.random.default_rng(0).choice(len(v), 20_000, p=np.exp(log_p))]
+    for key in jax.random.split(KEY, 2):
+        result = jrbm.fit(key, jrbm.init(key, 16, 16, data=data), data, num_steps=1500, **options)
+        w, b, c = oracle.arrays(result.params)
+        logs = v @ b + np.logaddexp(0, c + v @ w).sum(1)
+        assert np.exp(log_p) @ (log_p - logs + logsumexp(logs)) < 0.15
+    assert hasattr(result.history, "log_likelihood") == (not options)
+    assert np.isfinite(result.history.flip_rate).all()

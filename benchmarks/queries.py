@@ -1,4 +1,4 @@
-"""The speed and memory of moments, samples and missing units."""
+"""The speed and memory of the exact questions beyond log Z."""
 
 from functools import partial
 
@@ -69,5 +69,51 @@ def against_log_z():
         }
 
 
+def questions():
+    """Each on mnist_784x20_stiff, in calls of log_partition."""
+    params = jrbm.load(reference("mnist_784x20_stiff.safetensors"))
+    given = {"v": np.load(reference("mnist_test.npy"))[0], "observed": np.arange(784) < 392}
+    cases = [
+        ("joint entropy", jrbm.entropy, 4),
+        ("hidden entropy", partial(jrbm.entropy, layer="hidden"), 2),
+        ("hidden units on", partial(jrbm.expectation, jax.numpy.sum, layer="hidden"), 3),
+        ("10 likeliest", partial(jrbm.most_probable, k=10), 10),
+        (
+            "1,000 completions",
+            partial(jrbm.sample, jax.random.key(0), num_samples=1000, **given),
+            2,
+        ),
+    ]
+    calls = [
+        partial(jax.jit(f), params) for f in (jrbm.log_partition, *(case[1] for case in cases))
+    ]
+    unit, *timings = interleave(*calls, rounds=7)
+    for (name, _, most), timing in zip(cases, timings, strict=True):
+        yield {
+            "query": name,
+            "ratio": timing.over(unit),
+            "at most": most,
+            "compile s": timing.compile_seconds,
+        }
+
+
+def covariance():
+    """On mnist_784x20_stiff, against one 784×784 product for each 1,024 states: at most 1.5."""
+    params = jrbm.load(reference("mnist_784x20_stiff.safetensors"))
+
+    def products(means):
+        def add(tile, total):
+            return total + jax.numpy.matmul((tile * means).T, means, precision="highest")
+
+        return jax.lax.fori_loop(0, 1024, add, jax.numpy.zeros((784, 784)))
+
+    calls = (
+        partial(jax.jit(jrbm.covariance), params),
+        partial(jax.jit(products), np.ones((1024, 784), "f")),
+    )
+    ours, floor = interleave(*calls, rounds=1)
+    yield {"seconds": ours.seconds, "ratio": ours.over(floor)}
+
+
 if __name__ == "__main__":
-    harness.main(__doc__, few_holes, against_log_z)
+    harness.main(__doc__, few_holes, against_log_z, questions, covariance)

@@ -4,12 +4,25 @@ import sys as _sys
 
 from jrbm import _anneal, _model, _train, plot
 from jrbm._anneal import AISResult, Estimate, ais, estimate_log_partition
-from jrbm._exact import impute, log_marginal, log_partition, moments, sample
+from jrbm._exact import (
+    MostProbable,
+    covariance,
+    entropy,
+    expectation,
+    impute,
+    kl_divergence,
+    log_marginal,
+    log_partition,
+    moments,
+    most_probable,
+    sample,
+)
 from jrbm._io import from_sklearn, from_spins, load, save, to_sklearn, to_spins
 from jrbm._layers import Binary, Categorical, Gaussian, Mixed
 from jrbm._model import (
     RBM,
     Moments,
+    conditionals,
     energy,
     free_energy,
     gibbs,
@@ -42,10 +55,15 @@ __all__ = [
     "History",
     "Mixed",
     "Moments",
+    "MostProbable",
     "ais",
+    "conditionals",
     "contrastive_loss",
+    "covariance",
     "energy",
+    "entropy",
     "estimate_log_partition",
+    "expectation",
     "fit",
     "free_energy",
     "from_sklearn",
@@ -54,11 +72,13 @@ __all__ = [
     "hidden_mean",
     "impute",
     "init",
+    "kl_divergence",
     "load",
     "log_marginal",
     "log_partition",
     "log_pseudolikelihood",
     "moments",
+    "most_probable",
     "plot",
     "sample",
     "sample_hidden",

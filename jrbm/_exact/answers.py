@@ -1,7 +1,6 @@
-"""Exact answers about a whole model: log Z, moments and samples."""
+"""Exact answers about a whole model: log Z and the moments."""
 
 import jax
-from jax import lax
 from jax.sharding import Mesh
 
 from jrbm._base import checks
@@ -57,30 +56,3 @@ def moments(
     alternative = "average over chains from gibbs or ais"
     total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
     return frame.moments(total.log_z_and_moments()[1])
-
-
-def sample(
-    key: jax.Array,
-    params: RBM,
-    num_samples: int,
-    *,
-    max_units: int = 32,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-) -> jax.Array:
-    """Independent, exact draws of `v`, shaped `(num_samples, columns)`, with no chain to mix.
-
-    All draws are made in one pass over the states. The options are those of `log_partition`. The
-    draws have no gradient: to differentiate a mean, use `moments`, or weight by `log_marginal`.
-
-    Example:
-        >>> import jax, jrbm
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> v = jrbm.sample(jax.random.key(0), model, 100_000)
-        >>> print(f"{v[:, 0].mean():.1f}")
-        0.4
-    """
-    key, count = checks.check_key(key), checks.check_count(num_samples, "num_samples", minimum=0)
-    total, frame = prepare(params, max_units, "run chains with gibbs", mesh, progress=progress)
-    total, frame = total._replace(params=lax.stop_gradient(total.params)), lax.stop_gradient(frame)
-    return frame.states(total.draw(key, count))

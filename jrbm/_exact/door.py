@@ -1,15 +1,19 @@
 """The one preparation for every exact call: check, recentre, choose the layer to list, and undo."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.sharding import Mesh
 
-from jrbm._base import checks, jit_light, meshes, random
+from jrbm._base import checks, jit_light, meshes
 from jrbm._exact import sums
 from jrbm._exact.draws import draw_listed
 from jrbm._exact.kernels import Sides
+from jrbm._exact.ranking import likeliest
 from jrbm._exact.sums import Options
 from jrbm._exact.tiles import MAX_UNITS
 from jrbm._layers import Binary
@@ -20,6 +24,8 @@ from jrbm._model import (
     check_params,
     prefers_visible,
     recentre,
+    replace,
+    tempered,
     visible_input,
     with_finite_biases,
 )
@@ -46,47 +52,90 @@ def check_size(params: RBM, max_units: int, alternative: str, prefix: str = "A")
     check_enumerable(min(layer.num_bits, num_hidden), max_units, subject, alternative)
 
 
-@jit_light
-def _sides(params: RBM) -> Sides:
-    params = with_finite_biases(params)
+def _check_layer_size(params: RBM, listed: str, max_units: int, alternative: str) -> None:
+    bits = params.layer.num_bits if listed == "visible" else len(params.hidden_bias)
+    if bits == math.inf:
+        raise ValueError(
+            "The visible layer has continuous columns, so its states cannot be summed over. Pass "
+            f"layer='hidden', or {alternative}."
+        )
+    check_enumerable(bits, max_units, f"The {listed} layer", alternative)
+
+
+def _oriented(params: RBM, lists_visible: bool) -> Sides:
     # A layer's own parameters only change the units of its states, so no sum depends on them.
     visible, hidden = jax.tree.map(lambda _: None, params.layer), Binary(len(params.hidden_bias))
-    if prefers_visible(params):
+    if lists_visible:
         return Sides(params.weights.T, params.hidden_bias, params.visible_bias, hidden, visible)
     return Sides(params.weights, params.visible_bias, params.hidden_bias, visible, hidden)
 
 
-@jit_light
-def _visible_features(seeds: jax.Array, params: RBM, listed: jax.Array) -> jax.Array:
-    if prefers_visible(params):
+@jit_light(static_argnums=3)
+def _visible_features(
+    seeds: jax.Array, params: RBM, listed: jax.Array, is_visible: bool
+) -> jax.Array:
+    if is_visible:
         return params.layer.features(listed)
     return params.layer.draw(seeds, visible_input(params, listed))
 
 
 class Sum(NamedTuple):
-    """The sums over a checked model. Each lists whichever layer has fewer states."""
+    """The sums over a checked model. They list the layer that is named, or the one with fewer states."""
 
     params: RBM
     options: Options
+    listed: str | None = None
+
+    @property
+    def lists_visible(self) -> bool:
+        return prefers_visible(self.params) if self.listed is None else self.listed == "visible"
+
+    def sides(self) -> Sides:
+        return _oriented(with_finite_biases(self.params), self.lists_visible)
 
     def log_z(self) -> jax.Array:
-        return sums.log_z(_sides(self.params), self.options)
+        return sums.log_z(self.sides(), self.options)
 
     def log_z_and_moments(self) -> tuple[jax.Array, Moments]:
-        log_z, (both, summed, listed) = sums.log_z_and_gradient(_sides(self.params), self.options)
-        if prefers_visible(self.params):
+        log_z, (both, summed, listed) = sums.log_z_and_gradient(self.sides(), self.options)
+        if self.lists_visible:
             return log_z, Moments(listed, summed, both.T)
         return log_z, Moments(summed, listed, both)
 
-    def draw(self, key: jax.Array, count: int) -> jax.Array:
-        """The features of independent visible states."""
-        listed_seeds, visible_seeds = random.make_seeds(key, (2, count))
-        listed = sums.with_plan(draw_listed, _sides(self.params), self.options, listed_seeds)
-        return _visible_features(visible_seeds, self.params, listed)
+    def log_z_and_mean(self, affine: Callable[[Moments], jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """log Z, and an affine function of the moments."""
+        zeros = jax.tree.map(jnp.zeros_like, self.params)
+        start, slopes = jax.value_and_grad(affine)(
+            Moments(zeros.visible_bias, zeros.hidden_bias, zeros.weights)
+        )
+        fields = {"visible_bias": slopes.visible, "hidden_bias": slopes.hidden}
+        direction = _oriented(
+            replace(zeros, weights=slopes.visible_hidden, **fields), self.lists_visible
+        )
+        log_z, slope = sums.log_z_and_slope(self.sides(), direction, self.options)
+        return log_z, start + slope
+
+    def draw(self, seeds: jax.Array) -> jax.Array:
+        """The features of independent visible states, from two seeds for each."""
+        listed = sums.with_plan(draw_listed, self.sides(), self.options, seeds[0])
+        return _visible_features(seeds[1], self.params, listed, self.lists_visible)
+
+    def likeliest(self, count: int) -> tuple[jax.Array, ...]:
+        """log p less `base(0)`, the features and the hidden units of the likeliest joint states."""
+        params = with_finite_biases(self.params)
+        scores, *states = likeliest(lax.stop_gradient(self.sides()), self.options, count)
+        v, h = states[::-1] if self.lists_visible else states
+        own = tempered.slope(params, v, h, visible_input(params, h))
+        return scores + (own - lax.stop_gradient(own)) - self.log_z(), v, h
 
 
 def prepare(
-    params: RBM, max_units: int, alternative: str | None, mesh: Mesh | None = None, **options: Any
+    params: RBM,
+    max_units: int,
+    alternative: str | None,
+    mesh: Mesh | None = None,
+    listed: str | None = None,
+    **options: Any,
 ) -> tuple[Sum, Frame]:
     """The sums over a recentred model, and the frame that leads back to the caller's.
 
@@ -94,7 +143,9 @@ def prepare(
     """
     meshes.check_mesh(mesh)
     params = check_params(meshes.replicated(params))
-    if alternative is not None:
+    if alternative is not None and listed is not None:
+        _check_layer_size(params, listed, max_units, alternative)
+    elif alternative is not None:
         check_size(params, max_units, alternative)
     frame = recentre(params)
-    return Sum(frame.params, Options(mesh=mesh, **options)), frame
+    return Sum(frame.params, Options(mesh=mesh, **options), listed), frame

@@ -16,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jrbm._base import AnyArray, Progress, bias_term, is_traced, meshes, nan_unless
+from jrbm._base import AnyArray, Progress, is_traced, meshes
 from jrbm._exact.capacity import Capacity, capacities
 from jrbm._exact.door import Sum
+from jrbm._exact.questions import LogWeight, Question, Row
 from jrbm._exact.sums import Options
-from jrbm._layers import Mixed, pick
-from jrbm._model import RBM, hidden_input, log_weight, replace
+from jrbm._layers import Binary, Mixed, pick
+from jrbm._model import RBM, hidden_input, replace
 
 # These bound the memory of a batch.
 _TERMS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**22, 256
@@ -37,7 +38,7 @@ class _Job:
     """One compiled program."""
 
     capacity: Capacity
-    fill: bool  # whether to give the means of the holes, or the row's log weight
+    question: Question
     shared: bool  # whether the rows of a batch have one mask
     options: Options
     split: meshes.RowSplit
@@ -57,6 +58,9 @@ def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, ja
             biases.append(jnp.where(layer.spread(holes < len(missing)), bias, blank))
             layers.append(layer)
             places.append(own)
+    if not layers:
+        layers, places = [Binary(1)], [jnp.full(1, end)]
+        biases = [jnp.full(1, -np.inf, params.visible_bias.dtype)]
     index = jnp.concatenate(places)
     weights = params.weights.at[index].get(mode="fill", fill_value=0)
     rest = replace(
@@ -65,43 +69,37 @@ def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, ja
     return rest, index
 
 
-def _answer(job: _Job, params: RBM, v: jax.Array, observed: jax.Array) -> jax.Array:
-    """For one row: log Σ over its holes of exp(-F), or its features with the holes' means."""
+def _answer(job: _Job, params: RBM, v: jax.Array, observed: jax.Array, seed: Any) -> jax.Array:
     known = jnp.where(params.layer.spread(observed), v, 0)
-    base = jnp.where(observed, params.layer.base(known), 0).sum()
-    if not job.capacity.num_features:
-        log_z = base + log_weight(params, known)
-        return nan_unless(~jnp.isnan(log_z), known) if job.fill else log_z
     rest, places = _rest(job.capacity, params, observed)
     total = Sum(replace(rest, hidden_bias=hidden_input(params, known)), job.options)
-    if not job.fill:
-        return base + bias_term(known, params.visible_bias) + total.log_z()
-    log_z, means = total.log_z_and_moments()
-    return nan_unless(~jnp.isnan(log_z), known.at[places].set(means.visible, mode="drop"))
+    return job.question(Row(params, known, observed, seed, total, places))
 
 
-def _answer_batch(job: _Job, params: RBM, v: jax.Array, observed: jax.Array) -> jax.Array:
+def _answer_batch(
+    job: _Job, params: RBM, v: jax.Array, observed: jax.Array, seeds: Any
+) -> jax.Array:
     answer = partial(_answer, job, params)
     if len(v) == 1:
-        return answer(v[0], observed[0])[None]
+        return answer(*jax.tree.map(lambda x: x[0], (v, observed, seeds)))[None]
     if job.shared:
-        # Only the hidden bias is batched, so `vmap` computes the softplus terms once.
-        return jax.vmap(answer, (0, None))(v, observed[0])
-    return jax.vmap(answer)(v, observed)
+        # Only the hidden bias is batched, so `vmap` computes the normalisers once.
+        return jax.vmap(answer, (0, None, 0))(v, observed[0], seeds)
+    return jax.vmap(answer)(v, observed, seeds)
 
 
-# The features, their mask, and the answers so far.
-_Rows = tuple[jax.Array, jax.Array, jax.Array]
+# The features, their mask, any seeds, and the answers so far.
+_Rows = tuple[Any, ...]
 
 
 def _step(job: _Job, params: RBM, batches: jax.Array, index: jax.Array, table: _Rows) -> _Rows:
-    (v, observed, answers), rows = table, batches[job.split.own_index(), index]
-    inputs = params, v.at[rows].get(mode="clip"), observed.at[rows].get(mode="clip")
+    rows = batches[job.split.own_index(), index]
+    inputs: Any = params, *jax.tree.map(lambda x: x.at[rows].get(mode="clip"), table[:3])
     answer = partial(_answer_batch, job)
     if is_traced(inputs) and batches.shape[1] > 1:
         # Otherwise a gradient would keep the moments of every row.
         answer = jax.checkpoint(answer)  # type: ignore[assignment]
-    return v, observed, answers.at[rows].set(answer(*inputs), mode="drop")
+    return *table[:3], table[3].at[rows].set(answer(*inputs), mode="drop")
 
 
 def _sort_rows(
@@ -134,19 +132,24 @@ def sum_out_holes(
     v: jax.Array,
     observed: AnyArray,
     options: Options,
+    question: Question = LogWeight(),  # noqa: B008
     *,
-    fill: bool,
+    seeds: jax.Array | None = None,
     most_holes: int | None = None,
     split: meshes.RowSplit = meshes.RowSplit(),  # noqa: B008
 ) -> jax.Array:
-    """`_answer` for each row of a table, with one mask for all rows or one for each.
+    """The answer for each row of a table, with one mask for all rows or one for each.
 
     A NumPy mask sorts the rows by their number of holes. Any other mask is taken to have
     `most_holes` in a row, or nothing but holes.
     """
     width, num_hidden = observed.shape[1], len(params.hidden_bias)
-    answers = jnp.zeros_like(v if fill else v[:, 0])
-    if len(v) == 0:
+    # Going through `v` gives each array a row for each state, and their sharding.
+    shape, blank_rows = question.shape(params), jnp.zeros_like(v[:, :1], bool)
+    answers = jnp.where(
+        blank_rows.reshape(len(v), *[1] * len(shape)), 0, jnp.zeros((1, *shape), v.dtype)
+    )
+    if answers.size == 0:
         return answers
     share = math.ceil(len(v) / split.size)
     work: dict[_Job, np.ndarray] = {}
@@ -155,18 +158,22 @@ def sum_out_holes(
         masks: Any = width if most_holes is None else most_holes
         if isinstance(observed, np.ndarray):
             masks = observed if is_one_mask else observed[start : start + count]
-        for capacity, shared, rows in _sort_rows(params, masks, count, not fill, is_one_mask):
+        for capacity, shared, rows in _sort_rows(
+            params, masks, count, question == LogWeight(), is_one_mask
+        ):
             size = min(
-                max(1, _TERMS_AT_ONCE // capacity.terms(num_hidden)), _MOST_ROWS_AT_ONCE, share
+                max(1, _TERMS_AT_ONCE // max(capacity.terms(num_hidden), math.prod(shape))),
+                _MOST_ROWS_AT_ONCE,
+                share,
             )
             size = _ROWS_THAT_SHARE if shared else size
             # Padded to the whole table, so that no shape depends on how many rows a job has.
             blank = np.full((split.size, math.ceil(share / size), size), share, np.int32)
-            job = _Job(capacity, fill, shared, Options(), split)
+            job = _Job(capacity, question, shared, Options(), split)
             work.setdefault(job, blank)[device].flat[: len(rows)] = rows
 
-    # Going through `v` gives the mask a row for each state, and their sharding.
-    table = v, jnp.asarray(observed) | jnp.zeros_like(v[:, :width], bool), answers
+    seeds = None if seeds is None else jnp.where(blank_rows, 0, seeds)
+    table: _Rows = v, jnp.asarray(observed) | blank_rows, seeds, answers
     counts = [int((batches[..., 0] < share).sum(1).max()) for batches in work.values()]
     costs = [job.capacity.terms(num_hidden) * (job.shared or work[job].shape[2]) for job in work]
     with Progress("Rows", sum(map(operator.mul, counts, costs)), options.progress) as bar:
@@ -189,4 +196,4 @@ def sum_out_holes(
                     alone, params, jnp.asarray(rows.reshape(1, -1, 1)), jnp.asarray(index), table
                 )
                 bar.advance(index % split.size == 0)
-    return table[2]
+    return table[3]

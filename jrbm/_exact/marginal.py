@@ -1,25 +1,20 @@
 """The probability of visible states, whole or in part, and of the units that are missing."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from jrbm._base import (
-    AnyArray,
     ArrayLike,
     as_array,
-    checks,
     concrete,
-    first_index,
-    meshes,
     nan_unless,
 )
-from jrbm._exact.door import Sum, check_enumerable, check_size, prepare
-from jrbm._exact.holes import sum_out_holes
-from jrbm._layers import check_features, check_states, check_width, to_features
+from jrbm._exact.door import prepare
+from jrbm._exact.evidence import ask_rows, check_evidence
+from jrbm._exact.questions import LogWeight, Means
+from jrbm._layers import check_features, to_features
 from jrbm._model import RBM, log_density
 
 
@@ -33,44 +28,6 @@ def _check_log_z(log_z: ArrayLike, params: RBM) -> jax.Array:
     if value is not None and not np.isfinite(value):
         raise ValueError(f"log_z is {value}, but must be finite. Get it from log_partition.")
     return nan_unless(jnp.isfinite(array), jnp.asarray(array, params.weights.dtype))
-
-
-def _check_holes(
-    params: RBM, v: ArrayLike, observed: ArrayLike, max_units: int
-) -> tuple[jax.Array, AnyArray]:
-    """States with 0 at their holes, and a mask with one row or one for each state."""
-    layer, num_hidden = params.layer, len(params.hidden_bias)
-    v = check_width(layer, v, "v")
-    mask, valid = checks.check_mask(observed, v.shape)
-    v = check_states(layer, checks.select(mask, v, False), params.weights.dtype)
-    if mask.size > layer.num_columns:
-        mask = (np if isinstance(mask, np.ndarray) else jnp).broadcast_to(mask, v.shape)
-    fallback = "use gibbs(observed=...) to draw the missing units"
-    if not isinstance(mask, np.ndarray):
-        remedy = f"close over a concrete mask, so that its holes can be counted, or {fallback}"
-        check_size(params, max_units, remedy, "With a traced mask, a")
-        # A bad mask must spoil its row even if it hides every unit.
-        valid = valid[..., None]
-        return nan_unless(jnp.broadcast_to(valid, v.shape), v), mask | ~valid
-    if mask.size:
-        bits = layer.missing_bits(np.atleast_2d(mask))
-        is_worst = bits == bits.max()
-        count, row = (~np.atleast_2d(mask)[is_worst][0]).sum(), first_index(is_worst)
-        subject = f"With {count} missing units and {num_hidden} hidden, row {row.strip('[]')}"
-        check_enumerable(min(bits.max(), num_hidden), max_units, subject, fallback)
-    return v, mask
-
-
-def _by_row(total: Sum, given: Any, v: jax.Array, mask: AnyArray, *, fill: bool) -> jax.Array:
-    """`v` holds the features of the states as `given`, which show best how the batch is sharded."""
-    is_whole = isinstance(given, jax.Array) and given.shape[:-1] == v.shape[:-1]
-    split = meshes.split_rows(given if is_whole else v, total.options.mesh)
-    table = (v, mask) if split.is_in_place else meshes.replicated((v, mask))
-    rows, masks = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), table)
-    answers = sum_out_holes(total.params, rows, masks, total.options, fill=fill, split=split)
-    # Going through `v` also gives the result the sharding of its rows.
-    spoilt = jnp.isnan(v).any(-1, keepdims=fill)
-    return nan_unless(~spoilt, answers.reshape(v.shape if fill else v.shape[:-1]))
 
 
 def log_marginal(
@@ -117,16 +74,15 @@ def log_marginal(
     """
     alternative = "pass log_z= from estimate_log_partition" if log_z is None else None
     total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
-    params, given = frame.params, v
+    params = frame.params
+    log_z = None if log_z is None else _check_log_z(log_z, params) - frame.offset
     if observed is None:
-        v = check_features(params.layer, v, params.weights.dtype)
+        logs = log_density(
+            params, frame.enter(check_features(params.layer, v, params.weights.dtype))
+        )
     else:
-        v, observed = _check_holes(params, v, observed, max_units)
-        v = to_features(params.layer, v)
-    log_z = total.log_z() if log_z is None else _check_log_z(log_z, params) - frame.offset
-    if observed is None:
-        return log_density(params, frame.enter(v)) - log_z
-    return _by_row(total, given, frame.enter(v), observed, fill=False) - log_z
+        logs = ask_rows(LogWeight(), total, frame, check_evidence(frame, v, observed, max_units))
+    return logs - (total.log_z() if log_z is None else log_z)
 
 
 def impute(
@@ -151,10 +107,10 @@ def impute(
         0.6639
     """
     total, frame = prepare(params, max_units, None, mesh, progress=progress)
-    layer, given = frame.params.layer, v
-    v, mask = _check_holes(frame.params, v, observed, max_units)
-    features = frame.enter(to_features(layer, v))
-    filled = frame.means(_by_row(total, given, features, mask, fill=True))
+    layer, evidence = frame.params.layer, check_evidence(frame, v, observed, max_units)
+    filled = frame.means(ask_rows(Means(), total, frame, evidence))
     # The way into the frame and back may round an observed value.
-    known = jnp.broadcast_to(layer.spread(mask), filled.shape) & ~jnp.isnan(filled)
-    return jnp.where(known, to_features(jax.tree.map(jnp.zeros_like, layer), v), filled)
+    known = jnp.broadcast_to(layer.spread(evidence.mask), filled.shape) & ~jnp.isnan(filled)
+    return jnp.where(
+        known, to_features(jax.tree.map(jnp.zeros_like, layer), evidence.states), filled
+    )

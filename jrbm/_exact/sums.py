@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jrbm._base import Progress, Tally, is_traced, jit_once, meshes, run, symmetric_map, tally
+from jrbm._base import Progress, Tally, is_traced, jit_once, linear_map, meshes, run, tally
 from jrbm._exact import tiles
 from jrbm._exact.kernels import Plan, Sides, make_plan
 
@@ -60,8 +60,12 @@ def over_tiles(
         return meshes.deal_steps(mesh, step, carry, num_tiles, merge, bar)
 
 
-def _sum_tiles(add_tile: Callable[..., Tally], plan: Plan, zeros: Any, options: Options) -> Tally:
-    return over_tiles(Partial(add_tile, plan), tally.empty(zeros), tally.merge, plan, options)
+def sum_tiles(
+    add_tile: Callable[..., Tally], plan: Plan, zeros: Any, options: Options, *args: Any
+) -> Tally:
+    return over_tiles(
+        Partial(add_tile, plan, *args), tally.empty(zeros), tally.merge, plan, options
+    )
 
 
 def zero(plan: Plan) -> jax.Array:
@@ -92,11 +96,11 @@ def _read_gradient(plan: Plan, total: Tally) -> tuple[jax.Array, tuple[jax.Array
 
 
 def _sum_weights(plan: Plan, options: Options) -> jax.Array:
-    return _read_log_z(_sum_tiles(add_weights, plan, zero(plan), options))
+    return _read_log_z(sum_tiles(add_weights, plan, zero(plan), options))
 
 
 def _sum_gradient(plan: Plan, options: Options) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    return _read_gradient(plan, _sum_tiles(_add_sums, plan, (zero(plan), plan.no_sums()), options))
+    return _read_gradient(plan, sum_tiles(_add_sums, plan, (zero(plan), plan.no_sums()), options))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -117,14 +121,9 @@ def _gradient_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides
             1
         ]
 
-    # The fast kernels have forward derivatives alone. Higher ones go through the direct kernel,
-    # as do those inside a caller's `shard_map`, where the leaves may differ in how they vary.
+    # The fast kernels have forward derivatives alone, which is enough: a Hessian is symmetric.
     fast, plain = partial(hessian_times, options.method), partial(hessian_times, "direct")
-    arrays = *jax.tree.leaves(model), *changes
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        product = plain(*arrays)
-    else:
-        product = symmetric_map(fast, plain, *arrays)
+    product = linear_map(fast, fast, plain, jax.tree.leaves(model), changes)
     value, gradient = log_z_and_gradient(model, options)
     return (value, gradient), (_slope(gradient, changes), tuple(product))
 
@@ -144,3 +143,18 @@ def _log_z_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides]) 
     # Autodiff of the loop would store every tile.
     value, gradient = log_z_and_gradient(primals[0], options)
     return value, _slope(gradient, tangents)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def log_z_and_slope(model: Sides, direction: Sides, options: Options) -> Any:
+    """One slope takes half the time of the whole gradient."""
+    return jax.jvp(lambda point: with_plan(_sum_weights, point, options), (model,), (direction,))
+
+
+@log_z_and_slope.defjvp
+def _slope_jvp(options: Options, primals: Any, tangents: Any) -> Any:
+    def from_gradient(model: Sides, direction: Sides) -> Any:
+        value, gradient = log_z_and_gradient(model, options)
+        return value, _slope(gradient, direction)
+
+    return jax.jvp(from_gradient, primals, tangents)

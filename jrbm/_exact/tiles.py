@@ -89,6 +89,11 @@ class Tiling:
         number = digits(jnp.full(1, tile), self.sizes[self.low + self.high :]).astype(dtype)
         return jnp.concatenate([high, jnp.tile(number, (len(high), 1))], axis=1)
 
+    def halves(self, tile: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+        """The low states and the high ones, each with 0 in the other's columns."""
+        low, high = self.low_states(dtype), self.high_states(tile, dtype)
+        return jnp.pad(low, ((0, 0), (0, high.shape[1]))), jnp.pad(high, ((0, 0), (self.low, 0)))
+
     def states_at(self, tiles: jax.Array, places: jax.Array, dtype: DTypeLike) -> jax.Array:
         """The state at each place in the flattened `(high, low)` table of its tile."""
         cut = self.low + self.high

@@ -12,6 +12,11 @@ from jrbm._base import ROUNDING, AnyArray, checks, random, register_leaves, sigm
 from jrbm._layers.layer import Layer, Recentring
 
 
+def _gain_of_flip(features: jax.Array, weights: jax.Array, inputs: jax.Array) -> jax.Array:
+    """The change in the hidden layer's log weight."""
+    return (softplus(inputs + (1 - 2 * features) * weights[..., 0, :]) - softplus(inputs)).sum(-1)
+
+
 @register_leaves()
 @dataclasses.dataclass(frozen=True, repr=False)
 class Binary(Layer):
@@ -76,6 +81,9 @@ class Binary(Layer):
     def mode(self, inputs: jax.Array) -> jax.Array:
         return (inputs > 0).astype(inputs.dtype)
 
+    def peak(self, inputs: jax.Array) -> jax.Array:
+        return jnp.maximum(inputs, 0)
+
     def draw(self, seeds: jax.Array, inputs: jax.Array) -> jax.Array:
         inputs = lax.stop_gradient(inputs)
         on = random.uniform(seeds, inputs.shape[-1], inputs.dtype) * (1 + jnp.exp(-inputs)) <= 1
@@ -94,12 +102,16 @@ class Binary(Layer):
     def log_conditionals(
         self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
     ) -> jax.Array:
-        # From what flipping the unit would gain.
-        units, bias = features[..., 0], bias[..., 0]
-        sign, never_on = 1 - 2 * units, jnp.isneginf(bias)
-        gain = (softplus(inputs + sign[..., None] * weights[..., 0, :]) - softplus(inputs)).sum(-1)
-        logs = -softplus(gain + sign * jnp.where(never_on, 0, bias))
+        units, never_on = features[..., 0], jnp.isneginf(bias[..., 0])
+        gain = _gain_of_flip(features, weights, inputs)
+        logs = -softplus(gain + (1 - 2 * units) * jnp.where(never_on, 0, bias[..., 0]))
         return logs * ~never_on + jnp.where(never_on & (units > ROUNDING), -jnp.inf, 0)
+
+    def conditional_means(
+        self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
+    ) -> jax.Array:
+        without = inputs - features * weights[..., 0, :]
+        return sigmoid(bias[..., 0] + _gain_of_flip(jnp.zeros_like(features), weights, without))
 
     def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
         # A unit whose input is always positive is relabelled `1 - v`, so that it is mostly off.

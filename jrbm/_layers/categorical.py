@@ -12,6 +12,12 @@ from jrbm._base import AnyArray, checks, per_row, random, register_leaves, softp
 from jrbm._layers.layer import Layer, Recentring
 
 
+def _gains(features: jax.Array, weights: jax.Array, inputs: jax.Array) -> jax.Array:
+    """The change in the hidden layer's log weight, if each category took the column's place."""
+    inputs, own = inputs[..., None, :], (features[..., None] * weights).sum(-2, keepdims=True)
+    return (softplus(inputs + (weights - own)) - softplus(inputs)).sum(-1)
+
+
 @register_leaves()
 @dataclasses.dataclass(frozen=True, repr=False)
 class Categorical(Layer):
@@ -91,6 +97,9 @@ class Categorical(Layer):
         logits = self._split(inputs)
         return self._one_hot(logits.argmax(-1), jnp.isnan(logits).any(-1), inputs.dtype)
 
+    def peak(self, inputs: jax.Array) -> jax.Array:
+        return self._split(inputs).max(-1)
+
     def draw(self, seeds: jax.Array, inputs: jax.Array) -> jax.Array:
         logits = self._split(lax.stop_gradient(inputs))
         return self._one_hot(random.choose(seeds, logits), jnp.isnan(logits).any(-1), inputs.dtype)
@@ -109,9 +118,13 @@ class Categorical(Layer):
     def log_conditionals(
         self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
     ) -> jax.Array:
-        inputs, own = inputs[..., None, :], (features[..., None] * weights).sum(-2, keepdims=True)
-        gains = (softplus(inputs + (weights - own)) - softplus(inputs)).sum(-1)
-        return (features * jnp.where(features > 0, jax.nn.log_softmax(bias + gains), 0)).sum(-1)
+        logs = jax.nn.log_softmax(bias + _gains(features, weights, inputs))
+        return (features * jnp.where(features > 0, logs, 0)).sum(-1)
+
+    def conditional_means(
+        self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
+    ) -> jax.Array:
+        return jax.nn.softmax(bias + _gains(features, weights, inputs))
 
     def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
         # Each column has one category on, so a constant in its biases is a constant in log Z.

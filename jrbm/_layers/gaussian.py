@@ -111,6 +111,15 @@ class Gaussian(Layer):
     def mode(self, inputs: jax.Array) -> jax.Array:
         return inputs
 
+    def peak(self, inputs: jax.Array) -> jax.Array:
+        return self.normaliser(inputs)
+
+    def mean_base(self, shift: Any, stretch: Any, means: jax.Array, products: Any) -> jax.Array:
+        return self.base(shift) - stretch * (shift * means + stretch * (1 + products) / 2)
+
+    def variance(self, means: jax.Array, of_means: jax.Array) -> jax.Array:
+        return 1 + of_means
+
     def draw(self, seeds: jax.Array, inputs: jax.Array) -> jax.Array:
         return lax.stop_gradient(inputs) + random.normal(seeds, inputs.shape[-1], inputs.dtype)
 
@@ -128,6 +137,15 @@ class Gaussian(Layer):
     ) -> jax.Array:
         z, bias = jnp.broadcast_arrays(features[..., 0], bias[..., 0])
         return -_log_integral(z, bias, *jnp.broadcast_arrays(weights[..., 0, :], inputs))
+
+    def conditional_means(
+        self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
+    ) -> jax.Array:
+        def total(bias: jax.Array) -> jax.Array:
+            return self.log_conditionals(zeros, weights, bias, without).sum()
+
+        zeros, without = jnp.zeros_like(features), inputs - features * weights[..., 0, :]
+        return -jax.grad(total)(bias + zeros)
 
     def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
         zeros = jnp.zeros_like(bias)
@@ -201,8 +219,9 @@ def _log_integral_jvp(terms: tuple[jax.Array, ...], changes: tuple[jax.Array, ..
 
     def add(slopes: Any, node: jax.Array, log_spacing: float) -> Any:
         logs, pull_back = jax.vjp(partial(_log_term, node), *terms)
-        return jax.tree.map(jnp.add, slopes, pull_back(jnp.exp(logs + log_spacing - value)))
+        share = jnp.exp(logs + log_spacing - value)
+        return jax.tree.map(jnp.add, slopes, (share, *pull_back(share)))
 
-    slopes = _over_nodes(add, jax.tree.map(jnp.zeros_like, terms), *terms[1:3])
+    total, *slopes = _over_nodes(add, jax.tree.map(jnp.zeros_like, (value, *terms)), *terms[1:3])
     z, bias, weights, inputs = map(jnp.multiply, slopes, changes)
-    return value, z + bias + (weights + inputs).sum(-1)
+    return value, (z + bias + (weights + inputs).sum(-1)) / total

@@ -88,6 +88,27 @@ class Layer(abc.ABC):
         features = np.arange(self.num_features).reshape(self.num_columns, -1)
         return [Group(self, np.arange(self.num_columns), features)]
 
+    def join(self, pieces: list[Any], by_column: bool = False) -> Any:
+        """The groups' results, in the order of the layer's own features or columns."""
+        places = [group.columns if by_column else group.features.ravel() for group in self.groups()]
+        order = np.argsort(np.concatenate(places))[
+            : self.num_columns if by_column else self.num_features
+        ]
+        xp: Any = np if isinstance(pieces[0], np.ndarray) else jnp
+        return pick(xp.concatenate(pieces, axis=-1), order)
+
+    def choices(self) -> np.ndarray:
+        """The feature that each state of each column turns on, shaped `(columns, states)`.
+
+        One place past the end is a state that turns none on. Two past it pads a column that has
+        fewer states. A continuous column counts as having one.
+        """
+        sizes, widths, end = np.nan_to_num(self.sizes, posinf=1), self.widths, self.num_features
+        codes = np.arange(int(sizes.max()))[None]
+        offsets = codes - (self.sizes != widths)[:, None]
+        places = np.where(offsets < 0, end, (np.cumsum(widths) - widths)[:, None] + offsets)
+        return np.where(codes < sizes[:, None], places, end + 1)
+
     def spread(self, values: AnyArray) -> Any:
         """Repeats each column's entry for each of its features."""
         if self.num_features == self.num_columns:
@@ -122,6 +143,14 @@ class Layer(abc.ABC):
         """`base(v)` for each column."""
         return jnp.zeros_like(features[..., : self.num_columns])
 
+    def mean_base(self, shift: Any, stretch: Any, means: jax.Array, products: Any) -> jax.Array:
+        """The mean of `base(shift + stretch·φ)`, from the means of φ and of φ times its input."""
+        return self.base(shift)
+
+    def variance(self, means: jax.Array, of_means: jax.Array) -> jax.Array:
+        """Each feature's, from its overall mean and the variance of its mean given `h`."""
+        return means * (1 - means)
+
     # The distribution given inputs.
 
     @abc.abstractmethod
@@ -139,6 +168,10 @@ class Layer(abc.ABC):
     @abc.abstractmethod
     def mode(self, inputs: jax.Array) -> jax.Array:
         """The likeliest features."""
+
+    @abc.abstractmethod
+    def peak(self, inputs: jax.Array) -> jax.Array:
+        """For each column, the most of `base(φ) - base(0) + φ·inputs`, which the mode reaches."""
 
     @abc.abstractmethod
     def draw(self, seeds: jax.Array, inputs: jax.Array) -> jax.Array:
@@ -164,6 +197,12 @@ class Layer(abc.ABC):
         The arguments broadcast as `(..., width)`, `(..., width, H)`, `(..., width)` and `(..., H)`.
         `inputs` are those of the hidden layer, from all columns.
         """
+        raise NotImplementedError
+
+    def conditional_means(
+        self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
+    ) -> jax.Array:
+        """The mean features under the same distributions."""
         raise NotImplementedError
 
     # Parameters.

@@ -126,14 +126,6 @@ class Mixed(Layer):
         *groups, last = _grouped(self.parts, padded)
         return [*groups, last if self.gaussian is None else last._replace(layer=self.gaussian)]
 
-    def _join(self, pieces: list[Any], by_column: bool = False) -> Any:
-        """The groups' results, in the order of the layer's own features or columns."""
-        places = [group.columns if by_column else group.features.ravel() for group in self.groups()]
-        count = self.num_columns if by_column else self.num_features
-        order = np.argsort(np.concatenate(places))[:count]
-        xp: Any = np if isinstance(pieces[0], np.ndarray) else jnp
-        return pick(xp.concatenate(pieces, axis=-1), order)
-
     def _each(self, method: str, *arrays: jax.Array, fill: float = -np.inf) -> list[Any]:
         """Calls a method of each group on its own features. The default pads inputs."""
         return [
@@ -145,60 +137,69 @@ class Mixed(Layer):
         pieces = [group.layer.is_valid(pick(v, group.columns)) for group in self.groups()]
         # A group's narrow columns have fewer codes than its widest.
         limits = np.float32(self.sizes).reshape((1,) * (v.ndim - 1) + (-1,))
-        return self._join(pieces, by_column=True) & (v < limits)
+        return self.join(pieces, by_column=True) & (v < limits)
 
     def features(self, v: jax.Array) -> jax.Array:
-        return self._join([group.layer.features(pick(v, group.columns)) for group in self.groups()])
+        return self.join([group.layer.features(pick(v, group.columns)) for group in self.groups()])
 
     def states(self, features: jax.Array) -> jax.Array:
-        return self._join(self._each("states", features, fill=0), by_column=True)
+        return self.join(self._each("states", features, fill=0), by_column=True)
 
     def in_data_units(self, means: jax.Array) -> jax.Array:
-        return self._join(self._each("in_data_units", means, fill=0))
+        return self.join(self._each("in_data_units", means, fill=0))
 
     def base(self, features: jax.Array) -> jax.Array:
-        return self._join(self._each("base", features, fill=0), by_column=True)
+        return self.join(self._each("base", features, fill=0), by_column=True)
 
     def normaliser(self, inputs: jax.Array) -> jax.Array:
-        return self._join(self._each("normaliser", inputs), by_column=True)
+        return self.join(self._each("normaliser", inputs), by_column=True)
 
     def normaliser_change(self, before: jax.Array, after: jax.Array) -> jax.Array:
-        return self._join(self._each("normaliser_change", before, after), by_column=True)
+        return self.join(self._each("normaliser_change", before, after), by_column=True)
 
     def mean(self, inputs: jax.Array) -> jax.Array:
-        return self._join(self._each("mean", inputs))
+        return self.join(self._each("mean", inputs))
 
     def mode(self, inputs: jax.Array) -> jax.Array:
-        return self._join(self._each("mode", inputs))
+        return self.join(self._each("mode", inputs))
+
+    def peak(self, inputs: jax.Array) -> jax.Array:
+        return self.join(self._each("peak", inputs), by_column=True)
+
+    def mean_base(self, shift: Any, stretch: Any, means: jax.Array, products: Any) -> jax.Array:
+        return self.join(self._each("mean_base", shift, stretch, means, products, fill=0), True)
+
+    def variance(self, means: jax.Array, of_means: jax.Array) -> jax.Array:
+        return self.join(self._each("variance", means, of_means, fill=0))
 
     def draw(self, seeds: jax.Array, inputs: jax.Array) -> jax.Array:
         pieces = [
             group.layer.draw(random.fold(seeds, number), group.take(inputs, fill=-np.inf))
             for number, group in enumerate(self.groups())
         ]
-        return self._join(pieces)
+        return self.join(pieces)
 
     def entropy(self, inputs: jax.Array) -> jax.Array:
-        return self._join(self._each("entropy", inputs), by_column=True)
+        return self.join(self._each("entropy", inputs), by_column=True)
 
     def inputs_for(self, means: jax.Array, margin: float) -> jax.Array:
         groups = self.groups()
-        return self._join([x.layer.inputs_for(x.take(means, fill=1), margin) for x in groups])
+        return self.join([x.layer.inputs_for(x.take(means, fill=1), margin) for x in groups])
 
     def attainable(self, inputs: jax.Array, lowest: jax.Array, highest: jax.Array) -> jax.Array:
-        return self._join(self._each("attainable", inputs, lowest, highest))
+        return self.join(self._each("attainable", inputs, lowest, highest))
 
     def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
         *vectors, offsets = map(list, zip(*self._each("recentre", bias, lowest), strict=True))
-        shift, sign, new_bias = map(self._join, vectors)
+        shift, sign, new_bias = map(self.join, vectors)
         return Recentring(shift, sign, new_bias, jnp.stack(offsets).sum())
 
     def mean_bounds(self, lowest: jax.Array, highest: jax.Array) -> tuple[Any, Any]:
         low, high = map(list, zip(*self._each("mean_bounds", lowest, highest), strict=True))
-        return self._join(low), self._join(high)
+        return self.join(low), self.join(high)
 
     def blank_bias(self) -> np.ndarray:
-        return self._join([group.layer.blank_bias() for group in self.groups()])
+        return self.join([group.layer.blank_bias() for group in self.groups()])
 
     def _with(self, method: str, *arguments: Any) -> "Mixed":
         """This layer, with the leaves that a method of its Gaussian columns gives."""

@@ -1,6 +1,7 @@
 """The model, its energies and conditionals, its data, and the one Gibbs sweep."""
 
 from jrbm._model import tempered
+from jrbm._model.conditionals import by_column, conditionals, each_group, in_batches
 from jrbm._model.data import Data, check_data, column_means, standardise
 from jrbm._model.energies import (
     check_visible,
@@ -18,6 +19,7 @@ from jrbm._model.frame import (
     Moments,
     hidden_input_bounds,
     input_bounds,
+    map_moments,
     recentre,
     with_finite_biases,
 )

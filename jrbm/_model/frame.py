@@ -5,7 +5,7 @@ differences between them.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,16 @@ class Moments:
     visible: jax.Array
     hidden: jax.Array
     visible_hidden: jax.Array
+
+
+def map_moments(
+    own: Moments, shift: Any, stretch: Any, hidden_shift: Any, hidden_stretch: Any
+) -> Moments:
+    """Those of `shift + stretch·φ`, and of the like for `h`."""
+    hidden = hidden_shift + hidden_stretch * own.hidden
+    both = jnp.outer(own.visible, hidden_shift) + own.visible_hidden * hidden_stretch[None]
+    both = jnp.outer(shift, hidden) + stretch[:, None] * both
+    return Moments(shift + stretch * own.visible, hidden, both)
 
 
 class Frame(NamedTuple):
@@ -57,15 +67,18 @@ class Frame(NamedTuple):
         return self.params.layer.in_data_units(self.leave(features))
 
     @jit_light
+    def hidden(self, h: jax.Array) -> jax.Array:
+        return add_bias(h * per_row(1 - 2 * self.flipped, h), self.flipped)
+
+    @jit_light
+    def units(self) -> tuple[jax.Array, jax.Array]:
+        """`means` at 0, and its slope."""
+        return jax.jvp(self.means, (jnp.zeros_like(self.sign),), (jnp.ones_like(self.sign),))
+
+    @jit_light
     def moments(self, own: Moments) -> Moments:
-        hidden_sign = 1 - 2 * self.flipped
-        hidden = self.flipped + hidden_sign * own.hidden
-        both = jnp.outer(own.visible, self.flipped) + own.visible_hidden * hidden_sign[None]
-        start, slope = jax.jvp(
-            self.means, (jnp.zeros_like(self.sign),), (jnp.ones_like(self.sign),)
-        )
-        both = jnp.outer(start, hidden) + slope[:, None] * both
-        return Moments(self.means(own.visible), hidden, both)
+        start, slope = self.units()
+        return map_moments(own, start, slope, self.flipped, 1 - 2 * self.flipped)
 
 
 def input_bounds(weights: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -20,9 +20,7 @@ def _loss(recipe: Recipe, batch: Batch, params: RBM) -> jax.Array:
     if batch.observed is None:
         logs = log_density(params, v)
     else:
-        logs = sum_out_holes(
-            params, v, batch.observed, Options(), fill=False, most_holes=recipe.most_holes
-        )
+        logs = sum_out_holes(params, v, batch.observed, Options(), most_holes=recipe.most_holes)
     return Sum(params, Options()).log_z() - weighted_mean(logs, batch.shares)
 
 

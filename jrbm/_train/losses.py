@@ -1,17 +1,12 @@
 """Objectives that need no log Z."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.tree_util import Partial
 
-from jrbm._base import ArrayLike, Progress, checks, random, run
-from jrbm._layers import Group, check_features
-from jrbm._model import RBM, check_visible, hidden_input, log_density, recentre
-
-_TERMS_AT_ONCE = 2**21
+from jrbm._base import ArrayLike, checks, random
+from jrbm._layers import check_features
+from jrbm._model import RBM, by_column, check_visible, each_group, in_batches, log_density, recentre
 
 
 def weighted_mean(values: jax.Array, shares: jax.Array | None) -> jax.Array:
@@ -61,38 +56,22 @@ def contrastive_loss(
     return negative.mean() - weighted_mean(positive, shares)
 
 
-def _by_column(group: Group, params: RBM, v: jax.Array) -> tuple[jax.Array, ...]:
-    """A group's features, weights and biases, with an axis for its columns."""
-    shape = group.features.shape
-    weights = group.take(params.weights, 0).reshape(*shape, -1)
-    bias = group.take(params.visible_bias, fill=-jnp.inf).reshape(shape)
-    return group.take(v).reshape(-1, *shape), weights, bias
-
-
 def sampled_pseudolikelihood(
     seed: jax.Array, params: RBM, v: jax.Array, inputs: jax.Array
 ) -> jax.Array:
     """An unbiased estimate for each row, from one random column of each kind."""
     logs = params.layer.base(v).sum(1)
     for group in params.layer.groups():
-        features, weights, bias = _by_column(group, params, v)
+        features, weights, bias = by_column(group, params, v)
         columns = random.integers(random.spawn(seed, len(v)), len(bias))
         picked = features[jnp.arange(len(v)), columns], weights[columns], bias[columns]
         logs += len(bias) * group.layer.log_conditionals(*picked, inputs)
     return logs
 
 
-@jax.checkpoint
 def _score_rows(params: RBM, v: jax.Array) -> jax.Array:
-    inputs, logs = hidden_input(params, v)[:, None], params.layer.base(v).sum(1)
-    for group in params.layer.groups():
-        features, weights, bias = _by_column(group, params, v)
-        logs += group.layer.log_conditionals(features, weights[None], bias[None], inputs).sum(1)
-    return logs
-
-
-def _score_batch(params: RBM, batches: jax.Array, index: jax.Array, scores: jax.Array) -> jax.Array:
-    return scores.at[index].set(_score_rows(params, batches[index]))
+    logs = [params.layer.base(v), *each_group("log_conditionals", params, v)]
+    return jnp.hstack(logs).sum(1, keepdims=True)
 
 
 def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
@@ -109,12 +88,4 @@ def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = N
     """
     params, v = check_visible(params, v)
     frame = recentre(params)
-    count, width = math.prod(v.shape[:-1]), v.shape[-1]
-    size = max(1, min(_TERMS_AT_ONCE // params.weights.size, count))
-    rows = jnp.pad(frame.enter(v).reshape(count, width), ((0, size - count % size), (0, 0)))
-    batches = rows.reshape(-1, size, width)
-    num_batches = -(-count // size)
-    with Progress("Rows", num_batches, progress) as bar:
-        step = Partial(_score_batch, frame.params, batches)
-        scores = run(step, jnp.zeros_like(batches[..., 0]), num_batches, bar)
-    return scores.ravel()[:count].reshape(v.shape[:-1])
+    return in_batches(_score_rows, 1, frame.params, frame.enter(v), progress)[..., 0]

@@ -67,7 +67,7 @@ def _score(validation: Validation, state: FitState, params: RBM) -> jax.Array:
     if data.observed is None:
         logs = log_density(frame.params, frame.enter(v))
     else:
-        logs = sum_out_holes(frame.params, frame.enter(v), data.observed, Options(), fill=False)
+        logs = sum_out_holes(frame.params, frame.enter(v), data.observed, Options())
     return nan_unless(data.valid, logs.mean() - Sum(frame.params, Options()).log_z())
 
 

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,10 +31,14 @@ class Direct(NamedTuple):
     tiling: Tiling
     model: Sides
 
+    def states(self, tile: jax.Array) -> Any:
+        return self.tiling.halves(tile, self.model.weights.dtype)
+
     def _states(self, tile: jax.Array) -> jax.Array:
-        dtype = self.model.weights.dtype
-        low, high = self.tiling.low_states(dtype), self.tiling.high_states(tile, dtype)
-        return self.model.listed.features(jnp.hstack([low, jnp.tile(high, (len(low), 1))]))
+        return self.model.listed.features(jnp.add(*self.states(tile)))
+
+    def sibling(self, model: Sides) -> "Direct":
+        return self._replace(model=model)
 
     def log_z(self, tile: jax.Array) -> jax.Array:
         return log_z(self.model, self._states(tile))

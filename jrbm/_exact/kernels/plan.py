@@ -22,7 +22,10 @@ class Sides(NamedTuple):
 
 
 class Plan(Protocol):
-    """A pytree of what all tiles of one sum share."""
+    """A pytree of what all tiles of one sum share.
+
+    One with middle bits has no `states` or `sibling`, so `method="states"` never makes one.
+    """
 
     @property
     def tiling(self) -> Tiling: ...
@@ -41,6 +44,12 @@ class Plan(Protocol):
 
     def gradient(self, sums: Any) -> tuple[jax.Array, ...]:
         """Those sums, in the order and the shapes of the model's three arrays."""
+
+    def states(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A row for each low state, and for each high one. Their sum is the listed layer's state."""
+
+    def sibling(self, model: Sides) -> "Plan":
+        """A plan for another model of this shape, with the same tiles."""
 
     def states_at(self, seeds: jax.Array, tiles: jax.Array, places: jax.Array) -> jax.Array:
         """The listed layer's states, for places in the tiles' flattened tables."""

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrbm._base import dot
+from jrbm._base import dot, jit_light
 from jrbm._exact.kernels import binary, categorical, gaussian
 from jrbm._exact.kernels.columns import Columns
 from jrbm._exact.kernels.leftovers import Leftovers, make_leftovers
@@ -113,6 +113,12 @@ class Split(NamedTuple):
         table = sums[0][:, self.summed_places]
         return table[self.listed_places].T, table[-1], sums[1][self.listed_places]
 
+    def states(self, tile: jax.Array) -> Any:
+        return [x[:, self.listed_places] for x in self.tiling.halves(tile, self.listed_bias.dtype)]
+
+    def sibling(self, model: Sides) -> "Split":
+        return _ordered_plan(model, self.tiling, binary.invert(self.listed_places))
+
     def states_at(self, seeds: jax.Array, tiles: jax.Array, places: jax.Array) -> jax.Array:
         return self.tiling.states_at(tiles, places, self.listed_bias.dtype)[:, self.listed_places]
 
@@ -129,7 +135,11 @@ def make_plan(model: Sides, limits: Limits, num_devices: int) -> Split | None:
     tiling = Tiling(sizes, low, bits - low, limits)
 
     # The weakest units become the low bits, which keeps the tables' entries small.
-    order = jnp.argsort(jnp.square(model.weights).sum(0))
+    return _ordered_plan(model, tiling, jnp.argsort(jnp.square(model.weights).sum(0)))
+
+
+@jit_light
+def _ordered_plan(model: Sides, tiling: Tiling, order: jax.Array) -> Split:
     weights, own, groups = model.weights[:, order], model.listed_bias[order], []
     for each in model.summed.groups():
         arrays = each.take(weights, 0), each.take(model.summed_bias, fill=-np.inf)
@@ -140,5 +150,5 @@ def make_plan(model: Sides, limits: Limits, num_devices: int) -> Split | None:
         )
     features = np.concatenate([each.features.ravel() for each in model.summed.groups()])
     return Split(
-        tiling, groups, own, binary.invert(order), jnp.asarray(np.argsort(features)[:width])
+        tiling, groups, own, binary.invert(order), jnp.asarray(np.argsort(features)[: len(weights)])
     )

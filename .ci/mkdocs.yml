@@ -4,6 +4,8 @@ site_dir: ../site
 theme: readthedocs
 nav:
   - Guide: index.md
+  - Layers: layers.md
+  - Exact questions: questions.md
   - Training: training.md
   - Estimates: estimates.md
   - Devices and hosts: devices.md
@@ -11,7 +13,7 @@ nav:
   - API reference: api.md
   - Method and accuracy: method.md
   - Benchmarks: benchmarks.md
-  - File format: file-format.md
+  - File formats: file-format.md
   - Limits: limits.md
   - Contributing: contributing.md
 markdown_extensions:

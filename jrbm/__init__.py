@@ -1,4 +1,4 @@
-"""Exact, fast probabilities for binary restricted Boltzmann machines, in JAX."""
+"""Exact, fast probabilities for restricted Boltzmann machines, in JAX."""
 
 import sys as _sys
 

@@ -13,6 +13,11 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jrbm._base.maths import dot
+
+# Up to this length, a matrix product is the quickest cumulative sum.
+_MOST_FOR_A_PRODUCT = 64
+
 
 def make_seeds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """One seed for each of `shape` chains, on a last axis of two words."""
@@ -66,10 +71,18 @@ def choose(seeds: jax.Array, logits: jax.Array) -> jax.Array:
 
     `logits` has the leading axes of `seeds`, and may have more of its own.
     """
-    count = math.prod(logits.shape[seeds.ndim - 1 :])
-    # A uniform of exactly 1 would give infinite noise.
-    noise = uniform(seeds, count, logits.dtype).reshape(logits.shape) * (1 - 2.0**-23)
-    return jnp.argmax(logits - jnp.log(-jnp.log(noise)), axis=-1)
+    *shape, count = logits.shape
+    coins = uniform(seeds, math.prod(shape[seeds.ndim - 1 :]), logits.dtype).reshape(*shape, 1)
+    weights = jnp.exp(logits - logits.max(-1, keepdims=True))
+    if count > _MOST_FOR_A_PRODUCT:
+        ends = jnp.cumsum(weights, -1)
+    else:
+        ends = dot(weights, jnp.triu(jnp.ones((count, count), logits.dtype)))
+    # Rounding must never choose a weight of 0. On a CPU, argmax would take ten times as long.
+    ends = jnp.where(weights > 0, ends, 0)
+    places = lax.broadcast_to_rank(jnp.arange(count, dtype=logits.dtype), logits.ndim)
+    is_past = ends >= coins * ends.max(-1, keepdims=True)
+    return jnp.where(is_past, places, count - 1).min(-1).astype(np.int32)
 
 
 @jax.jit

@@ -95,14 +95,14 @@ class Categorical(Layer):
 
     def mode(self, inputs: jax.Array) -> jax.Array:
         logits = self._split(inputs)
-        return self._one_hot(logits.argmax(-1), jnp.isnan(logits).any(-1), inputs.dtype)
+        return self._one_hot(logits.argmax(-1), jnp.isnan(logits.sum(-1)), inputs.dtype)
 
     def peak(self, inputs: jax.Array) -> jax.Array:
         return self._split(inputs).max(-1)
 
     def draw(self, seeds: jax.Array, inputs: jax.Array) -> jax.Array:
         logits = self._split(lax.stop_gradient(inputs))
-        return self._one_hot(random.choose(seeds, logits), jnp.isnan(logits).any(-1), inputs.dtype)
+        return self._one_hot(random.choose(seeds, logits), jnp.isnan(logits.sum(-1)), inputs.dtype)
 
     def entropy(self, inputs: jax.Array) -> jax.Array:
         logs = jax.nn.log_softmax(self._split(inputs))

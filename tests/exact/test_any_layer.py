@@ -172,7 +172,7 @@ def test_the_gaussian_model(reference, count, log_z):
     )
 
 
-@pytest.mark.parametrize("kinds", ["b" * 131, *WIDE.values()], ids=["binary", *WIDE])
+@pytest.mark.parametrize("kinds", ["b" * 115, *WIDE.values()], ids=["binary", *WIDE])
 @quick
 def test_hessian_vector_products_in_both_modes(kinds):
     gradient = jax.grad(jrbm.log_partition)

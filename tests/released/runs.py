@@ -1,7 +1,6 @@
-"""The model and runs that `files/` holds. Run as a script, this writes them.
+"""The model and runs that `files/` holds.
 
-The files were written by commit 1135337 and must never be written again: a later release adds its
-own beside them.
+`write` was run at commit 1135337. No file may be written again: a later format adds its own.
 """
 
 import inspect
@@ -59,5 +58,18 @@ def write():
     (FILES / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-if __name__ == "__main__":
-    write()
+def mixed_model():
+    gaussian = jrbm.Gaussian(1, loc=[170], log_scale=[2])
+    return jrbm.RBM(*FIELDS, jrbm.Mixed(gaussian, jrbm.Categorical(1, 2)))
+
+
+def checkpointed(path, **options):
+    model = jrbm.RBM(*(np.float32(field) for field in FIELDS))
+    options |= {"validation": DATA[:2], "patience": 5, "callback_every": 10, "checkpoint": path}
+    return jrbm.fit(jax.random.key(0), model, DATA, num_steps=30, **options)
+
+
+def write_second():
+    """The formats that came with layers and checkpoints."""
+    jrbm.save(FILES / "model-2.safetensors", mixed_model())
+    checkpointed(FILES / "checkpoint-1.safetensors", callback=lambda result: True)

@@ -12,7 +12,7 @@ import pytest
 import jrbm
 from jrbm.__main__ import main
 from tests import oracle
-from tests.released.runs import DATA, FIELDS, FILES, RUNS, parameters, train
+from tests.released.runs import DATA, FIELDS, FILES, RUNS, checkpointed, mixed_model, parameters, train
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -78,6 +78,18 @@ def test_a_saved_model_opens(read):
     model = jrbm.RBM(*FIELDS)
     chex.assert_trees_all_equal(read(), model)
     oracle.assert_close(jrbm.log_partition(read()), oracle.log_z(model))
+
+
+def test_a_version_2_model_opens():
+    chex.assert_trees_all_equal(jrbm.load(FILES / "model-2.safetensors"), mixed_model())
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    path, steps = tmp_path / "run", []
+    path.write_bytes((FILES / "checkpoint-1.safetensors").read_bytes())
+    result = checkpointed(path, callback=lambda result: steps.append(int(result.step)))
+    assert steps == [20, 30]
+    assert (np.diff(result.history.validation) > 0).all()
 
 
 def test_pickled_results_open(results):

@@ -14,7 +14,7 @@ from jax import lax
 from jrbm._exact.kernels.floats import reduce, slices, sum_of_fusion
 
 # Longer loops than these no longer fit in one fusion.
-_FRACTIONS_PER_SUM, _CHANGES_PER_SUM = 64, 16
+_FRACTIONS_PER_SUM, _CHANGES_PER_SUM, _UNITS_PER_SUM = 64, 16, 56
 
 
 def _odds_against(inputs: jax.Array) -> jax.Array:
@@ -110,7 +110,8 @@ def change_of_normalisers(
     growth: jax.Array, inputs: jax.Array, changes: Sequence[jax.Array], lanes: int
 ) -> jax.Array:
     """Σ over units of mean × the change in `l + a`, shaped `(high, low)`."""
-    lanes, count = min(lanes, len(growth)), _CHANGES_PER_SUM
+    width = growth.shape[1]
+    count = max(n for n in range(1, min(_UNITS_PER_SUM, width // 2) + 1) if width % n == 0)
     lows = (
         x.reshape(len(x) // lanes, lanes, -1, 1, count).transpose(0, 2, 3, 4, 1)
         for x in (growth, changes[0])

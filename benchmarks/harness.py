@@ -126,7 +126,7 @@ def _print_table(title, rows):
 
 
 def main(description, *sections):
-    """Runs the chosen sections, each of which yields rows, and reports them as Markdown and JSON."""
+    """Runs the chosen sections, which yield rows, and reports them as Markdown and JSON."""
     by_name = {section.__name__: section for section in sections}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))

@@ -33,7 +33,9 @@ def questions(params, digits):
     figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained")
     temperatures = np.linspace(1, 5, 81)
     for side in (4, 6):
-        left.plot(temperatures, _heat_capacity(side, 1 / temperatures), label=f"{side}×{side} torus")
+        left.plot(
+            temperatures, _heat_capacity(side, 1 / temperatures), label=f"{side}×{side} torus"
+        )
     left.axvline(2 / np.arcsinh(1), color="grey", linestyle=":", label="critical point")
     left.set(xlabel="temperature", ylabel="heat capacity for each spin")
     left.legend()
@@ -47,4 +49,5 @@ def questions(params, digits):
 
 if __name__ == "__main__":
     for draw in (filled_digits, questions):
-        draw(jrbm.load(reference("mnist_784x20_stiff.safetensors")), np.load(reference("mnist_test.npy")))
+        model = jrbm.load(reference("mnist_784x20_stiff.safetensors"))
+        draw(model, np.load(reference("mnist_test.npy")))

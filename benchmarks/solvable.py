@@ -75,3 +75,38 @@ def relabel(model, log_z, visible, hidden):
     s, t = 1 - 2 * visible, 1 - 2 * hidden
     offset = visible @ w @ hidden + b @ visible + c @ hidden
     return make(s[:, None] * w * t, s * (b + w @ hidden), t * (c + visible @ w)), log_z - offset
+
+
+def ring(length, reach, scale=0.5, seed=0):
+    """A random model in which each hidden unit joins `reach` neighbours on a ring, and log Z.
+
+    log Z is the trace of a product of transfer matrices, between runs of `reach - 1` visible units.
+    """
+    rng = np.random.default_rng(seed)
+    own, b, c = (np.float32(scale * rng.normal(size=s)) for s in [(length, reach), length, length])
+    weights, units = np.zeros((length, length)), np.arange(length)[:, None]
+    weights[(units + np.arange(reach)) % length, units] = own
+    windows = np.arange(2**reach)
+    v, size = windows[:, None] >> np.arange(reach) & 1, 2 ** (reach - 1)
+    product, log_z = np.eye(size), 0.0
+    for unit in range(length):
+        transfer = np.zeros((size, size))
+        factors = np.exp(b[unit] * v[:, 0]) * (1 + np.exp(c[unit] + v @ np.float64(own[unit])))
+        transfer[windows % size, windows // 2] = factors
+        product = product @ transfer
+        log_z += np.log(product.max())
+        product /= product.max()
+    return make(weights, b, c), log_z + np.log(np.trace(product))
+
+
+def grid_glass(side, scale, seed=0):
+    """Spins on an open square grid, with couplings drawn evenly from `-scale` to `scale`."""
+    rng = np.random.default_rng(seed)
+    row, column = np.divmod(np.arange(side * side), side)
+    neighbours = abs(row[:, None] - row) + abs(column[:, None] - column) == 1
+    black = (row + column) % 2 == 0
+    links = neighbours[black][:, ~black]
+    couplings = links * rng.uniform(-scale, scale, links.shape)
+    fields = (rng.uniform(-1, 1, count) for count in links.shape)
+    biases = (2 * (field - couplings.sum(axis)) for field, axis in zip(fields, (1, 0), strict=True))
+    return make(4 * couplings, *biases)

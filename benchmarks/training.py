@@ -77,7 +77,7 @@ def mnist_500():
 
 
 def mushrooms():
-    """Mushrooms, 23 hidden units, 10,000 steps, the best on the validation rows: a mean of -12.7."""
+    """Mushrooms, 23 hidden units, 10,000 steps, the best by validation: a mean of -12.7."""
     data = np.load(reference("mushrooms.npz"))
     for seed, patience in [(0, None), (1, None), (2, None), (0, 3)]:
         options = {"validation": data["valid"], "patience": patience, "callback_every": 250}

@@ -12,8 +12,6 @@ from tests.layers.oracle import KINDS, Truth
 # Otherwise the first process to use a GPU reserves most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
-# Otherwise the first process to use a GPU reserves most of it.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

@@ -77,7 +77,7 @@ def _draw_rows(
 
 @jit_once
 def _split(seed: jax.Array) -> tuple[jax.Array, ...]:
-    """Two seeds from one, or from a key. JAX's own generator is slow to compile, so it runs once."""
+    """Two seeds from one, or from a key. JAX's generator is slow to compile, so it runs once."""
     return tuple(random.spawn(seed if seed.ndim else random.make_seeds(seed, ()), 2))
 
 

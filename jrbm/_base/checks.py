@@ -5,6 +5,7 @@ gradients become NaN too.
 """
 
 import operator
+import os
 import sys
 from typing import Any
 
@@ -80,6 +81,24 @@ def check_count(value: Any, name: str, *, minimum: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
     return operator.index(value)
+
+
+def memory_size() -> float:
+    """The default device's memory in bytes, or infinity where the system does not say."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    return (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else np.inf
+    )
+
+
+def check_memory(num_bytes: int, subject: str, remedy: str) -> None:
+    """XLA would abort the process, or the system would kill it."""
+    if num_bytes > (limit := memory_size()):
+        raise ValueError(
+            f"{subject} needs {num_bytes / 1e9:.3g} GB, but the limit is the device's memory of "
+            f"{limit / 1e9:.3g} GB. {remedy}"
+        )
 
 
 def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:

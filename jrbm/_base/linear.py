@@ -29,7 +29,7 @@ _primitive.multiple_results = True
 def linear_map(
     fast: Map, transposed: Map, plain: Map, constants: Sequence[Any], vector: Sequence[Any]
 ) -> Sequence[jax.Array]:
-    """`fast(*constants, *vector)`. `plain` is the same map, in a form that JAX can differentiate."""
+    """`fast(*constants, *vector)`. `plain` is the same map, in a form that has derivatives."""
     # Inside a caller's `shard_map`, the arrays may differ in how they vary over devices.
     if jax.sharding.get_abstract_mesh().manual_axes:
         return plain(*constants, *vector)

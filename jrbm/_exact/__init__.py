@@ -1,7 +1,8 @@
 """Exact answers, each from one pass over the states of a layer."""
 
 from jrbm._exact.answers import log_partition, moments
-from jrbm._exact.door import Sum, check_size
+from jrbm._exact.door import Sum, choose_graph, count_terms
+from jrbm._exact.graphs import Graph
 from jrbm._exact.holes import sum_out_holes
 from jrbm._exact.information import entropy, kl_divergence
 from jrbm._exact.marginal import impute, log_marginal

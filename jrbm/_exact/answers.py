@@ -1,17 +1,21 @@
 """Exact answers about a whole model: log Z and the moments."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jrbm._base import checks
+from jrbm._base import ArrayLike, checks
 from jrbm._exact.door import prepare
-from jrbm._model import RBM, Moments
+from jrbm._model import RBM, Moments, check_connections
 
 
 def log_partition(
     params: RBM,
     *,
     method: str = "auto",
+    connections: ArrayLike | None = None,
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -25,7 +29,9 @@ def log_partition(
         params: The model.
         method: `"auto"` takes the fastest kernel that the weights allow. `"direct"` is the plain
             `logsumexp` of a `vmap` over states. Both are exact.
-        max_units: A sum over more than `2**max_units` states raises a `ValueError`.
+        connections: A concrete boolean array shaped as the weights, which count as 0 outside it.
+            For discrete columns, time then follows the width of that graph, and not its size.
+        max_units: A sum over more than `2**max_units` states, or a wider graph, is refused.
         mesh: Devices to share the states among, on one host or many. All its axes are used.
         progress: Whether to show a bar. `None` shows one in a terminal or a notebook, once the
             call has run for two seconds. A traced call shows none.
@@ -38,14 +44,23 @@ def log_partition(
     """
     checks.check_choice(method, "method", ("auto", "direct"))
     alternative = "use estimate_log_partition"
-    total, frame = prepare(params, max_units, alternative, mesh, method=method, progress=progress)
+    total, frame = prepare(
+        params, max_units, alternative, mesh, None, connections, method=method, progress=progress
+    )
     return frame.offset + total.log_z()
 
 
 def moments(
-    params: RBM, *, max_units: int = 32, mesh: Mesh | None = None, progress: bool | None = None
+    params: RBM,
+    *,
+    connections: ArrayLike | None = None,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
 ) -> Moments:
     """The model's exact means of `φ(v)`, `h` and `φ(v)·hᵀ`. Options are as in `log_partition`.
+
+    With `connections`, `visible_hidden` is 0 outside them, as the gradient of log Z is.
 
     Example:
         >>> import jrbm
@@ -54,5 +69,10 @@ def moments(
         0.3948
     """
     alternative = "average over chains from gibbs or ais"
-    total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
-    return frame.moments(total.log_z_and_moments()[1])
+    total, frame = prepare(
+        params, max_units, alternative, mesh, None, connections, progress=progress
+    )
+    means = frame.moments(total.log_z_and_moments()[1])
+    if (mask := check_connections(params, connections)) is None:
+        return means
+    return dataclasses.replace(means, visible_hidden=jnp.where(mask, means.visible_hidden, 0))

@@ -69,7 +69,7 @@ def _sum_mean(plan: Plan, options: Options, reducer: Closure) -> jax.Array:
 def _add_slopes(
     plan: Plan, reducer: Closure, value: jax.Array, pull: jax.Array, tile: jax.Array, total: Tally
 ) -> Tally:
-    """The gradient of `pull · mean` is Σ p · pull · (term - mean) · ∇ log weight, and the terms' own."""
+    """∇(pull · mean) = Σ p · pull · ((term - mean) · ∇ log weight + ∇ term)"""
 
     def step(sums: Any, states: jax.Array, weights: jax.Array) -> tuple[Any, jax.Array]:
         def terms(floats: Any, weights: jax.Array) -> jax.Array:

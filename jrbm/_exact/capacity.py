@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 
+from jrbm._exact.graphs import Graph
 from jrbm._layers import Group, Layer
 
 # Where the holes are listed, spare places multiply the work. So counts are rounded up only as far
@@ -24,9 +25,12 @@ class Capacity:
     padded: bool
     bits: float  # log2 of the states of so many holes
     num_features: int
+    graph: Graph | None = None  # with one, any number: the row is a sum along the whole graph
 
     def terms(self, num_hidden: int) -> int:
         """The work for one row."""
+        if self.graph is not None:
+            return self.graph.terms
         return max(self.num_features, num_hidden) << math.ceil(min(self.bits, num_hidden))
 
 
@@ -42,9 +46,13 @@ def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def capacity_for(layer: Layer, padded: list[int], exact: list[int], num_hidden: int) -> Capacity:
+def capacity_for(
+    layer: Layer, padded: list[int], exact: list[int], num_hidden: int, graph: Graph | None
+) -> Capacity:
     """For a row with so many holes in each padded group, and in each group that is not."""
     snug = _capacity(layer, False, exact)
+    if graph is not None and min(snug.bits, num_hidden) > graph.width:
+        return Capacity((), False, 0, layer.num_features, graph)
     if snug.bits >= num_hidden:
         unit = max(_LEAST_SIZE, math.ceil(layer.num_columns / _NUM_SIZES))
         return _capacity(layer, True, [_round_up(max(padded), unit)] * len(padded))
@@ -62,7 +70,7 @@ def capacity_for(layer: Layer, padded: list[int], exact: list[int], num_hidden: 
 
 
 def capacities(
-    layer: Layer, observed: np.ndarray | int, num_hidden: int
+    layer: Layer, observed: np.ndarray | int, num_hidden: int, graph: Graph | None
 ) -> tuple[list[Capacity], np.ndarray]:
     """Some capacities, and which of them each row of a mask takes.
 
@@ -78,7 +86,7 @@ def capacities(
     counts = np.stack([count(group) for group in groups + layer.groups(False)], axis=1)
     kinds, places = np.unique(counts, axis=0, return_inverse=True)
     found = [
-        capacity_for(layer, kind[: len(groups)], kind[len(groups) :], num_hidden)
+        capacity_for(layer, kind[: len(groups)], kind[len(groups) :], num_hidden, graph)
         for kind in kinds.tolist()
     ]
     distinct = list(dict.fromkeys(found))

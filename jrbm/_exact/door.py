@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jrbm._base import checks, jit_light, meshes
-from jrbm._exact import sums
+from jrbm._base import ArrayLike, checks, concrete, jit_light, meshes
+from jrbm._exact import sparse, sums
 from jrbm._exact.draws import draw_listed
+from jrbm._exact.graphs import Graph, make_graph
 from jrbm._exact.kernels import Sides
 from jrbm._exact.ranking import likeliest
+from jrbm._exact.sparse import MOST_WIDTH
 from jrbm._exact.sums import Options
 from jrbm._exact.tiles import MAX_UNITS
 from jrbm._layers import Binary
@@ -21,7 +24,9 @@ from jrbm._model import (
     RBM,
     Frame,
     Moments,
+    check_connections,
     check_params,
+    connected,
     prefers_visible,
     recentre,
     replace,
@@ -29,6 +34,9 @@ from jrbm._model import (
     visible_input,
     with_finite_biases,
 )
+
+# The kernels list about 2 to this power states in the time that a sparse sum takes for one entry.
+_LISTING_LEAD = 5
 
 
 def check_enumerable(bits: float, max_units: int, subject: str, alternative: str) -> None:
@@ -49,7 +57,55 @@ def check_enumerable(bits: float, max_units: int, subject: str, alternative: str
 def check_size(params: RBM, max_units: int, alternative: str, prefix: str = "A") -> None:
     layer, num_hidden = params.layer, len(params.hidden_bias)
     subject = f"{prefix} {layer.num_columns}×{num_hidden} model"
-    check_enumerable(min(layer.num_bits, num_hidden), max_units, subject, alternative)
+    bits = min(layer.num_bits, num_hidden)
+    if bits > checks.check_count(max_units, "max_units", minimum=0) or bits > MAX_UNITS:
+        weights = concrete(params.weights)
+        if weights is not None and layer.num_bits < math.inf and np.mean(weights == 0) > 0.5:
+            alternative += (
+                ". Most of its weights are 0, so connections=params.weights != 0 may make the sum "
+                "cheap (log_partition, moments, log_marginal, impute and fit take it)"
+            )
+    check_enumerable(bits, max_units, subject, alternative)
+
+
+def choose_graph(
+    params: RBM, connections: np.ndarray | None, max_units: int, alternative: str | None
+) -> Graph | None:
+    """The graph to sum along, or None if listing states is as good.
+
+    A model that is too large for both is refused with the `alternative`, if there is one.
+    """
+    layer, dtype = params.layer, params.weights.dtype
+    if connections is None or layer.num_bits == math.inf:
+        if alternative is not None:
+            note = (
+                "" if connections is None else ". connections= shortens only discrete models' sums"
+            )
+            check_size(params, max_units, alternative + note)
+        return None
+    graph, bits = make_graph(layer, connections), min(layer.num_bits, len(params.hidden_bias))
+    is_narrow = graph.width <= min(
+        checks.check_count(max_units, "max_units", minimum=0), MOST_WIDTH
+    )
+    if bits <= min(max_units, MAX_UNITS):
+        is_quicker = is_narrow and bits > graph.width + _LISTING_LEAD
+        fits = is_quicker and sparse.memory_needed(graph, dtype, True) < checks.memory_size()
+        return graph if fits else None
+    if is_narrow or alternative is None:
+        return graph if is_narrow else None
+    if graph.width > MOST_WIDTH:
+        limit = f"whose tables no memory holds (the limit is {MOST_WIDTH}). Use fewer connections"
+    else:
+        limit = f"more than max_units={max_units}. Pass max_units={graph.width}"
+    raise ValueError(f"The connections have a width of {graph.width}, {limit}, or {alternative}.")
+
+
+def count_terms(params: RBM, graph: Graph | None, max_units: int) -> float:
+    """The work of log Z, in states times units. It is infinite past `max_units`."""
+    if graph is not None:
+        return graph.terms << _LISTING_LEAD
+    bits = min(params.layer.num_bits, len(params.hidden_bias))
+    return max(params.weights.shape) * 2**bits if bits <= min(max_units, MAX_UNITS) else math.inf
 
 
 def _check_layer_size(params: RBM, listed: str, max_units: int, alternative: str) -> None:
@@ -80,7 +136,7 @@ def _visible_features(
 
 
 class Sum(NamedTuple):
-    """The sums over a checked model. They list the layer that is named, or the one with fewer states."""
+    """The sums over a checked model. They list the named layer, or the one with fewer states."""
 
     params: RBM
     options: Options
@@ -94,9 +150,13 @@ class Sum(NamedTuple):
         return _oriented(with_finite_biases(self.params), self.lists_visible)
 
     def log_z(self) -> jax.Array:
+        if self.options.graph is not None:
+            return sparse.log_z(self.params, self.options)
         return sums.log_z(self.sides(), self.options)
 
     def log_z_and_moments(self) -> tuple[jax.Array, Moments]:
+        if self.options.graph is not None:
+            return sparse.log_z_and_moments(self.params, self.options)
         log_z, (both, summed, listed) = sums.log_z_and_gradient(self.sides(), self.options)
         if self.lists_visible:
             return log_z, Moments(listed, summed, both.T)
@@ -135,6 +195,7 @@ def prepare(
     alternative: str | None,
     mesh: Mesh | None = None,
     listed: str | None = None,
+    connections: ArrayLike | None = None,
     **options: Any,
 ) -> tuple[Sum, Frame]:
     """The sums over a recentred model, and the frame that leads back to the caller's.
@@ -142,10 +203,11 @@ def prepare(
     A model that is too large is refused with the `alternative`. With none, any size will do.
     """
     meshes.check_mesh(mesh)
-    params = check_params(meshes.replicated(params))
+    connections = check_connections(params, connections)
+    params, graph = check_params(connected(meshes.replicated(params), connections)), None
     if alternative is not None and listed is not None:
         _check_layer_size(params, listed, max_units, alternative)
-    elif alternative is not None:
-        check_size(params, max_units, alternative)
+    else:
+        graph = choose_graph(params, connections, max_units, alternative)
     frame = recentre(params)
-    return Sum(frame.params, Options(mesh=mesh, **options), listed), frame
+    return Sum(frame.params, Options(mesh=mesh, graph=graph, **options), listed), frame

@@ -31,8 +31,8 @@ class Evidence(NamedTuple):
     given: Any  # the states as the caller passed them, which show best how they are sharded
 
 
-def check_evidence(frame: Frame, v: ArrayLike, observed: ArrayLike, max_units: int) -> Evidence:
-    params, given = frame.params, v
+def check_evidence(total: Sum, v: ArrayLike, observed: ArrayLike, max_units: int) -> Evidence:
+    params, given = total.params, v
     layer, num_hidden = params.layer, len(params.hidden_bias)
     v = check_width(layer, v, "v")
     mask, valid = checks.check_mask(observed, v.shape)
@@ -42,11 +42,12 @@ def check_evidence(frame: Frame, v: ArrayLike, observed: ArrayLike, max_units: i
     fallback = "use gibbs(observed=...) to draw the missing units"
     if not isinstance(mask, np.ndarray):
         remedy = f"close over a concrete mask, so that its holes can be counted, or {fallback}"
-        check_size(params, max_units, remedy, "With a traced mask, a")
+        if total.options.graph is None:
+            check_size(params, max_units, remedy, "With a traced mask, a")
         # A bad mask must spoil its row even if it hides every unit.
         valid = valid[..., None]
         return Evidence(nan_unless(jnp.broadcast_to(valid, v.shape), v), mask | ~valid, given)
-    if mask.size:
+    if mask.size and total.options.graph is None:
         bits = layer.missing_bits(np.atleast_2d(mask))
         is_worst = bits == bits.max()
         count, row = (~np.atleast_2d(mask)[is_worst][0]).sum(), first_index(is_worst)
@@ -56,7 +57,7 @@ def check_evidence(frame: Frame, v: ArrayLike, observed: ArrayLike, max_units: i
 
 
 def _is_possible(frame: Frame, evidence: Evidence, v: jax.Array) -> Any:
-    """Whether each row's known columns have any probability. If they can be seen not to, it raises."""
+    """Whether each row's known columns have any probability. If plainly not, it raises."""
     never_on = jnp.isneginf(frame.params.visible_bias)
     if (flags := concrete(never_on)) is not None and not flags.any():
         return True
@@ -64,8 +65,8 @@ def _is_possible(frame: Frame, evidence: Evidence, v: jax.Array) -> Any:
     impossible = (known & (v > ROUNDING) & per_row(never_on, v)).any(-1)
     if (flags := concrete(impossible)) is not None and flags.any():
         raise ValueError(
-            f"Row {first_index(np.atleast_1d(flags)).strip('[]')} has probability 0: a known column "
-            "holds a value whose bias is -inf. Mark that column as missing, or use a finite bias."
+            f"Row {first_index(np.atleast_1d(flags)).strip('[]')} has probability 0: a known "
+            "column holds a value whose bias is -inf. Mark it as missing, or use a finite bias."
         )
     return ~impossible
 

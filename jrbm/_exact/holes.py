@@ -19,10 +19,11 @@ from jax.tree_util import Partial
 from jrbm._base import AnyArray, Progress, is_traced, meshes
 from jrbm._exact.capacity import Capacity, capacities
 from jrbm._exact.door import Sum
+from jrbm._exact.graphs import Graph
 from jrbm._exact.questions import LogWeight, Question, Row
 from jrbm._exact.sums import Options
 from jrbm._layers import Binary, Mixed, pick
-from jrbm._model import RBM, hidden_input, replace
+from jrbm._model import RBM, connected, hidden_input, replace
 
 # These bound the memory of a batch.
 _TERMS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**22, 256
@@ -47,6 +48,11 @@ class _Job:
 def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, jax.Array]:
     """The model of a row's holes, and where its features are in the whole layer."""
     layers, places, biases, end = [], [], [], len(params.visible_bias)
+    if capacity.graph is not None:
+        known, blank = params.layer.spread(observed), params.layer.blank_bias()
+        bias = jnp.where(known, jnp.asarray(blank, params.weights.dtype), params.visible_bias)
+        rest = replace(connected(params, ~known[:, None]), visible_bias=bias)
+        return rest, jnp.where(known, end, jnp.arange(end))
     for group, count in zip(params.layer.groups(capacity.padded), capacity.counts, strict=True):
         if count:
             # Spare places point past the end, and become columns that add nothing.
@@ -54,8 +60,8 @@ def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, ja
             (holes,) = jnp.nonzero(missing, size=count, fill_value=len(missing))
             own = jnp.asarray(group.features).at[holes].get(mode="fill", fill_value=end).ravel()
             bias = params.visible_bias.at[own].get(mode="fill", fill_value=-np.inf)
-            blank = jnp.asarray(layer.blank_bias(), bias.dtype)
-            biases.append(jnp.where(layer.spread(holes < len(missing)), bias, blank))
+            spare = jnp.asarray(layer.blank_bias(), bias.dtype)
+            biases.append(jnp.where(layer.spread(holes < len(missing)), bias, spare))
             layers.append(layer)
             places.append(own)
     if not layers:
@@ -72,7 +78,8 @@ def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, ja
 def _answer(job: _Job, params: RBM, v: jax.Array, observed: jax.Array, seed: Any) -> jax.Array:
     known = jnp.where(params.layer.spread(observed), v, 0)
     rest, places = _rest(job.capacity, params, observed)
-    total = Sum(replace(rest, hidden_bias=hidden_input(params, known)), job.options)
+    options = dataclasses.replace(job.options, graph=job.capacity.graph)
+    total = Sum(replace(rest, hidden_bias=hidden_input(params, known)), options)
     return job.question(Row(params, known, observed, seed, total, places))
 
 
@@ -103,10 +110,15 @@ def _step(job: _Job, params: RBM, batches: jax.Array, index: jax.Array, table: _
 
 
 def _sort_rows(
-    params: RBM, observed: np.ndarray | int, num_rows: int, may_share: bool, is_one_mask: bool
+    params: RBM,
+    graph: Graph | None,
+    observed: np.ndarray | int,
+    num_rows: int,
+    may_share: bool,
+    is_one_mask: bool,
 ) -> Iterator[tuple[Capacity, bool, np.ndarray]]:
     """Each capacity, whether its batches have one mask each, and its rows in running order."""
-    options, choices = capacities(params.layer, observed, len(params.hidden_bias))
+    options, choices = capacities(params.layer, observed, len(params.hidden_bias), graph)
     kinds, num_hidden = np.arange(1 if is_one_mask else num_rows), len(params.hidden_bias)
     if isinstance(observed, np.ndarray):
         packed = np.packbits(observed, axis=1)
@@ -159,7 +171,7 @@ def sum_out_holes(
         if isinstance(observed, np.ndarray):
             masks = observed if is_one_mask else observed[start : start + count]
         for capacity, shared, rows in _sort_rows(
-            params, masks, count, question == LogWeight(), is_one_mask
+            params, options.graph, masks, count, question == LogWeight(), is_one_mask
         ):
             size = min(
                 max(1, _TERMS_AT_ONCE // max(capacity.terms(num_hidden), math.prod(shape))),

@@ -146,7 +146,7 @@ def kl_divergence(
     if p.weights.shape != q.weights.shape or not np.array_equal(columns[0], columns[1]):
         raise ValueError(
             f"p is {p} and q is {q}, but they must have the same columns and as many hidden units. "
-            "To compare other models, average the difference of their log_marginal over samples of p."
+            "For other models, average the difference of their log_marginal over samples of p."
         )
     if layer == "joint":
         log_z, gap = total.log_z_and_mean(

@@ -5,12 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jrbm._base import (
-    ArrayLike,
-    as_array,
-    concrete,
-    nan_unless,
-)
+from jrbm._base import ArrayLike, as_array, concrete, nan_unless
 from jrbm._exact.door import prepare
 from jrbm._exact.evidence import ask_rows, check_evidence
 from jrbm._exact.questions import LogWeight, Means
@@ -36,6 +31,7 @@ def log_marginal(
     *,
     log_z: ArrayLike | None = None,
     observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -55,6 +51,7 @@ def log_marginal(
             out, whatever `v` holds there. Each row enumerates its holes or the hidden layer,
             whichever has fewer states. A traced mask cannot be counted, so then each row
             enumerates as much as log Z does.
+        connections: As in `log_partition`. Then a row may have any number of holes.
         max_units: As in `log_partition`, for log Z and for any row.
         mesh: Devices to share log Z and the rows with holes among. A batch that is already sharded
             needs none: each device sums its own rows.
@@ -73,7 +70,9 @@ def log_marginal(
         -0.9294
     """
     alternative = "pass log_z= from estimate_log_partition" if log_z is None else None
-    total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
+    total, frame = prepare(
+        params, max_units, alternative, mesh, None, connections, progress=progress
+    )
     params = frame.params
     log_z = None if log_z is None else _check_log_z(log_z, params) - frame.offset
     if observed is None:
@@ -81,7 +80,7 @@ def log_marginal(
             params, frame.enter(check_features(params.layer, v, params.weights.dtype))
         )
     else:
-        logs = ask_rows(LogWeight(), total, frame, check_evidence(frame, v, observed, max_units))
+        logs = ask_rows(LogWeight(), total, frame, check_evidence(total, v, observed, max_units))
     return logs - (total.log_z() if log_z is None else log_z)
 
 
@@ -90,6 +89,7 @@ def impute(
     v: ArrayLike,
     observed: ArrayLike,
     *,
+    connections: ArrayLike | None = None,
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -106,8 +106,8 @@ def impute(
         >>> print(f"{jrbm.impute(model, [1, jnp.nan], [True, False])[1]:.4f}")
         0.6639
     """
-    total, frame = prepare(params, max_units, None, mesh, progress=progress)
-    layer, evidence = frame.params.layer, check_evidence(frame, v, observed, max_units)
+    total, frame = prepare(params, max_units, None, mesh, None, connections, progress=progress)
+    layer, evidence = frame.params.layer, check_evidence(total, v, observed, max_units)
     filled = frame.means(ask_rows(Means(), total, frame, evidence))
     # The way into the frame and back may round an observed value.
     known = jnp.broadcast_to(layer.spread(evidence.mask), filled.shape) & ~jnp.isnan(filled)

@@ -74,7 +74,7 @@ def sample(
     total, frame = total._replace(params=lax.stop_gradient(total.params)), lax.stop_gradient(frame)
     if v is None:
         return frame.states(total.draw(random.make_seeds(key, (2, count))))
-    evidence = check_evidence(frame, v, observed, max_units)
+    evidence = check_evidence(total, v, observed, max_units)
     evidence = evidence._replace(states=lax.stop_gradient(evidence.states))
     drawn = frame.states(ask_rows(questions.Draws(count), total, frame, evidence, key))
     return jnp.moveaxis(_keep_known(drawn, evidence.states, evidence.mask), -2, 0)
@@ -120,7 +120,7 @@ def most_probable(
     if v is None:
         log_p, *states = total.likeliest(k)
         return _ranked(frame, log_p + layer.base(jnp.zeros(count, log_p.dtype)).sum(), *states)
-    evidence = check_evidence(frame, v, observed, max_units)
+    evidence = check_evidence(total, v, observed, max_units)
     table = ask_rows(questions.Likeliest(k), total, frame, evidence)
     best = _ranked(frame, table[..., -1], table[..., :count], table[..., count:-1])
     return dataclasses.replace(

@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 
 from jrbm._base import Progress, Tally, is_traced, jit_once, linear_map, meshes, run, tally
 from jrbm._exact import tiles
+from jrbm._exact.graphs import Graph
 from jrbm._exact.kernels import Plan, Sides, make_plan
 
 
@@ -22,6 +23,7 @@ class Options:
     method: str = "auto"
     progress: bool | None = False
     mesh: Mesh | None = None
+    graph: Graph | None = None  # to sum along, in place of listing states
     limits: tuple[tuple[str, int], ...] = dataclasses.field(default_factory=tiles.chosen_limits)
 
 
@@ -125,10 +127,10 @@ def _gradient_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides
     fast, plain = partial(hessian_times, options.method), partial(hessian_times, "direct")
     product = linear_map(fast, fast, plain, jax.tree.leaves(model), changes)
     value, gradient = log_z_and_gradient(model, options)
-    return (value, gradient), (_slope(gradient, changes), tuple(product))
+    return (value, gradient), (slope_along(gradient, changes), tuple(product))
 
 
-def _slope(gradient: tuple[jax.Array, ...], changes: Any) -> Any:
+def slope_along(gradient: tuple[jax.Array, ...], changes: Any) -> Any:
     pairs = zip(gradient, jax.tree.leaves(changes), strict=True)
     return sum((slope * change).sum() for slope, change in pairs)
 
@@ -142,7 +144,7 @@ def log_z(model: Sides, options: Options) -> jax.Array:
 def _log_z_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides]) -> Any:
     # Autodiff of the loop would store every tile.
     value, gradient = log_z_and_gradient(primals[0], options)
-    return value, _slope(gradient, tangents)
+    return value, slope_along(gradient, tangents)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -155,6 +157,6 @@ def log_z_and_slope(model: Sides, direction: Sides, options: Options) -> Any:
 def _slope_jvp(options: Options, primals: Any, tangents: Any) -> Any:
     def from_gradient(model: Sides, direction: Sides) -> Any:
         value, gradient = log_z_and_gradient(model, options)
-        return value, _slope(gradient, direction)
+        return value, slope_along(gradient, direction)
 
     return jax.jvp(from_gradient, primals, tangents)

@@ -224,7 +224,7 @@ class Layer(abc.ABC):
         return self
 
     def held_up(self, before: Self, origin: Self) -> Self:
-        """This layer after a step from `before`, with no scale collapsed beside that of `origin`."""
+        """This layer after a step from `before`, with no scale far below that of `origin`."""
         return self
 
     def relative_to(self, origin: Self) -> Self:

@@ -33,4 +33,5 @@ from jrbm._model.validation import (
     check_finite_biases,
     check_params,
     check_shapes,
+    connected,
 )

@@ -58,7 +58,7 @@ def _means(params: RBM, v: jax.Array) -> jax.Array:
 
 
 def conditionals(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
-    """The exact mean of each feature given all other columns, shaped `(..., features)`, at any size.
+    """The exact mean of each feature given the other columns, at any size: `(..., features)`.
 
     For a categorical column these are the probabilities of its categories: on a protein, the scan
     of all single mutations. A Gaussian column needs a sum over the hidden states. That is taken as

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrbm._base import ArrayLike, as_array, concrete, first_index, nan_unless
+from jrbm._base import ArrayLike, as_array, checks, concrete, first_index, nan_unless
 from jrbm._layers import Layer, check_layer
 from jrbm._model.rbm import FIELDS, RBM, replace
 
@@ -126,18 +126,27 @@ def check_finite_biases(params: RBM, caller: str) -> RBM:
     return jax.tree.map(lambda field: nan_unless(valid, field), params)
 
 
-def check_connections(params: RBM, connections: ArrayLike | None) -> jax.Array | None:
+def check_connections(params: RBM, connections: ArrayLike | None) -> np.ndarray | None:
     if connections is None:
         return None
-    mask, shape = concrete(as_array(connections, "connections")), params.weights.shape
+    mask, shape = concrete(as_array(connections, "connections")), check_shapes(params).weights.shape
     if mask is None:
-        raise ValueError("connections is traced, but must be concrete. Close over it.")
+        raise ValueError(
+            "connections is traced, but must be concrete. Make it outside jit, and close over it."
+        )
     if mask.shape != shape or not np.isin(mask, (0, 1)).all():
         raise ValueError(
             f"connections has shape {mask.shape} and dtype {mask.dtype}, but must hold True or "
             f"False for each weight: {shape}. For example, pass params.weights != 0."
         )
-    return jnp.asarray(mask, bool)
+    return mask.astype(bool)
+
+
+def connected(params: RBM, connections: ArrayLike | None) -> RBM:
+    """With 0 for each weight outside the connections."""
+    if connections is None:
+        return params
+    return replace(params, weights=checks.select(connections, params.weights, False))
 
 
 def check_binary(params: RBM, caller: str) -> RBM:

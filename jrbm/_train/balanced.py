@@ -1,7 +1,6 @@
-"""The two methods of a call that names none. Both keep the state of `"pcd"`, which resumes in them."""
+"""The two methods of a call that names none. Both can resume the state of `"pcd"`."""
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -40,8 +39,7 @@ METHOD = Method(pcd.init, _step_with_jumps, ChainHistory)
 EXACT_METHOD = Method(pcd.init, _exact_step, AutomaticHistory, is_exact=True)
 
 
-def choose(params: RBM, data: Data, max_units: int, wants_chains: bool) -> Method:
+def choose(terms: float, data: Data, wants_chains: bool) -> Method:
     """The exact gradient where that is cheap. With holes it never is: each row has its own sum."""
-    bits = min(params.layer.num_bits, len(params.hidden_bias))
-    is_cheap = bits <= min(max_units, math.log2(_CHEAP_TERMS / max(params.weights.shape)))
+    is_cheap = terms <= _CHEAP_TERMS
     return EXACT_METHOD if is_cheap and data.observed is None and not wants_chains else METHOD

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jrbm._base import dot, jit_once
-from jrbm._model import RBM, replace
+from jrbm._model import RBM, connected, replace
 from jrbm._train.recipe import Recipe, default_rate
 from jrbm._train.slopes import Slope
 from jrbm._train.state import FitState
@@ -41,16 +41,9 @@ def _plain(recipe: Recipe, state: FitState, seen: RBM) -> RBM:
     return _shifted(seen, -state.visible_offset, -state.hidden_offset)
 
 
-def connected(params: RBM, connections: jax.Array | None) -> RBM:
-    """With 0 for each weight outside the connections."""
-    if connections is None:
-        return params
-    return replace(params, weights=jnp.where(connections, params.weights, 0))
-
-
 @jit_once
 def probe_optimizer(recipe: Recipe, params: RBM, state: FitState, counts: jax.Array) -> jax.Array:
-    """The size of the optimizer's steps on a made-up loss, with its counters at each of `counts`."""
+    """The size of the optimizer's steps on a made-up loss, with its counters at `counts`."""
     import optax
 
     def loss(tree: RBM) -> jax.Array:

@@ -38,7 +38,7 @@ def _digest(tree: Any) -> str:
 
 
 class Checkpoint:
-    """`arrays` and `options` tell one call from another. An optimizer shows only in what it does."""
+    """`arrays` and `options` tell one call from another. An optimizer shows in what it does."""
 
     def __init__(
         self, path: Any, arrays: dict[str, Any], options: dict[str, Any], probe: jax.Array

@@ -15,13 +15,13 @@ from jrbm._train.state import FitState
 
 
 def _loss(recipe: Recipe, batch: Batch, params: RBM) -> jax.Array:
-    frame = recentre(params)
+    frame, options = recentre(params), Options(graph=recipe.graph)
     params, v = frame.params, frame.enter(params.layer.features(batch.rows))
     if batch.observed is None:
         logs = log_density(params, v)
     else:
-        logs = sum_out_holes(params, v, batch.observed, Options(), most_holes=recipe.most_holes)
-    return Sum(params, Options()).log_z() - weighted_mean(logs, batch.shares)
+        logs = sum_out_holes(params, v, batch.observed, options, most_holes=recipe.most_holes)
+    return Sum(params, options).log_z() - weighted_mean(logs, batch.shares)
 
 
 def step(

@@ -13,10 +13,17 @@ from jax.tree_util import Partial
 
 from jrbm import _base
 from jrbm._base import ArrayLike, Progress, checks, is_traced, nan_unless
-from jrbm._exact import check_size
-from jrbm._model import RBM, check_connections, check_data, check_finite_biases, check_params
+from jrbm._exact import choose_graph, count_terms
+from jrbm._model import (
+    RBM,
+    check_connections,
+    check_data,
+    check_finite_biases,
+    check_params,
+    connected,
+)
 from jrbm._train import balanced, cd, collapse, exact, pcd, tempering, update
-from jrbm._train.centring import connected, probe_optimizer
+from jrbm._train.centring import probe_optimizer
 from jrbm._train.checkpoints import Checkpoint, restore
 from jrbm._train.history import figure_names
 from jrbm._train.recipe import make_recipe
@@ -103,6 +110,7 @@ def fit(
         sample_weight: A weight for each row. Rows are drawn in proportion to it.
         observed: A mask that is False at the holes of `data`, which are summed or sampled out.
         connections: A boolean array shaped as the weights. Those outside it are, and stay, 0.
+            The exact gradient then follows their graph, as `log_partition` does.
         validation: Held-out rows, scored at each entry of the history. The result's `best_params`
             is the model that scored best.
         validation_observed: A mask that is False at the holes of `validation`.
@@ -138,21 +146,34 @@ def fit(
     if (rows := check_data(params.layer, data, sample_weight, observed)) is None:
         raise ValueError("data is None. Pass a table with a row for each state.")
     held_out, mask = None, check_connections(params, connections)
+    graph = choose_graph(params, mask, max_units, "use method='pcd'" if method == "exact" else None)
     if validation is not None:
         patience = None if patience is None else checks.check_count(patience, "patience")
-        held_out = make_validation(params, validation, validation_observed, patience, max_units)
+        held_out = make_validation(
+            params, validation, validation_observed, patience, graph, max_units
+        )
     elif patience is not None or validation_observed is not None:
         raise ValueError("patience and validation_observed need held-out rows. Pass validation=.")
     if method is None:
-        chosen = balanced.choose(params, rows, max_units, (num_chains, gibbs_steps) != (None, None))
+        chosen = balanced.choose(
+            count_terms(params, graph, max_units), rows, (num_chains, gibbs_steps) != (None, None)
+        )
     else:
         checks.check_choice(method, "method", tuple(_METHODS))
-        if (chosen := _METHODS[method]).is_exact:
-            check_size(params, max_units, "use method='pcd'")
+        chosen = _METHODS[method]
     recipe = make_recipe(
-        params, rows, chosen, optimizer, batch_size, num_chains, gibbs_steps, center
+        params,
+        rows,
+        chosen,
+        optimizer,
+        batch_size,
+        num_chains,
+        gibbs_steps,
+        center,
+        graph if chosen.is_exact else None,
     )
 
+    mask = None if mask is None else jnp.asarray(mask)
     params = connected(params, mask)
     if is_traced(rows):
         params = jax.tree.map(lambda field: nan_unless(rows.valid, field), params)
@@ -173,8 +194,8 @@ def fit(
     if is_traced(step, run) or _base.closes_over_tracers(step, run):
         if callback is not None or checkpoint is not None:
             raise ValueError(
-                "A callback or a checkpoint cannot run under jit or vmap. Leave it out, or call fit "
-                "outside them."
+                "A callback or a checkpoint cannot run under jit or vmap. Leave it out, or call "
+                "fit outside them."
             )
         run = _base.run_whole(step, run, num_steps)
         return _judged(setting, make_result(setting, run, first_step, num_steps), num_steps)
@@ -194,7 +215,7 @@ def fit(
     if (result := _judged(setting, result, int(result.step))).collapsed:
         remedy = "Train it again with no method named" if method else "Train it for longer"
         warnings.warn(
-            "The model has lost a mode of the data, or has invented one, so its likelihood is poor. "
+            "The model has lost a mode of the data, or invented one, so its likelihood is poor. "
             f"{remedy}, or with method='tempered', or with method='exact' if it is small enough.",
             RuntimeWarning,
             stacklevel=2,

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jrbm._base import checks, concrete
+from jrbm._exact import Graph
 from jrbm._model import RBM, Data, replace
 from jrbm._train.history import History
 
@@ -50,6 +51,7 @@ class Recipe:
     gibbs_steps: int
     center: bool
     most_holes: int | None
+    graph: Graph | None
 
     @property
     def is_deterministic(self) -> bool:
@@ -93,6 +95,7 @@ def make_recipe(
     num_chains: int | None,
     gibbs_steps: int | None,
     center: bool,
+    graph: Graph | None,
 ) -> Recipe:
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(
@@ -116,4 +119,5 @@ def make_recipe(
         gibbs_steps=checks.check_count(gibbs_steps, "gibbs_steps"),
         center=bool(center),
         most_holes=None if mask is None else int((~mask).sum(1).max()),
+        graph=graph,
     )

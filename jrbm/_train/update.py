@@ -77,7 +77,7 @@ def step(setting: Setting, num_steps: jax.Array, index: jax.Array, run: Run) -> 
         means = means if batch.shares is None else means * batch.shares[:, None]
         hidden_offset += _OFFSET_RATE * (means.mean(0) - hidden_offset)
 
-    # After a divergence the run stands still, at its last sound parameters. So it does once stopped.
+    # A run that has stopped or diverged stands still, at its last sound parameters.
     is_running = ~(run.diverged | has_stopped(validation, state))
     sound = _is_sound(new_params) & is_running
     params, optimizer, hidden_offset = jax.tree.map(

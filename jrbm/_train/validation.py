@@ -1,7 +1,6 @@
 """Held-out rows: their score, the best model so far, and when to stop."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jrbm._base import ArrayLike, nan_unless, random
-from jrbm._exact import Options, Sum, sum_out_holes
+from jrbm._exact import Graph, Options, Sum, count_terms, sum_out_holes
 from jrbm._model import RBM, Data, check_data, hidden_input, log_density, recentre
 from jrbm._train.losses import sampled_pseudolikelihood
 from jrbm._train.state import FitState, Watch
@@ -30,6 +29,7 @@ _LEAST_GAIN = 1e-3
 @dataclasses.dataclass(frozen=True)
 class Validation:
     data: Data
+    graph: Graph | None
     metric: str = dataclasses.field(metadata={"static": True})
     patience: int | None = dataclasses.field(metadata={"static": True})
 
@@ -43,14 +43,18 @@ class Entry(NamedTuple):
 
 
 def make_validation(
-    params: RBM, rows: ArrayLike, observed: ArrayLike | None, patience: int | None, max_units: int
+    params: RBM,
+    rows: ArrayLike,
+    observed: ArrayLike | None,
+    patience: int | None,
+    graph: Graph | None,
+    max_units: int,
 ) -> Validation:
     data = check_data(params.layer, rows, None, observed, "validation")
     assert data is not None
-    bits = min(params.layer.num_bits, len(params.hidden_bias))
-    terms = max(params.weights.shape) * (1 if data.observed is None else len(data.rows))
-    is_affordable = bits <= min(max_units, math.log2(_AFFORDABLE_TERMS / terms))
-    return Validation(data, "log_likelihood" if is_affordable else "log_pseudolikelihood", patience)
+    terms = count_terms(params, graph, max_units) * (1 if data.observed is None else len(data.rows))
+    metric = "log_likelihood" if terms <= _AFFORDABLE_TERMS else "log_pseudolikelihood"
+    return Validation(data, graph, metric, patience)
 
 
 def _score(validation: Validation, state: FitState, params: RBM) -> jax.Array:
@@ -63,12 +67,12 @@ def _score(validation: Validation, state: FitState, params: RBM) -> jax.Array:
         )
         logs = lax.map(lambda seed: sampled_pseudolikelihood(seed, params, v, inputs).mean(), seeds)
         return nan_unless(data.valid, logs.mean())
-    frame = recentre(params)
+    frame, options = recentre(params), Options(graph=validation.graph)
     if data.observed is None:
         logs = log_density(frame.params, frame.enter(v))
     else:
-        logs = sum_out_holes(frame.params, frame.enter(v), data.observed, Options())
-    return nan_unless(data.valid, logs.mean() - Sum(frame.params, Options()).log_z())
+        logs = sum_out_holes(frame.params, frame.enter(v), data.observed, options)
+    return nan_unless(data.valid, logs.mean() - Sum(frame.params, options).log_z())
 
 
 def first_watch(params: RBM) -> Watch:
@@ -116,7 +120,7 @@ def _check(
 def observe(
     validation: Validation, params: RBM, state: FitState, entry: Entry
 ) -> tuple[FitState, jax.Array]:
-    """After a step: the new state, and the score if an entry of the history ends here, or else 0."""
+    """After a step: the new state, and the score if an entry of the history ends here, or 0."""
     assert state.watch is not None
     share = 1 / (1 + entry.position.astype(params.weights.dtype))
     average = jax.tree.map(lambda new, old: old + share * (new - old), params, state.watch.average)

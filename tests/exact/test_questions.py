@@ -29,7 +29,7 @@ def awkward(kinds, num_hidden, seed=0):
 
 
 def joint(truth, known=None):
-    """Each joint state of the discrete units with Gaussian ones at their means, and its log weight."""
+    """Each joint state, with Gaussian columns at their means, and its log weight."""
     known, found = truth.unknown if known is None else known, []
     means, starts = truth.table(truth.unknown)[1], np.cumsum([0, *truth.widths])
     for row in truth.all_rows():

@@ -52,7 +52,7 @@ def work_for(params):
 
 
 def test_the_work_rises_in_steps_with_the_weights():
-    models = [oracle.random_model(131, 12, scale) for scale in (1, 4, 8, 300)]
+    models = [oracle.random_model(131, 12, scale) for scale in (1, 4, 7, 300)]
     kernels, left_out = np.transpose([work_for(params) for params in models])
     assert kernels.tolist() == [0, 1, 1, 2]
     assert left_out[0] == left_out[1] == 0 < left_out[2] < 65 < left_out[3]

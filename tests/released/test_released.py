@@ -12,7 +12,16 @@ import pytest
 import jrbm
 from jrbm.__main__ import main
 from tests import oracle
-from tests.released.runs import DATA, FIELDS, FILES, RUNS, checkpointed, mixed_model, parameters, train
+from tests.released.runs import (
+    DATA,
+    FIELDS,
+    FILES,
+    RUNS,
+    checkpointed,
+    mixed_model,
+    parameters,
+    train,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

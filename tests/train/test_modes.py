@@ -44,7 +44,7 @@ def test_a_traced_run_says_so_in_its_result():
     assert result.collapsed.tolist() == [False, True]
 
 
-@pytest.mark.parametrize("options", [{}, {"num_chains": 100}], ids=["exact", "jumps"])
+@pytest.mark.parametrize("options", [{"method": "exact"}, {}], ids=["exact", "default"])
 def test_a_cold_ising_torus_keeps_both_phases(options):
     v, log_p = solvable.ising_table(4, 1.5)
     data = v[np.random.default_rng(0).choice(len(v), 20_000, p=np.exp(log_p))]
@@ -53,5 +53,12 @@ def test_a_cold_ising_torus_keeps_both_phases(options):
         w, b, c = oracle.arrays(result.params)
         logs = v @ b + np.logaddexp(0, c + v @ w).sum(1)
         assert np.exp(log_p) @ (log_p - logs + logsumexp(logs)) < 0.15
-    assert hasattr(result.history, "log_likelihood") == (not options)
-    assert np.isfinite(result.history.flip_rate).all()
+
+
+@pytest.mark.usefixtures("quick_compile")
+@pytest.mark.parametrize(("num_hidden", "is_exact"), [(8, True), (30, False)])
+def test_the_default_enumerates_only_where_that_is_cheap(num_hidden, is_exact):
+    start = jrbm.init(KEY, 40, num_hidden)
+    history = jrbm.fit(KEY, start, np.eye(40), num_steps=2).history
+    assert hasattr(history, "log_likelihood") == is_exact
+    assert np.isfinite(history.flip_rate).all()

@@ -46,7 +46,7 @@ class Plan(Protocol):
         """Those sums, in the order and the shapes of the model's three arrays."""
 
     def states(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A row for each low state, and for each high one. Their sum is the listed layer's state."""
+        """A row for each low state, and for each high one. Their sum is the listed state."""
 
     def sibling(self, model: Sides) -> "Plan":
         """A plan for another model of this shape, with the same tiles."""

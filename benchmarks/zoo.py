@@ -79,6 +79,13 @@ def _spin_glass(name, shape, scale, rng):
     return _enumerable(name, False, model, np.asarray(jrbm.sample(jax.random.key(0), model, ROWS)))
 
 
+def _grid_glass(side, scale, rng):
+    """Too large to enumerate, and with very many valleys. Its data are quenched, not samples."""
+    model = solvable.grid_glass(side, scale)
+    log_z = float(jrbm.log_partition(model, connections=model.weights != 0))
+    return Animal(f"grid glass {side}², ±{scale}", False, model, log_z, _by_gibbs(model, rng))
+
+
 def build():
     rng = np.random.default_rng(0)
     digits = load_digits().data > 7
@@ -121,6 +128,10 @@ def build():
     zoo.append(_spin_glass("spin glass", (48, 16), 0.7, rng))
     glasses = [_spin_glass("", (12, 8), 1.5, rng) for _ in range(10)]
     zoo.append(_join("join of 10 spin glasses", False, glasses, rng))
+
+    zoo += [_grid_glass(16, 1, rng), _grid_glass(12, 3, rng)]
+    model, log_z = solvable.ring(300, 6, 1.5)
+    zoo.append(Animal("ring of 300", False, model, log_z, _by_gibbs(model, rng)))
 
     proteins, gaussian = np.load(reference("lattice_proteins.npz"))["train"], gaussian_model(26)
     zoo.append(_enumerable("categorical_27x20x20", False, protein_model(), proteins))

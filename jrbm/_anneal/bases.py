@@ -11,7 +11,7 @@ from jrbm._anneal.path import Mixture
 from jrbm._anneal.pilots import Knowledge
 from jrbm._base import dot, jit_once, random, softplus
 from jrbm._layers import BINARY
-from jrbm._model import RBM, hidden_input, hidden_input_bounds, input_bounds
+from jrbm._model import RBM, hidden_input, hidden_input_bounds, input_bounds, visible_input
 
 _NUM_CLUSTERS = 15
 _NUM_COMPONENTS = 1 + _NUM_CLUSTERS + NUM_PEAKS
@@ -61,7 +61,7 @@ def _mixture(params: RBM, log_shares: jax.Array, visible: jax.Array, hidden: jax
         jax.nn.log_softmax(log_shares),
         params.layer.attainable(visible, *bounds),
         BINARY.attainable(hidden, *hidden_bounds),
-        jnp.zeros_like(hidden, shape=sum(params.weights.shape)),
+        jnp.zeros_like(hidden, shape=(2, sum(params.weights.shape))),
     )
 
 
@@ -106,7 +106,10 @@ def uniform_base(params: RBM) -> Mixture:
 @jit_once
 def bent_base(params: RBM, known: Knowledge) -> Mixture:
     base = product_base(params, known.mean)
-    return base._replace(bend=_fit_bend(params, base, known.seen, known.shares))
+    v, h = params.layer.mean(base.visible[0]), BINARY.mean(base.hidden[0])
+    early = [base.visible[0] - visible_input(params, h), base.hidden[0] - hidden_input(params, v)]
+    late = _fit_bend(params, base, known.seen, known.shares)
+    return base._replace(bend=jnp.stack([jnp.concatenate(early), late]))
 
 
 @jit_once

@@ -1,7 +1,7 @@
 """log Z at any size: a search for modes, pilot runs, then annealing both ways."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from jrbm import _model
-from jrbm._anneal import bases, modes, path, pilots
+from jrbm._anneal import bases, modes, path, pilots, population
 from jrbm._anneal.ais import with_gradient
 from jrbm._anneal.modes import Sightings
 from jrbm._anneal.path import STAGES, Chains, Mixture
@@ -22,6 +22,7 @@ from jrbm._base import (
     Progress,
     checks,
     dot,
+    is_traced,
     jit_once,
     meshes,
     nan_unless,
@@ -39,6 +40,8 @@ _PILOT_SLACK = 4.0
 _SEARCH_SHARE, _PILOT_SHARE = 0.035, 0.045
 # Times the fourth root of the budget: a larger budget goes mostly into longer chains.
 _CHAINS_FACTOR = 6.5
+# The long run may resample between this many legs. Devices talk only there.
+_MOST_LEGS = 64
 
 
 class _Budget(NamedTuple):
@@ -94,12 +97,25 @@ class _Annealer:
         self.seed, seed = _split(self.seed)
         return seed
 
-    def anneal(self, base: Mixture, schedule: jax.Array, v: jax.Array, steps: int) -> Chains:
+    def anneal(
+        self, base: Mixture, schedule: jax.Array, v: jax.Array, steps: int, most_legs: int = 1
+    ) -> Chains:
+        length = math.ceil(steps / most_legs)
+        legs, flips = steps // length, self.budget.flips_per_step
+
+        def leg(number: Any, chains: Chains) -> Chains:
+            chains = population.resample(chains, number) if legs > 1 else chains
+            own = path.Path(self.params, base, legs * length, number * length, flips)
+            if self.mesh is None:
+                return run(Partial(path.step, own), chains, length, self.bar)
+            return meshes.run_chains(self.mesh, Partial(path.step, own), chains, length, self.bar)
+
         chains = path.start_chains(self.next_seed(), self.params, base, schedule, v)
-        step = Partial(path.step, path.Path(self.params, base, steps, self.budget.flips_per_step))
-        if self.mesh is None:
-            return run(step, chains, steps, self.bar)
-        return meshes.run_chains(self.mesh, step, chains, steps, self.bar)
+        if is_traced(chains) and legs > 1:
+            return lax.fori_loop(0, legs, leg, chains)
+        for number in range(legs):
+            chains = leg(number, chains)
+        return chains
 
     def search(self, rows: jax.Array | None) -> Sightings:
         budget = self.budget
@@ -117,14 +133,12 @@ class _Annealer:
         params, ramp = self.params, np.linspace(0, 1, STAGES + 1)
         even, slowing = (betas.astype(known.mean.dtype) for betas in (ramp, ramp * (2 - ramp)))
 
-        chains, product = self.pilot(known.peaks, bases.product_base(params, known.mean), slowing)
+        chains, product = self.pilot(known.peaks, bases.bent_base(params, known), slowing)
         known = pilots.learn(params, known, chains, 0)
         base = bases.mixture_base(self.next_seed(), params, known)
         chains, mixture = self.pilot(known.peaks, base, slowing)
         known = pilots.learn(params, known, chains, 1)
-        chains, product = self.pilot(known.peaks, bases.bent_base(params, known), product.schedule)
-        known = pilots.learn(params, known, chains, 2)
-        _, uniform = self.pilot(known.peaks, self.uniform, even)
+        _, uniform = self.pilot(known.peaks, self.uniform, path.cooling(params, even))
         known = known._replace(log_z=jnp.maximum(known.log_z, uniform.log_z))
 
         options = [
@@ -145,7 +159,7 @@ class _Annealer:
         held_out = self.search(None if rows is None else rows[half:count])
         known, base, schedule = self.fit_base(pilots.first_knowledge(found, held_out, mean))
         schedules, v, bounds = _final_starts(self.next_seed(), schedule, held_out, known.peaks)
-        chains = self.anneal(base, schedules, v, self.budget.final_steps)
+        chains = self.anneal(base, schedules, v, self.budget.final_steps, _MOST_LEGS)
         return _evidence(params, chains, bounds, known)
 
 
@@ -168,7 +182,7 @@ def _final_starts(
     """Reverse chains start from the best peaks, and then from the better half of a search."""
     count = len(held_out.bounds)
     better = jnp.argsort(-held_out.bounds)[: count // 2]
-    chosen = better[jnp.argsort(random.uniform(seed, len(better), np.float32))[: count // 8 + 4]]
+    chosen = better[jnp.argsort(random.uniform(seed, len(better), np.float32))[: count // 16 + 4]]
     starts = modes.pool(
         jax.tree.map(lambda field: field[:PEAKS_IN_REVERSE], peaks),
         jax.tree.map(lambda field: field[chosen], held_out),
@@ -181,16 +195,16 @@ def _evidence(
     params: RBM, chains: Chains, start_bounds: jax.Array, known: Knowledge
 ) -> tuple[jax.Array, Evidence]:
     num_reverse = len(start_bounds)
-    reverse, forward = jnp.split(chains.gains.sum(1), [num_reverse])
+    reverse, forward = jnp.split(population.log_weights(chains), [num_reverse])
     v = chains.visible[num_reverse:]
     # A start counts only if it is about as good as the states where forward chains end.
-    bounds, shares = (
-        modes.sight(params, v).bounds,
-        modes.tempered_shares(forward, pilots.EFFECTIVE_SHARE),
-    )
+    bounds = modes.sight(params, v).bounds
+    shares = modes.tempered_shares(forward, pilots.EFFECTIVE_SHARE)
     at_peak = jnp.arange(num_reverse) < PEAKS_IN_REVERSE
     return v, Evidence(
         forward=forward,
+        families=population.family_shares(forward, chains.family[num_reverse:] - num_reverse),
+        lineages=chains.gains[num_reverse:].sum(1),
         reverse=-reverse,
         start_bounds=start_bounds,
         typical=~at_peak & modes.plausible(start_bounds, bounds, shares, 2),

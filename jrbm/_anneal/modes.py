@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jrbm._anneal.path import STAGES
+from jrbm._anneal.path import STAGES, cooling
 from jrbm._base import dot, jit_once, random, sigmoid
 from jrbm._model import RBM, hidden_input, log_weight, visible_input
 
 NUM_PEAKS = 8
 # Enough to turn noise into one of the weights' strong patterns, and not always the strongest.
 _POWER_STEPS = 4
-# A search cools from this β, and reaches 1 early, so that its chains have time to settle.
+# A search cools from this point of its ramp, and reaches 1 early, so that its chains have time to settle.
 _COOLING = 0.2, 1.35
 # Logits of noise, from nearly all units off to nearly all on.
 _NOISE_LOGIT = 5.0
@@ -57,8 +57,8 @@ def search_starts(
     if rows is not None:
         v = v.at[2 * quarter :].set(rows)
         annealed &= jnp.arange(count) % 4 == 0
-    cooling = jnp.minimum(jnp.linspace(*_COOLING, STAGES + 1, dtype=dtype), 1)
-    return jnp.where(annealed[:, None], cooling[None], 1), v
+    schedule = cooling(params, jnp.linspace(*_COOLING, STAGES + 1, dtype=dtype))
+    return jnp.where(annealed[:, None], schedule[None], 1), v
 
 
 @jit_once

@@ -22,13 +22,15 @@ from jrbm._model import RBM, hidden_input, tempered, visible_input
 
 # A schedule is linear within each of this many stages, which have equal numbers of steps.
 STAGES = 16
+# The spread of a unit's input at which it starts to freeze.
+_FREEZING_INPUT = 2.0
 
 
 class Mixture(NamedTuple):
     log_shares: jax.Array  # (K,)
     visible: jax.Array  # (K, V) logits
     hidden: jax.Array  # (K, H) logits
-    bend: jax.Array  # (V + H,) fields that act only on the way
+    bend: jax.Array  # (2, V + H) fields that act only on the way: near its start, and near its end
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +41,7 @@ class Path:
     params: RBM
     base: Mixture
     num_steps: int
+    first_step: int  # of the present leg
     flips_per_step: int = dataclasses.field(metadata={"static": True})
 
 
@@ -50,7 +53,20 @@ class Chains(NamedTuple):
     visible: jax.Array
     hidden: jax.Array
     visible_input: jax.Array
-    gains: jax.Array  # the log weight gathered in each stage
+    gains: jax.Array  # the log weight gathered in each stage, by the chain and its ancestors
+    credit: jax.Array  # what resampling has added to that
+    family: jax.Array  # the number of its first ancestor
+
+
+@jit_once
+def cooling(params: RBM, ramp: jax.Array) -> jax.Array:
+    """β from a uniform base, along a ramp from 0 to 1.
+
+    It is even while inputs are small, and then geometric: strong weights freeze at a low β.
+    """
+    spread = jnp.sqrt(jnp.square(params.weights).sum() / (2 * sum(params.weights.shape)))
+    decades = jnp.log1p(spread / _FREEZING_INPUT) + 1e-3
+    return jnp.where(ramp < 1, jnp.expm1(ramp * decades) / jnp.expm1(decades), 1)
 
 
 @jit_once
@@ -65,7 +81,8 @@ def start_chains(
         random.fold(own, 1), jnp.where(from_base, base.hidden[k], hidden_input(params, v))
     )
     v = jnp.where(from_base, params.layer.draw(random.fold(own, 2), base.visible[k]), v)
-    return Chains(seeds, schedule, v, h, visible_input(params, h), jnp.zeros_like(schedule[:, 1:]))
+    gains, family = jnp.zeros_like(schedule[:, 1:]), jnp.arange(len(v))
+    return Chains(seeds, schedule, v, h, visible_input(params, h), gains, gains[:, 0], family)
 
 
 def _position(path: Path, schedule: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -109,14 +126,14 @@ def _flip_units(
 
 
 def _temperature(base: Mixture, k: jax.Array, beta: jax.Array) -> tempered.Temperature:
-    visible_bend, hidden_bend = jnp.split(beta * base.bend[None], [base.visible.shape[1]], axis=1)
+    bend = beta * ((1 - beta) * base.bend[:1] + beta * base.bend[1:])
+    visible_bend, hidden_bend = jnp.split(bend, [base.visible.shape[1]], axis=1)
     return tempered.between(beta, base.visible[k] + visible_bend, base.hidden[k] + hidden_bend)
 
 
 def _normalisers(path: Path) -> jax.Array:
-    return path.params.layer.normaliser(path.base.visible).sum(1) + softplus(path.base.hidden).sum(
-        1
-    )
+    base = path.base
+    return path.params.layer.normaliser(base.visible).sum(1) + softplus(base.hidden).sum(1)
 
 
 def _step_from_mixture(
@@ -155,6 +172,7 @@ def _step_from_product(
 
 
 def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
+    index += path.first_step
     stage, before = _position(path, chains.schedule, index)
     _, after = _position(path, chains.schedule, index + 1)
     is_product = path.base.log_shares[0] == 0

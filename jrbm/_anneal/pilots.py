@@ -14,7 +14,7 @@ from jrbm._anneal.verdict import PEAKS_IN_REVERSE, effective_size, logmeanexp, m
 from jrbm._base import dot, jit_once
 from jrbm._model import RBM
 
-NUM_PILOTS = 4
+NUM_PILOTS = 3
 # Nothing is learnt from the pilot of the uniform base, which may end far from the model.
 _NUM_FITTED_PILOTS = NUM_PILOTS - 1
 # Both are fitted to the zoo in `benchmarks/`.
@@ -24,8 +24,8 @@ _HARMLESS_MISS = 0.05
 EFFECTIVE_SHARE = 0.3
 # A short run's spreads are noisy, so a schedule follows them only this far, and is otherwise even.
 _ADAPTED_SHARE = 0.6
-# How far each pilot moves the means: the data's, or the search's, are often better.
-_MEAN_RATE = 0.3
+# How far a pilot moves the means. The data's are often better, so only a good pilot moves those.
+_MEAN_RATE = 0.4
 
 
 class Knowledge(NamedTuple):
@@ -34,6 +34,7 @@ class Knowledge(NamedTuple):
     mean: jax.Array  # of both layers, side by side
     peaks: Sightings
     log_z: jax.Array  # the highest of the pilots' estimates
+    has_data: jax.Array
 
 
 class Lesson(NamedTuple):
@@ -48,25 +49,29 @@ class Lesson(NamedTuple):
 
 @jit_once
 def first_knowledge(found: Sightings, held_out: Sightings, mean: jax.Array | None) -> Knowledge:
-    count = len(found.bounds)
+    count, has_data = len(found.bounds), jnp.asarray(mean is not None)
     shares = (1 / count + modes.tempered_shares(found.bounds, EFFECTIVE_SHARE)) / 2
     mean = dot(shares, found.means) if mean is None else mean
     # The last parts hold places for the pilots, so that no shape changes.
     seen = modes.pool(held_out, *[found] * (1 + _NUM_FITTED_PILOTS))
     shares = jnp.pad(shares, (count, _NUM_FITTED_PILOTS * count))
-    return Knowledge(seen, shares, mean, modes.find_peaks(seen), jnp.full_like(mean[0], -jnp.inf))
+    log_z = jnp.full_like(mean[0], -jnp.inf)
+    return Knowledge(seen, shares, mean, modes.find_peaks(seen), log_z, has_data)
 
 
 def _adapt_schedule(schedule: jax.Array, gains: jax.Array, shares: jax.Array) -> jax.Array:
     """Gives each stage steps in proportion to the spread of its gains.
 
     That minimises the variance of the log weights. Covariance with nearby stages counts too: it is
-    how slow mixing shows in a short run.
+    how slow mixing shows in a short run. But where gains only repeat those of the stage before,
+    the chains are frozen, and more steps would change nothing.
     """
     deviations = gains - dot(shares, gains)[None]
     covariance = dot(shares[None] * deviations.T, deviations)
     nearby = jnp.triu(jnp.tril(covariance, 2), -2).sum(1)
-    spread = jnp.sqrt(jnp.maximum(nearby, jnp.diag(covariance))) + 1e-9
+    own = jnp.diag(covariance) + 1e-18
+    repeated = jnp.pad(jnp.square(jnp.diag(covariance, 1) / jnp.sqrt(own[1:])) / own[:-1], (1, 0))
+    spread = jnp.sqrt(jnp.maximum(nearby, own) * jnp.maximum(1 - repeated, 1e-3))
     ends = jnp.cumsum(_ADAPTED_SHARE * spread / spread.sum() + (1 - _ADAPTED_SHARE) / STAGES)
     even = jnp.linspace(0, 1, STAGES + 1, dtype=schedule.dtype)
     return jnp.interp(even, jnp.pad(ends, (1, 0)), schedule).at[0].set(0).at[-1].set(1)
@@ -84,7 +89,7 @@ def assess(pilot: Chains, peaks: Sightings) -> Lesson:
     return Lesson(
         schedule=_adapt_schedule(pilot.schedule[-1], pilot.gains[PEAKS_IN_REVERSE:], shares),
         effective_share=effective_size(forward) / len(forward),
-        missed=missed_mass(forward, reverse, peaks.bounds[:PEAKS_IN_REVERSE]),
+        missed=missed_mass(logmeanexp(forward), reverse - forward.max(), peaks.bounds[:PEAKS_IN_REVERSE]),
         log_z=logmeanexp(forward),
         spread=forward.std(),
     )
@@ -98,12 +103,15 @@ def learn(params: RBM, known: Knowledge, pilot: Chains, number: int) -> Knowledg
     slot = (2 + number) * len(pilot.visible)
     put = partial(lax.dynamic_update_slice_in_dim, start_index=slot, axis=0)
     seen = jax.tree.map(put, known.seen, new)
+    quality = jnp.minimum(effective_size(forward) / len(forward) / EFFECTIVE_SHARE, 1)
+    rate = _MEAN_RATE * jnp.where(known.has_data, jnp.square(quality), 1)
     return Knowledge(
         seen,
         put(0.5 * known.shares, 0.5 * shares),
-        known.mean + _MEAN_RATE * (dot(shares, new.means) - known.mean),
+        known.mean + rate * (dot(shares, new.means) - known.mean),
         modes.find_peaks(seen),
         jnp.maximum(known.log_z, logmeanexp(forward)),
+        known.has_data,
     )
 
 

@@ -89,14 +89,14 @@ def effective_size(log_weights: jax.Array) -> jax.Array:
     return 1 / jnp.square(jax.nn.softmax(log_weights)).sum()
 
 
-def missed_mass(forward: jax.Array, reverse: jax.Array, start_bounds: jax.Array) -> jax.Array:
+def missed_mass(log_z: jax.Array, excess: jax.Array, start_bounds: jax.Array) -> jax.Array:
     """The least share of Z in the modes that reverse chains show to be missed.
 
     The first chains start at different peaks, whose masses add. Any others may share a mode.
     """
-    bounds = jnp.where(reverse - forward.max() > _PEAK_EXCESS, start_bounds, -jnp.inf)
+    bounds = jnp.where(excess > _PEAK_EXCESS, start_bounds, -jnp.inf)
     mass = jnp.maximum(jax.nn.logsumexp(bounds[:PEAKS_IN_REVERSE]), bounds.max())
-    return jax.nn.sigmoid(mass - logmeanexp(forward))
+    return jax.nn.sigmoid(mass - log_z)
 
 
 class Evidence(NamedTuple):
@@ -108,6 +108,8 @@ class Evidence(NamedTuple):
     """
 
     forward: jax.Array
+    families: jax.Array  # the share of the weight that descends from each first forward chain
+    lineages: jax.Array  # what each forward chain and its ancestors gained, resampling apart
     reverse: jax.Array
     start_bounds: jax.Array  # the least log weight of the mode around the start
     typical: jax.Array
@@ -118,13 +120,13 @@ class Evidence(NamedTuple):
 def judge(evidence: Evidence, offset: jax.Array) -> Estimate:
     """`offset` is added to every log weight, but only at the end, since it may be huge."""
     log_z = logmeanexp(evidence.forward) + offset
-    forward, reverse, start_bounds, typical, heavy, lower_bound = lax.stop_gradient(evidence)
-    offset, shares = lax.stop_gradient(offset), jax.nn.softmax(forward)
-    effective, excess = effective_size(forward), reverse - forward.max()
+    evidence, offset = lax.stop_gradient((evidence, offset))
+    forward, shares, lineages, reverse, start_bounds, typical, heavy, lower_bound = evidence
+    effective, excess = 1 / jnp.square(shares).sum(), reverse - lineages.max()
     num_typical = jnp.maximum(typical.sum(), 1).astype(forward.dtype)
     missed = jnp.maximum(
         (typical & (excess > _TYPICAL_EXCESS)).sum() / num_typical,
-        missed_mass(forward, reverse, start_bounds),
+        missed_mass(logmeanexp(forward), excess, start_bounds),
     )
     variance = len(shares) * shares.var(ddof=1) + jnp.square(missed)
     rounding = 16 * jnp.finfo(forward.dtype).eps * (1 + jnp.abs(forward.max() + offset))

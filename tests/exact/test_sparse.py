@@ -110,7 +110,7 @@ def blocks():
     [
         (tree, 1),
         (blocks, 2),
-        (partial(solvable.ring, 300, 5), 8),
+        (partial(solvable.ring, 300, 5), 9),
         (partial(solvable.ising_torus, 8, 0.44), 17),
     ],
     ids=["tree", "blocks", "ring", "torus"],

@@ -105,6 +105,7 @@ def uniform_base(params: RBM) -> Mixture:
 
 @jit_once
 def bent_base(params: RBM, known: Knowledge) -> Mixture:
+    """A product base, whose early bend cancels the first push that β gives its means."""
     base = product_base(params, known.mean)
     v, h = params.layer.mean(base.visible[0]), BINARY.mean(base.hidden[0])
     early = [base.visible[0] - visible_input(params, h), base.hidden[0] - hidden_input(params, v)]

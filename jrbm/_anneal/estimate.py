@@ -38,8 +38,10 @@ _ROWS_FOR_HIDDEN_MEANS = 1024
 _PILOT_SLACK = 4.0
 # The shares of the budget for each search and each pilot, fitted to the zoo in `benchmarks/`.
 _SEARCH_SHARE, _PILOT_SHARE = 0.035, 0.045
+# Past this budget they have little left to learn, and their shares shrink.
+_FULL_SHARES_UP_TO = 200_000
 # Times the fourth root of the budget: a larger budget goes mostly into longer chains.
-_CHAINS_FACTOR = 6.5
+_CHAINS_FACTOR = 4.4
 # The long run may resample between this many legs. Devices talk only there.
 _MOST_LEGS = 64
 
@@ -61,7 +63,8 @@ def _divide(num_sweeps: int, num_visible: int, num_hidden: int) -> _Budget:
     # The choice of starts and the mean-field steps take products too.
     overhead = 9 * chains + min(_ROWS_FOR_HIDDEN_MEANS, num_sweeps // 50)
     steps = (num_sweeps - overhead) // (chains * (1 + flips // 2))
-    search, pilot = max(1, int(_SEARCH_SHARE * steps)), max(1, int(_PILOT_SHARE * steps))
+    learning = steps * min(1, (_FULL_SHARES_UP_TO / num_sweeps) ** 0.25)
+    search, pilot = max(1, int(_SEARCH_SHARE * learning)), max(1, int(_PILOT_SHARE * learning))
     return _Budget(chains, flips, search, pilot, steps - 2 * search - NUM_PILOTS * pilot)
 
 
@@ -215,10 +218,10 @@ def _evidence(
 
 @jit_once
 def _conclude(
-    evidence: Evidence, params: RBM, v: jax.Array, valid: jax.Array, offset: jax.Array
+    evidence: Evidence, params: RBM, v: jax.Array, valid: jax.Array, *context: Any
 ) -> Estimate:
     forward = nan_unless(valid, with_gradient(evidence.forward, params, v))
-    return judge(evidence._replace(forward=forward), offset)
+    return judge(evidence._replace(forward=forward), *context)
 
 
 def estimate_log_partition(
@@ -244,7 +247,7 @@ def estimate_log_partition(
         data: Rows that the model is meant to fit, shaped `(N, columns)`. They make the estimate
             better and the check stricter.
         num_sweeps: The Gibbs sweeps of all chains together, at least 1,000. Once the estimate is
-            reliable, four times the sweeps halve its error.
+            reliable, four times the sweeps halve its error. Until then it suggests a budget.
         mesh: Devices to share the chains among, on one host or many.
         sample_weight: A weight for each row of `data`.
         observed: A mask that is False at the holes of `data`.
@@ -279,4 +282,4 @@ def estimate_log_partition(
     with Progress("Annealing", steps, progress) as bar:
         v, evidence = _Annealer(seed, fixed, budget, mesh, bar).estimate(rows, mean)
     valid: ArrayLike = True if checked is None else checked.valid
-    return _conclude(evidence, params, v, valid, frame.offset)
+    return _conclude(evidence, params, v, valid, frame.offset, float(num_sweeps), data is not None)

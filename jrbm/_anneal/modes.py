@@ -13,7 +13,7 @@ from jrbm._model import RBM, hidden_input, log_weight, visible_input
 NUM_PEAKS = 8
 # Enough to turn noise into one of the weights' strong patterns, and not always the strongest.
 _POWER_STEPS = 4
-# A search cools from this point of its ramp, and reaches 1 early, so that its chains have time to settle.
+# A search cools from this point of its ramp, and reaches 1 early, so that its chains can settle.
 _COOLING = 0.2, 1.35
 # Logits of noise, from nearly all units off to nearly all on.
 _NOISE_LOGIT = 5.0

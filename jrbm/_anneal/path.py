@@ -2,10 +2,11 @@
 
 With components `q_k` over both layers, the distribution at inverse temperature β is
 
-    p_β(v, h, k) ∝ share_k · q_k(v, h)^(1 - β) · exp(-β·E(v, h) + β·(1 - β)·bend·(v, h))
+    p_β(v, h, k) ∝ share_k · q_k(v, h)^(1 - β) · exp(-β·E(v, h) + β·(1 - β)·bend(β)·(v, h))
 
 Its normaliser is 1 at β = 0 and Z at β = 1. Given `k` it is an RBM, so a Gibbs sweep moves it.
 A base of one component takes a more accurate step, and only such a base may have a bend.
+The bend is a field that runs linearly from an early one to a late one.
 """
 
 import dataclasses

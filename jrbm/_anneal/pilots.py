@@ -17,9 +17,8 @@ from jrbm._model import RBM
 NUM_PILOTS = 3
 # Nothing is learnt from the pilot of the uniform base, which may end far from the model.
 _NUM_FITTED_PILOTS = NUM_PILOTS - 1
-# Both are fitted to the zoo in `benchmarks/`.
-_MIXTURE_MARGIN = 0.14
-_HARMLESS_MISS = 0.05
+# The effective share that a mixture needs, and its lead. Both are fitted to the zoo.
+_MIXTURE_SHARE, _MIXTURE_LEAD = 0.17, 0.14
 # Weights are flattened until this share of the chains counts, lest one chain teach everything.
 EFFECTIVE_SHARE = 0.3
 # A short run's spreads are noisy, so a schedule follows them only this far, and is otherwise even.
@@ -121,16 +120,13 @@ def choose(bases: list[Mixture], lessons: list[Lesson]) -> tuple[Mixture, jax.Ar
 
     The product is the most accurate, unless there are modes that it never reaches. A mixture gains
     little from a long run, so it must already work in its pilot, and do clearly better there. The
-    uniform base gains the most, so where the product misses mass, it need only come close.
-    Elsewhere it must find more mass than luck would explain.
+    uniform base favours no valley of a rugged model, so it is taken where its weights are no more
+    spread than the product's, and its estimate is within reach.
     """
     product, mixture, uniform = lessons
     lead = (mixture.effective_share - mixture.missed) - (product.effective_share - product.missed)
-    allowance = jnp.where(product.missed > _HARMLESS_MISS, uniform.spread, -1)
-    choice = jnp.where(
-        jnp.minimum(mixture.effective_share, lead) > _MIXTURE_MARGIN,
-        1,
-        jnp.where(uniform.log_z + allowance > product.log_z, 2, 0),
-    )
+    mixes = (mixture.effective_share > _MIXTURE_SHARE) & (lead > _MIXTURE_LEAD)
+    is_close = uniform.log_z + 2 * uniform.spread > product.log_z
+    choice = jnp.where(mixes, 1, jnp.where((uniform.spread < product.spread) & is_close, 2, 0))
     options = [(base, lesson.schedule) for base, lesson in zip(bases, lessons, strict=True)]
     return jax.tree.map(lambda *fields: lax.select_n(choice, *fields), *options)

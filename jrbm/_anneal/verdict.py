@@ -12,12 +12,19 @@ from jrbm._base import concrete
 
 PEAKS_IN_REVERSE = 4
 # With fewer, the spread of the weights says little about their mean.
-_LEAST_EFFECTIVE_CHAINS = 20
+_LEAST_EFFECTIVE_CHAINS = 12
+# Few families understate their own variance, by about this many over their number.
+_SMALL_SAMPLE_EXCESS = 6
 # A smaller missed share only widens the error bar.
 _MOST_MISSED_SHARE = 0.2
 # Nats above every forward weight at which a reverse chain shows a miss. One that began at a peak,
 # or that condemns a run alone, needs more than a typical one, as chance puts it higher.
 _TYPICAL_EXCESS, _PEAK_EXCESS, _HEAVY_EXCESS = 0.5, 2, 3
+# A suggested budget is this many times the last, at least and at most.
+_LEAST_RISE, _MOST_RISE = 3, 100
+# Longer runs close a gap between forward and reverse chains that is due to haste, which also
+# spreads the forward weights. A gap of this many nats beyond their variance is a barrier.
+_BARRIER = 10
 
 
 @jax.tree_util.register_dataclass
@@ -31,13 +38,17 @@ class Estimate:
         reliable: False if any diagnostic failed. Then the error may be many times `stderr`, and
             `log_z` is most likely too low. True is evidence, not proof.
         effective_sample_size: How many of the forward chains count, given their uneven weights.
+            Those that resampling has copied from one chain count as one.
         reverse_log_z: The estimate from chains run backwards. It would be too high on average if
             they began at exact samples. They do not, so it is no bound. It is NaN if no reverse
             chain began at a typical state.
-        missed_share: The share of the model that reverse chains show the forward ones to miss.
+        missed_share: The least share of the model that the run is known to miss.
         lower_bound: A value that log Z exceeds, from mean-field theory or a pilot run.
         log_weights: The forward chains' log weights, whose logmeanexp is `log_z`.
         reverse_log_weights: The same quantity for each reverse chain.
+        suggested_sweeps: For an unreliable estimate, the `num_sweeps` to try next, or infinity if
+            more would not help. For a reliable one, the budget that it had.
+        used_data: Whether the call had `data`.
     """
 
     log_z: jax.Array
@@ -49,6 +60,8 @@ class Estimate:
     lower_bound: jax.Array
     log_weights: jax.Array
     reverse_log_weights: jax.Array
+    suggested_sweeps: jax.Array | float = math.nan
+    used_data: jax.Array | bool = False
 
     def __repr__(self) -> str:
         log_z = self.log_z
@@ -69,12 +82,24 @@ class Estimate:
         if _below_bound(self):
             cause = f"log Z is known to be at least {self.lower_bound:.2f}"
         elif self.missed_share > _MOST_MISSED_SHARE:
-            cause = f"reverse chains show that annealing misses {self.missed_share:.0%} of the mass"
+            share = math.floor(min(100 * self.missed_share, 99))
+            cause = f"annealing misses at least {share}% of the mass, and perhaps nearly all"
         elif self.effective_sample_size < _LEAST_EFFECTIVE_CHAINS:
             cause = f"only {chains}"
         else:
             cause = "annealing misses a heavy mode that the search found"
-        return f"{found} (UNRELIABLE: {cause}; raise num_sweeps, and pass data= if you have any)"
+        return f"{found} (UNRELIABLE: {cause}; {_advice(self)})"
+
+
+def _advice(estimate: Estimate) -> str:
+    sweeps = float(estimate.suggested_sweeps)
+    if math.isinf(sweeps):
+        advice = "a larger num_sweeps will not help, as a barrier stops the chains"
+    elif math.isnan(sweeps):
+        advice = "raise num_sweeps"
+    else:
+        advice = f"try num_sweeps={int(float(f'{sweeps:.1g}')):_}"
+    return advice if estimate.used_data else f"{advice}; pass data= if you have any"
 
 
 def _below_bound(estimate: Estimate) -> jax.Array:
@@ -117,7 +142,15 @@ class Evidence(NamedTuple):
     lower_bound: jax.Array
 
 
-def judge(evidence: Evidence, offset: jax.Array) -> Estimate:
+def _rise_in_budget(lineages: jax.Array, effective: jax.Array, gap: jax.Array) -> jax.Array:
+    """The variance of the log weights falls as the budget rises, and should be about 1."""
+    variance = lineages.var()
+    wanted = jnp.maximum(jnp.maximum(variance, gap), 2 * _LEAST_EFFECTIVE_CHAINS / effective)
+    is_barred = (gap > _BARRIER + variance) & (effective >= _LEAST_EFFECTIVE_CHAINS)
+    return jnp.where(is_barred, jnp.inf, jnp.clip(wanted, _LEAST_RISE, _MOST_RISE))
+
+
+def judge(evidence: Evidence, offset: jax.Array, num_sweeps: float, used_data: bool) -> Estimate:
     """`offset` is added to every log weight, but only at the end, since it may be huge."""
     log_z = logmeanexp(evidence.forward) + offset
     evidence, offset = lax.stop_gradient((evidence, offset))
@@ -128,12 +161,12 @@ def judge(evidence: Evidence, offset: jax.Array) -> Estimate:
         (typical & (excess > _TYPICAL_EXCESS)).sum() / num_typical,
         missed_mass(logmeanexp(forward), excess, start_bounds),
     )
-    variance = len(shares) * shares.var(ddof=1) + jnp.square(missed)
+    variance = len(shares) * shares.var(ddof=1) * (1 + _SMALL_SAMPLE_EXCESS / effective)
     rounding = 16 * jnp.finfo(forward.dtype).eps * (1 + jnp.abs(forward.max() + offset))
     backwards = jnp.log(num_typical) - jax.nn.logsumexp(-reverse, where=typical)
     estimate = Estimate(
         log_z=log_z,
-        stderr=jnp.sqrt(variance + jnp.square(rounding)),
+        stderr=jnp.sqrt(variance + jnp.square(missed) + jnp.square(rounding)),
         reliable=jnp.array(False),
         effective_sample_size=effective,
         reverse_log_z=jnp.where(typical.any(), offset + backwards, jnp.nan),
@@ -141,6 +174,7 @@ def judge(evidence: Evidence, offset: jax.Array) -> Estimate:
         lower_bound=offset + lower_bound,
         log_weights=offset + forward,
         reverse_log_weights=offset + reverse,
+        used_data=jnp.asarray(used_data),
     )
     reliable = (
         (effective >= _LEAST_EFFECTIVE_CHAINS)
@@ -148,4 +182,6 @@ def judge(evidence: Evidence, offset: jax.Array) -> Estimate:
         & ~(heavy & (excess > _HEAVY_EXCESS)).any()
         & ~_below_bound(estimate)
     )
-    return dataclasses.replace(estimate, reliable=reliable)
+    gap = jnp.maximum(jnp.where(heavy, excess, 0).max(), lower_bound - logmeanexp(forward))
+    rise = jnp.where(reliable, 1, _rise_in_budget(lineages, effective, gap))
+    return dataclasses.replace(estimate, reliable=reliable, suggested_sweeps=rise * num_sweeps)

@@ -18,6 +18,8 @@ estimate = partial(jrbm.estimate_log_partition, num_sweeps=100_000)
 PARAMS = oracle.random_model(48, 8, 0.6)
 SOUND = verdict.Evidence(
     forward=np.zeros(100),
+    families=np.full(100, 0.01),
+    lineages=np.zeros(100),
     reverse=np.zeros(10),
     start_bounds=np.full(10, -20.0),
     typical=np.ones(10, bool),
@@ -124,9 +126,9 @@ def test_under_jit_and_vmap_a_bad_model_spoils_no_other():
 def test_the_budget_is_kept(num_sweeps, monkeypatch):
     spent, make_path = [], path.Path
 
-    def count(params, base, num_steps, flips):
+    def count(params, base, num_steps, first_step, flips):
         spent.append(num_steps * (1 + flips / 2))
-        return make_path(params, base, num_steps, flips)
+        return make_path(params, base, num_steps, first_step, flips)
 
     monkeypatch.setattr(path, "Path", count)
     result = jax.eval_shape(partial(estimate, KEY, num_sweeps=num_sweeps), PARAMS)
@@ -138,18 +140,36 @@ def test_the_budget_is_kept(num_sweeps, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"forward": jnp.zeros(100).at[0].set(6)}, "only 2 of 100 chains"),
-        ({"reverse": jnp.zeros(10).at[5:].set(1)}, "misses 50% of the mass"),
-        ({"reverse": jnp.zeros(10).at[0].set(2.5), "start_bounds": jnp.zeros(10)}, "misses 50%"),
+        ({"families": jnp.zeros(100).at[:2].set(0.5)}, "only 2 of 100 chains"),
+        ({"reverse": jnp.zeros(10).at[5:].set(1)}, "at least 50% of the mass"),
+        ({"reverse": jnp.zeros(10).at[0].set(2.5), "start_bounds": jnp.zeros(10)}, "least 50%"),
         ({"reverse": jnp.zeros(10).at[0].set(9)}, "a heavy mode"),
         ({"lower_bound": 1.0}, "at least 1.00"),
     ],
 )
 def test_each_diagnostic_names_its_cause(change, cause):
-    assert verdict.judge(SOUND, 0.0).reliable
-    line = str(verdict.judge(SOUND._replace(**change), 0.0))
-    assert all(part in line for part in ("UNRELIABLE", cause, "num_sweeps"))
-    assert "\n" not in line
+    assert verdict.judge(SOUND, 0.0, 1e5, False).reliable
+    result = verdict.judge(SOUND._replace(**change), 0.0, 1e5, False)
+    assert all(part in str(result) for part in ("UNRELIABLE", cause, "try num_sweeps=", "data="))
+    assert "\n" not in str(result)
+    assert 2e5 < result.suggested_sweeps <= 1e7
+
+
+def test_a_barrier_is_no_matter_of_budget():
+    result = verdict.judge(SOUND._replace(reverse=jnp.zeros(10).at[0].set(50)), 0.0, 1e5, True)
+    assert result.suggested_sweeps == np.inf
+    assert "will not help" in str(result)
+    assert "data=" not in str(result)
+
+
+def test_the_suggested_budget_settles_a_rugged_model():
+    params = solvable.grid_glass(12, 3)
+    result = estimate(KEY, params, num_sweeps=10_000)
+    assert not result.reliable
+    for _ in range(2):
+        if not result.reliable:
+            result = estimate(KEY, params, num_sweeps=int(result.suggested_sweeps))
+    assert_covers(result, jrbm.log_partition(params, connections=params.weights != 0), 0.35)
 
 
 def test_light_modes_that_are_missed_add_up_in_the_error_bar():
@@ -158,7 +178,7 @@ def test_light_modes_that_are_missed_add_up_in_the_error_bar():
         start_bounds=np.full(10, np.log(0.025 / 0.95)),
         typical=np.arange(10) > 1,
     )
-    result = verdict.judge(missed, 0.0)
+    result = verdict.judge(missed, 0.0, 1e5, False)
     assert result.reliable
     assert_close(result.stderr, 0.05, atol=1e-4)
 

@@ -20,7 +20,7 @@ from jrbm._base import (
     random,
     run,
 )
-from jrbm._model import RBM, check_params, log_weight, replace, tempered, with_finite_biases
+from jrbm._model import RBM, check_params, check_room, log_weight, tempered, with_finite_biases
 
 
 @jax.tree_util.register_dataclass
@@ -143,11 +143,12 @@ def ais(
         4
     """
     key, params = checks.check_key(key), check_params(params)
-    seeds = random.make_seeds(key, (checks.check_count(num_chains, "num_chains"),))
+    check_room(params, num_chains := checks.check_count(num_chains, "num_chains"), "num_chains")
+    seeds = random.make_seeds(key, (num_chains,))
     betas, base = _check_betas(betas, params.weights.dtype), _check_base(base_logits, params)
     # A unit that is never on stays off from the start, or almost every weight would be zero.
     base = jnp.where(jnp.isneginf(params.visible_bias), -jnp.inf, base)
-    start = with_finite_biases(replace(params, visible_bias=base))
+    start = with_finite_biases(params.replace(visible_bias=base))
     fixed, base, betas = lax.stop_gradient((with_finite_biases(params), start.visible_bias, betas))
 
     v = fixed.layer.draw(random.fold(seeds, 0), jnp.broadcast_to(base, (len(seeds), len(base))))

@@ -32,7 +32,7 @@ from jrbm._base import (
 )
 from jrbm._model import RBM, Data, Frame
 
-_LEAST_SWEEPS = 1000
+_LEAST_SWEEPS, _MOST_SWEEPS = 1000, 10**12
 _ROWS_FOR_HIDDEN_MEANS = 1024
 # By Markov's inequality, a pilot's estimate is this far too high less than once in fifty.
 _PILOT_SLACK = 4.0
@@ -262,15 +262,17 @@ def estimate_log_partition(
     """
     meshes.check_mesh(mesh)
     key, params = checks.check_key(key), _model.check_params(meshes.replicated(params))
-    num_sweeps = checks.check_count(num_sweeps, "num_sweeps", minimum=_LEAST_SWEEPS)
+    num_sweeps = checks.check_count(
+        num_sweeps, "num_sweeps", minimum=_LEAST_SWEEPS, maximum=_MOST_SWEEPS
+    )
     checked = _model.check_data(params.layer, data, sample_weight, observed)
-    frame = _model.recentre(params)
+    rows_seed, seed = _split(key)
+    frame = meshes.agreed(mesh, (seed, params, checked and checked[:3]), _model.recentre(params))
     # Single flips and the search work best with the smaller layer as the hidden one.
     swapped = params.layer.is_binary and _model.prefers_visible(params)
     params = _model.swap_layers(frame.params) if swapped else frame.params
     fixed = _model.with_finite_biases(lax.stop_gradient(params))
     budget = _divide(num_sweeps, *params.weights.shape)
-    rows_seed, seed = _split(key)
 
     rows = mean = None
     if checked is not None:
@@ -281,5 +283,6 @@ def estimate_log_partition(
     steps = 2 * budget.search_steps + NUM_PILOTS * budget.pilot_steps + budget.final_steps
     with Progress("Annealing", steps, progress) as bar:
         v, evidence = _Annealer(seed, fixed, budget, mesh, bar).estimate(rows, mean)
+    v, evidence = meshes.agreed(mesh, None, (v, evidence))
     valid: ArrayLike = True if checked is None else checked.valid
     return _conclude(evidence, params, v, valid, frame.offset, float(num_sweeps), data is not None)

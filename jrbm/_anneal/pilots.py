@@ -88,7 +88,9 @@ def assess(pilot: Chains, peaks: Sightings) -> Lesson:
     return Lesson(
         schedule=_adapt_schedule(pilot.schedule[-1], pilot.gains[PEAKS_IN_REVERSE:], shares),
         effective_share=effective_size(forward) / len(forward),
-        missed=missed_mass(logmeanexp(forward), reverse - forward.max(), peaks.bounds[:PEAKS_IN_REVERSE]),
+        missed=missed_mass(
+            logmeanexp(forward), reverse - forward.max(), peaks.bounds[:PEAKS_IN_REVERSE]
+        ),
         log_z=logmeanexp(forward),
         spread=forward.std(),
     )

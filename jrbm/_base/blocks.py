@@ -8,12 +8,15 @@ sharding. So an untraced loop is a Python loop over short compiled calls. A trac
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
+
+from jrbm._base.programs import bounded_jit
 
 Carry = TypeVar("Carry")
 
@@ -39,7 +42,7 @@ class Progress:
     def __init__(self, description: str, total: int, show: bool | None) -> None:
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self._bar = None
-        self.weight = 1  # what a step counts for, in work whose steps differ
+        self.weight = 1.0  # what a step counts for, in work whose steps differ
         if (show or (show is None and watched)) and not is_traced():
             from tqdm import tqdm
 
@@ -53,7 +56,7 @@ class Progress:
 
     def advance(self, steps: int) -> None:
         if self._bar is not None:
-            self._bar.update(steps * self.weight)
+            self._bar.update(min(steps * self.weight, self._bar.total - self._bar.n))
 
     def __enter__(self) -> "Progress":
         return self
@@ -63,12 +66,12 @@ class Progress:
             self._bar.close()
 
 
-@jax.jit
+@bounded_jit
 def _block(step: Partial, carry: Carry, start: int, stop: int) -> Carry:
     return lax.fori_loop(start, stop, step, carry)
 
 
-@jax.jit(static_argnames="num_steps")
+@partial(bounded_jit, static_argnames="num_steps")
 def run_whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Inside a caller's `shard_map`, a carry must vary from the start as its inputs do.

@@ -4,6 +4,7 @@ Concrete values raise. Traced values cannot, so a bad one is turned into NaN, by
 gradients become NaN too.
 """
 
+import math
 import operator
 import os
 import sys
@@ -13,9 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jrbm._base import labels
+
 # Anything that NumPy reads as numbers: arrays, nested lists, data frames.
 ArrayLike = Any
 AnyArray = jax.Array | np.ndarray
+# Steps and rows are counted in int32.
+MOST_COUNT = 2**31 - 1
 
 
 def as_array(values: ArrayLike, name: str) -> AnyArray:
@@ -29,11 +34,26 @@ def as_array(values: ArrayLike, name: str) -> AnyArray:
     return array
 
 
-def _from_host(values: ArrayLike, name: str) -> AnyArray:
+def _unwrapped(values: Any) -> Any:
+    """A sparse or masked array as a plain one. NumPy itself would drop the mask."""
     if hasattr(values, "toarray"):
-        values = values.toarray()
+        size = math.prod(values.shape) * values.dtype.itemsize
+        check_memory(size, f"A dense array of shape {values.shape}", "Pass fewer rows.")
+        return values.toarray()
     if isinstance(values, np.ma.MaskedArray):
-        values = np.ma.filled(values.astype(float), np.nan)
+        return np.ma.filled(values.astype(float), np.nan)
+    if not isinstance(values, list | tuple):
+        return values
+    if all(issubclass(kind, int | float | np.generic) for kind in set(map(type, values))):
+        return values
+    return list(map(_unwrapped, values))
+
+
+def _from_host(values: ArrayLike, name: str) -> AnyArray:
+    if isinstance(values, list | tuple) and values and hasattr(values[0], "axes"):
+        for row in values[1:]:
+            labels.check_columns(**{f"{name}[0]": values[0], "row": row})
+    values = _unwrapped(values)
     try:
         array = np.asarray(values)
         if array.dtype == object:
@@ -74,13 +94,22 @@ def first_index(flags: np.ndarray) -> str:
     return str([int(i) for i in np.unravel_index(np.argmax(flags), flags.shape)])
 
 
-def check_count(value: Any, name: str, *, minimum: int = 1) -> int:
-    """`value` as a Python integer of at least `minimum`."""
+def check_count(value: Any, name: str, *, minimum: int = 1, maximum: float = MOST_COUNT) -> int:
+    """`value` as a Python integer within those limits."""
     if isinstance(value, jax.core.Tracer):
         raise ValueError(f"{name} is traced, but must be a Python integer. Make it static in jit.")
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
-        raise ValueError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
-    return operator.index(value)
+    try:
+        count = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        count = None
+    if count is None or count < minimum:
+        remedy = " Convert a whole number with int()." * (count is None)
+        raise ValueError(
+            f"{name} must be an integer of at least {minimum}, but is {value!r}.{remedy}"
+        )
+    if count > maximum:
+        raise ValueError(f"{name} is {count:,}, but the limit is {maximum:,}. Use a smaller one.")
+    return count
 
 
 def memory_size() -> float:
@@ -141,7 +170,7 @@ def check_mask(
             f"observed must be a boolean or 0/1 mask, but holds {values[bad][0]}. Pass True where "
             "a unit is known and False where it is missing, not a list of positions."
         )
-    return np.broadcast_to(values == 1, full_width), jnp.array(True)
+    return np.broadcast_to(values.astype(bool, copy=False), full_width), jnp.array(True)
 
 
 def check_sample_weight(sample_weight: ArrayLike, shape: tuple[int, ...]) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import jaxlib.version
 
 from jrbm._base.blocks import is_traced
+from jrbm._base.programs import bounded_jit
 
 
 def settings_for(level: int) -> dict[str, Any]:
@@ -22,8 +23,8 @@ def settings_for(level: int) -> dict[str, Any]:
 def _jit_with_effort(level: int, function: Callable[..., Any] | None = None, **options: Any) -> Any:
     if function is None:
         return functools.partial(_jit_with_effort, level, **options)
-    usual = jax.jit(function, **options)
-    quick = jax.jit(function, compiler_options=settings_for(level), **options)
+    usual = bounded_jit(function, **options)
+    quick = bounded_jit(function, compiler_options=settings_for(level), **options)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,24 +1,56 @@
 """Files that are written whole or not at all."""
 
+import contextlib
 import os
 import secrets
-import shutil
+import stat
+import sys
 from pathlib import Path
 
 
+def _open_stream(path: Path) -> int | None:
+    """The descriptor, if this process already writes to `path`, as it does to /dev/stdout."""
+    named = [int(path.name)] if path.parent.name == "fd" and path.name.isdecimal() else []
+    for descriptor in [*named, 1, 2]:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _copy_access(old: os.stat_result, path: Path) -> None:
+    if os.name == "posix":
+        # Only a privileged user may give a file away, and only a member to a group.
+        for owner, group in (-1, old.st_gid), (old.st_uid, -1):
+            with contextlib.suppress(OSError):
+                os.chown(path, owner, group)
+    strangers = stat.S_IRWXG if path.stat().st_gid != old.st_gid else 0
+    path.chmod(stat.S_IMODE(old.st_mode) & ~strangers)
+
+
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replaces the file at `path` in one step, so that a failure leaves the old one whole."""
+    """Replaces the file at `path` in one step, so that a failure leaves the old one whole.
+
+    An open stream is written to where it stands.
+    """
+    if (descriptor := _open_stream(Path(path))) is not None:
+        sys.stdout.flush()
+        with open(descriptor, "wb", closefd=False) as stream:
+            stream.write(content)
+        return
     target = Path(path).resolve()
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise ValueError(f"{path} is a device or a pipe. Give the path of an ordinary file.")
     temporary = target.with_name(f".jrbm-{secrets.token_hex(8)}.tmp")
+    old = target.stat() if target.is_file() else None
     try:
-        with temporary.open("xb") as file:
+        mode = 0o666 if old is None else 0o600
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, temporary)
+        if old is not None:
+            _copy_access(old, temporary)
         os.replace(temporary, target)
     except OSError as error:
         # Name the caller's file, not the temporary one.

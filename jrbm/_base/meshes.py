@@ -96,30 +96,54 @@ def _publish(mesh: Mesh, tree: Tree) -> Tree:
     return jax.tree.map(publish, tree)
 
 
-def _spread(
-    mesh: Mesh, loop: Callable[[Mesh, Partial, Tree], Tree], step: Partial, carry: Tree
-) -> Tree:
-    """Runs `loop` on the mesh, once its hosts agree on the inputs."""
-    if is_traced(step, carry):
-        mesh = _usable(mesh, (step, carry))
-        result = loop(mesh, step, carry)
-        if not mesh.is_multi_process:
-            return result
-        same = _on_devices(_all_equal, mesh, (False, False), None, fingerprint((step, carry)))
-        return jax.tree.map(lambda x: nan_unless(same, x) if x.dtype.kind == "f" else x, result)
+def _from_first_device(mesh: Mesh, _: None, tree: Tree) -> Tree:
+    is_first = lax.axis_index(mesh.axis_names) == 0
 
-    word = fingerprint((step, carry)) if mesh.is_multi_process else None
+    def send(leaf: jax.Array) -> jax.Array:
+        own = jnp.where(is_first, leaf, jnp.zeros_like(leaf))
+        sent = lax.psum(own.astype(np.int32) if own.dtype == bool else own, mesh.axis_names)
+        return sent.astype(own.dtype)
+
+    return jax.tree.map(send, tree)
+
+
+def _spread(mesh: Mesh, work: Callable[..., Any], *trees: Any) -> Any:
+    """Calls `work(mesh, *trees)` on the mesh, where all hosts have the first one's values.
+
+    Hosts with different processors round differently. If each chose its own order of units by its
+    own sums, they would not divide the same states between them.
+    """
+
+    def call(mesh: Mesh, trees: Any) -> Any:
+        if mesh.is_multi_process:
+            trees = _on_devices(_from_first_device, mesh, (False, False), None, trees)
+        return work(mesh, *trees)
+
+    if is_traced(trees):
+        return call(_usable(mesh, trees), trees)
     with jax.set_mesh(mesh):
-        if word is not None and not _on_devices(
-            _all_equal, mesh, (False, False), None, _publish(mesh, word)
-        ):
+        result = jax.tree.map(np.asarray, call(mesh, _publish(mesh, trees)))
+    # Tied to no device, the result combines with the caller's arrays wherever they are.
+    return jax.tree.map(jnp.asarray, result)
+
+
+def agreed(mesh: Mesh | None, inputs: Any, derived: Tree) -> Tree:
+    """The first host's `derived`, if all hosts have the same `inputs`. If traced, or else NaN."""
+    if mesh is None or not mesh.is_multi_process:
+        return derived
+    word = fingerprint(inputs)
+    if is_traced(word):
+        same = _on_devices(_all_equal, _usable(mesh, inputs), (False, False), None, word)
+    else:
+        with jax.set_mesh(mesh):
+            same = bool(_on_devices(_all_equal, mesh, (False, False), None, _publish(mesh, word)))
+        if not same:
             raise ValueError(
                 "The hosts of the mesh hold different parameters, keys or data. Load the same "
                 "ones on each, or use jax.experimental.multihost_utils.broadcast_one_to_all."
             )
-        result = jax.tree.map(np.asarray, loop(mesh, *_publish(mesh, (step, carry))))
-    # Tied to no device, the result combines with the caller's arrays wherever they are.
-    return jax.tree.map(jnp.asarray, result)
+    shared = _spread(mesh, lambda _, tree: tree, derived)
+    return jax.tree.map(lambda x: nan_unless(same, x) if x.dtype.kind == "f" else x, shared)
 
 
 def _copy_for_device(mesh: Mesh, _: None, carry: Tree) -> Tree:

@@ -46,6 +46,12 @@ def spawn(seed: jax.Array, count: int) -> jax.Array:
     return _hash(seed, jnp.arange(2 * count, dtype=jnp.uint32)).reshape(count, 2)
 
 
+def for_rows(seed: jax.Array, numbers: jax.Array) -> jax.Array:
+    """A seed for each row, which depends on its number alone. `numbers` has a last axis of 1."""
+    words = lax.broadcast_to_rank(jnp.arange(2, dtype=jnp.uint32), numbers.ndim)
+    return _hash(lax.broadcast_to_rank(seed, numbers.ndim), 2 * numbers + words)
+
+
 def integers(seeds: jax.Array, limit: int) -> jax.Array:
     """One number from 0 to `limit - 1` for each seed."""
     words = _hash(seeds, jnp.arange(2, dtype=jnp.uint32))
@@ -117,7 +123,7 @@ def fingerprint(tree: object) -> jax.Array:
     """A 32-bit hash of the shapes and bits of some arrays."""
     word = jnp.uint32(0)
     for leaf in jax.tree.leaves(lax.stop_gradient(tree)):
-        words = lax.bitcast_convert_type(leaf, jnp.uint32).ravel()
+        words = (leaf.astype(np.uint32) if leaf.itemsize < 4 else leaf).ravel().view(np.uint32)
         places = _scramble(jnp.arange(1, len(words) + 1, dtype=jnp.uint32))
         word = _scramble(word + _scramble(words ^ places).sum(dtype=jnp.uint32))
     return word

@@ -6,9 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jrbm._base import ArrayLike, checks
+from jrbm._base import ArrayLike, checks, concrete, nan_unless
 from jrbm._exact.door import prepare
-from jrbm._model import RBM, Moments, check_connections
+from jrbm._model import RBM, Moments, check_connections, precision
+
+# log Z itself is a log weight, so it is still right if its terms are at most this many times larger.
+_MOST_CANCELLATION = 16
+
+
+def _unless_blurred(size: jax.Array, log_z: jax.Array) -> jax.Array:
+    if (known := concrete(size)) is not None and precision.is_resolved(known, size.dtype):
+        return log_z
+    valid = precision.check_model(jnp.where(size > _MOST_CANCELLATION * abs(log_z), size, 0))
+    return precision.slope_unless_blurred(size, nan_unless(jnp.asarray(valid), log_z))
 
 
 def log_partition(
@@ -45,9 +55,18 @@ def log_partition(
     checks.check_choice(method, "method", ("auto", "direct"))
     alternative = "use estimate_log_partition"
     total, frame = prepare(
-        params, max_units, alternative, mesh, None, connections, method=method, progress=progress
+        params,
+        max_units,
+        alternative,
+        mesh,
+        None,
+        connections,
+        True,
+        method=method,
+        progress=progress,
     )
-    return frame.offset + total.log_z()
+    size = precision.largest_term(frame)
+    return _unless_blurred(size, frame.offset + total.log_z())
 
 
 def moments(

@@ -27,9 +27,9 @@ from jrbm._model import (
     check_connections,
     check_params,
     connected,
+    precision,
     prefers_visible,
     recentre,
-    replace,
     tempered,
     visible_input,
     with_finite_biases,
@@ -42,7 +42,7 @@ _LISTING_LEAD = 5
 def check_enumerable(bits: float, max_units: int, subject: str, alternative: str) -> None:
     """Refuses a sum over `2**bits` states that is past the caller's limit, or the library's."""
     needed = math.ceil(round(bits, 9))
-    if needed <= min(checks.check_count(max_units, "max_units", minimum=0), MAX_UNITS):
+    if needed <= min(max_units, MAX_UNITS):
         return
     if needed > MAX_UNITS:
         remedy = f"No max_units allows more than 2^{MAX_UNITS}, so {alternative}"
@@ -58,7 +58,7 @@ def check_size(params: RBM, max_units: int, alternative: str, prefix: str = "A")
     layer, num_hidden = params.layer, len(params.hidden_bias)
     subject = f"{prefix} {layer.num_columns}×{num_hidden} model"
     bits = min(layer.num_bits, num_hidden)
-    if bits > checks.check_count(max_units, "max_units", minimum=0) or bits > MAX_UNITS:
+    if bits > min(max_units, MAX_UNITS):
         weights = concrete(params.weights)
         if weights is not None and layer.num_bits < math.inf and np.mean(weights == 0) > 0.5:
             alternative += (
@@ -84,9 +84,7 @@ def choose_graph(
             check_size(params, max_units, alternative + note)
         return None
     graph, bits = make_graph(layer, connections), min(layer.num_bits, len(params.hidden_bias))
-    is_narrow = graph.width <= min(
-        checks.check_count(max_units, "max_units", minimum=0), MOST_WIDTH
-    )
+    is_narrow = graph.width <= min(max_units, MOST_WIDTH)
     if bits <= min(max_units, MAX_UNITS):
         is_quicker = is_narrow and bits > graph.width + _LISTING_LEAD
         fits = is_quicker and sparse.memory_needed(graph, dtype, True) < checks.memory_size()
@@ -170,7 +168,7 @@ class Sum(NamedTuple):
         )
         fields = {"visible_bias": slopes.visible, "hidden_bias": slopes.hidden}
         direction = _oriented(
-            replace(zeros, weights=slopes.visible_hidden, **fields), self.lists_visible
+            zeros.replace(weights=slopes.visible_hidden, **fields), self.lists_visible
         )
         log_z, slope = sums.log_z_and_slope(self.sides(), direction, self.options)
         return log_z, start + slope
@@ -196,18 +194,22 @@ def prepare(
     mesh: Mesh | None = None,
     listed: str | None = None,
     connections: ArrayLike | None = None,
+    may_blur: bool = False,
     **options: Any,
 ) -> tuple[Sum, Frame]:
     """The sums over a recentred model, and the frame that leads back to the caller's.
 
     A model that is too large is refused with the `alternative`. With none, any size will do.
+    So is one whose probabilities its dtype cannot resolve, unless it `may_blur`.
     """
     meshes.check_mesh(mesh)
+    max_units = checks.check_count(max_units, "max_units", minimum=0, maximum=math.inf)
     connections = check_connections(params, connections)
     params, graph = check_params(connected(meshes.replicated(params), connections)), None
     if alternative is not None and listed is not None:
         _check_layer_size(params, listed, max_units, alternative)
     else:
         graph = choose_graph(params, connections, max_units, alternative)
-    frame = recentre(params)
+    frame = meshes.agreed(mesh, (params, connections), recentre(params))
+    frame = frame if may_blur else precision.resolved(frame)
     return Sum(frame.params, Options(mesh=mesh, graph=graph, **options), listed), frame

@@ -16,14 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jrbm._base import AnyArray, Progress, is_traced, meshes
+from jrbm._base import AnyArray, Piece, Progress, is_traced, meshes
 from jrbm._exact.capacity import Capacity, capacities
 from jrbm._exact.door import Sum
 from jrbm._exact.graphs import Graph
 from jrbm._exact.questions import LogWeight, Question, Row
 from jrbm._exact.sums import Options
 from jrbm._layers import Binary, Mixed, pick
-from jrbm._model import RBM, connected, hidden_input, replace
+from jrbm._model import RBM, connected, hidden_input, hidden_input_bounds
 
 # These bound the memory of a batch.
 _TERMS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**22, 256
@@ -31,6 +31,8 @@ _TERMS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**22, 256
 _ROWS_THAT_SHARE = 8
 # A row with more terms than this runs on its own, in blocks that Ctrl-C can stop.
 _MOST_TERMS_UNINTERRUPTED = 2**32
+# A unit with this input is on, even in float64.
+_SATURATED = 40.0
 
 
 @jax.tree_util.register_static
@@ -51,7 +53,7 @@ def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, ja
     if capacity.graph is not None:
         known, blank = params.layer.spread(observed), params.layer.blank_bias()
         bias = jnp.where(known, jnp.asarray(blank, params.weights.dtype), params.visible_bias)
-        rest = replace(connected(params, ~known[:, None]), visible_bias=bias)
+        rest = connected(params, ~known[:, None]).replace(visible_bias=bias)
         return rest, jnp.where(known, end, jnp.arange(end))
     for group, count in zip(params.layer.groups(capacity.padded), capacity.counts, strict=True):
         if count:
@@ -69,8 +71,8 @@ def _rest(capacity: Capacity, params: RBM, observed: jax.Array) -> tuple[RBM, ja
         biases = [jnp.full(1, -np.inf, params.visible_bias.dtype)]
     index = jnp.concatenate(places)
     weights = params.weights.at[index].get(mode="fill", fill_value=0)
-    rest = replace(
-        params, weights=weights, visible_bias=jnp.concatenate(biases), visible=Mixed(*layers)
+    rest = params.replace(
+        weights=weights, visible_bias=jnp.concatenate(biases), visible=Mixed(*layers)
     )
     return rest, index
 
@@ -79,8 +81,15 @@ def _answer(job: _Job, params: RBM, v: jax.Array, observed: jax.Array, seed: Any
     known = jnp.where(params.layer.spread(observed), v, 0)
     rest, places = _rest(job.capacity, params, observed)
     options = dataclasses.replace(job.options, graph=job.capacity.graph)
-    total = Sum(replace(rest, hidden_bias=hidden_input(params, known)), options)
-    return job.question(Row(params, known, observed, seed, total, places))
+    bias = hidden_input(params, known)
+    offset: Any = 0.0
+    if params.layer.num_bits == math.inf:
+        # An outlier may turn a unit on so hard that its bias would round away all else.
+        unbiased = rest.replace(hidden_bias=jnp.zeros_like(bias))
+        cap = _SATURATED - jax.lax.stop_gradient(hidden_input_bounds(unbiased)[0])
+        bias, offset = jnp.where(bias > cap, cap, bias), jnp.where(bias > cap, bias - cap, 0).sum()
+    total = Sum(rest.replace(hidden_bias=bias), options)
+    return job.question(Row(params, known, observed, seed, total, places, offset))
 
 
 def _answer_batch(
@@ -149,6 +158,7 @@ def sum_out_holes(
     seeds: jax.Array | None = None,
     most_holes: int | None = None,
     split: meshes.RowSplit = meshes.RowSplit(),  # noqa: B008
+    piece: Piece | None = None,
 ) -> jax.Array:
     """The answer for each row of a table, with one mask for all rows or one for each.
 
@@ -165,8 +175,9 @@ def sum_out_holes(
         return answers
     share = math.ceil(len(v) / split.size)
     work: dict[_Job, np.ndarray] = {}
-    for device, start in enumerate(range(0, len(v), share)):
-        count, is_one_mask = min(share, len(v) - start), len(observed) == 1
+    num_rows, bar = (piece.count, piece.bar) if piece else (len(v), Progress("", 0, False))
+    for device, start in enumerate(range(0, num_rows, share)):
+        count, is_one_mask = min(share, num_rows - start), len(observed) == 1
         masks: Any = width if most_holes is None else most_holes
         if isinstance(observed, np.ndarray):
             masks = observed if is_one_mask else observed[start : start + count]
@@ -188,24 +199,18 @@ def sum_out_holes(
     table: _Rows = v, jnp.asarray(observed) | blank_rows, seeds, answers
     counts = [int((batches[..., 0] < share).sum(1).max()) for batches in work.values()]
     costs = [job.capacity.terms(num_hidden) * (job.shared or work[job].shape[2]) for job in work]
-    with Progress("Rows", sum(map(operator.mul, counts, costs)), options.progress) as bar:
-        for job, count, bar.weight in zip(work, counts, costs, strict=True):
-            step = Partial(_step, job, params, jnp.asarray(work[job]))
-            if (
-                bar.weight <= _MOST_TERMS_UNINTERRUPTED
-                or split.is_in_place
-                or is_traced(step, table)
-            ):
-                table = split.run(step, table, count, bar)
-                continue
-            # A long row shares out its own tiles.
-            alone = dataclasses.replace(
-                job, options=Options(mesh=options.mesh), split=meshes.RowSplit()
-            )
-            rows = (work[job] + share * np.arange(split.size)[:, None, None])[work[job] < share]
-            for index in range(len(rows)):
-                table = _step(
-                    alone, params, jnp.asarray(rows.reshape(1, -1, 1)), jnp.asarray(index), table
-                )
-                bar.advance(index % split.size == 0)
+    for job, count, cost in zip(work, counts, costs, strict=True):
+        bar.weight = num_rows * cost / sum(map(operator.mul, counts, costs))
+        step = Partial(_step, job, params, jnp.asarray(work[job]))
+        if cost <= _MOST_TERMS_UNINTERRUPTED or split.is_in_place or is_traced(step, table):
+            table = split.run(step, table, count, bar)
+            continue
+        # A long row shares out its own tiles.
+        own = Options(mesh=options.mesh)
+        alone = dataclasses.replace(job, options=own, split=meshes.RowSplit())
+        rows = (work[job] + share * np.arange(split.size)[:, None, None])[work[job] < share]
+        batches = jnp.asarray(rows.reshape(1, -1, 1))
+        for index in range(len(rows)):
+            table = _step(alone, params, batches, jnp.asarray(index), table)
+            bar.advance(index % split.size == 0)
     return table[3]

@@ -1,19 +1,22 @@
 """The probability of visible states, whole or in part, and of the units that are missing."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jrbm._base import ArrayLike, as_array, concrete, nan_unless
+from jrbm._base import AnyArray, ArrayLike, as_array, concrete, nan_unless
 from jrbm._exact.door import prepare
 from jrbm._exact.evidence import ask_rows, check_evidence
 from jrbm._exact.questions import LogWeight, Means
-from jrbm._layers import check_features, to_features
-from jrbm._model import RBM, log_density
+from jrbm._layers import check_states, map_features, to_features
+from jrbm._model import RBM, Frame, log_density, precision
 
 
-def _check_log_z(log_z: ArrayLike, params: RBM) -> jax.Array:
+def _check_log_z(log_z: ArrayLike, frame: Frame) -> jax.Array:
+    """That of the recentred model."""
     if hasattr(log_z, "log_z"):
         raise ValueError("log_z must be a number. From an Estimate, pass estimate.log_z.")
     array = as_array(log_z, "log_z")
@@ -22,7 +25,14 @@ def _check_log_z(log_z: ArrayLike, params: RBM) -> jax.Array:
     value = concrete(array)
     if value is not None and not np.isfinite(value):
         raise ValueError(f"log_z is {value}, but must be finite. Get it from log_partition.")
-    return nan_unless(jnp.isfinite(array), jnp.asarray(array, params.weights.dtype))
+    given = jnp.asarray(array, frame.offset.dtype)
+    valid = precision.check_resolved(given, "log_z is", "leave log_z out, so that it can cancel")
+    return nan_unless(jnp.isfinite(given) & valid, given - frame.offset)
+
+
+@jax.jit
+def _log_p(frame: Frame, log_z: jax.Array, v: jax.Array) -> jax.Array:
+    return log_density(frame.params, frame.enter(v)) - log_z
 
 
 def log_marginal(
@@ -73,15 +83,18 @@ def log_marginal(
     total, frame = prepare(
         params, max_units, alternative, mesh, None, connections, progress=progress
     )
-    params = frame.params
-    log_z = None if log_z is None else _check_log_z(log_z, params) - frame.offset
-    if observed is None:
-        logs = log_density(
-            params, frame.enter(check_features(params.layer, v, params.weights.dtype))
-        )
-    else:
-        logs = ask_rows(LogWeight(), total, frame, check_evidence(total, v, observed, max_units))
-    return logs - (total.log_z() if log_z is None else log_z)
+    layer = frame.params.layer
+    log_z = None if log_z is None else _check_log_z(log_z, frame)
+    # Bad rows are refused before the long sum.
+    rows: Any = (
+        check_states(layer, v)
+        if observed is None
+        else check_evidence(total, v, observed, max_units)
+    )
+    log_z = total.log_z() if log_z is None else log_z
+    if observed is not None:
+        return ask_rows(LogWeight(), total, frame, rows, lambda x, *_: x - log_z, context=log_z)
+    return map_features(lambda _, v: _log_p(frame, log_z, v), (frame, log_z), layer, rows)
 
 
 def impute(
@@ -107,10 +120,12 @@ def impute(
         0.6639
     """
     total, frame = prepare(params, max_units, None, mesh, None, connections, progress=progress)
-    layer, evidence = frame.params.layer, check_evidence(total, v, observed, max_units)
-    filled = frame.means(ask_rows(Means(), total, frame, evidence))
-    # The way into the frame and back may round an observed value.
-    known = jnp.broadcast_to(layer.spread(evidence.mask), filled.shape) & ~jnp.isnan(filled)
-    return jnp.where(
-        known, to_features(jax.tree.map(jnp.zeros_like, layer), evidence.states), filled
-    )
+    layer = frame.params.layer
+
+    def finish(means: jax.Array, states: jax.Array, mask: AnyArray) -> jax.Array:
+        # The way into the frame and back may round an observed value.
+        known = jnp.broadcast_to(layer.spread(mask), means.shape) & ~jnp.isnan(means)
+        given = to_features(jax.tree.map(jnp.zeros_like, layer), states)
+        return jnp.where(known, given, frame.means(means))
+
+    return ask_rows(Means(), total, frame, check_evidence(total, v, observed, max_units), finish)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jrbm._base import checks, dot, largest_array
+from jrbm._base import checks, dot, largest_array, meshes
 from jrbm._exact import averages
 from jrbm._exact.door import Sum, prepare
 from jrbm._model import RBM, Moments, visible_input
@@ -86,10 +86,8 @@ def expectation(
         return dot(weights, jnp.where(weights[:, None] == 0, 0, values))
 
     size = max(size, sum(like.size for like in likes))
-    means, leaves = (
-        averages.mean(model, averages.make_reducer(add_up, model, size), total.options),
-        [],
-    )
+    reducer, leaves = averages.make_reducer(add_up, model, size), []
+    means = averages.mean(model, meshes.agreed(mesh, reducer, reducer), total.options)
     for like in likes:
         leaf, means = jnp.split(means, [like.size])
         if jnp.issubdtype(like.dtype, jnp.complexfloating):
@@ -140,6 +138,8 @@ def covariance(
         -0.0428
     """
     total, frame = prepare(params, max_units, "use draws from gibbs", mesh, progress=progress)
+    size = len(total.params.weights)
+    checks.check_memory(32 * size**2, f"A {size}×{size} covariance", "Use draws from sample.")
     layer, means = total.params.layer, total.log_z_and_moments()[1]
     between, columns = _between_states(total, means), layer.spread(np.arange(layer.num_columns))
     # Given h, only features of one column are related: a column has one category at a time.

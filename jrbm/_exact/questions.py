@@ -18,6 +18,7 @@ class Row(NamedTuple):
     seed: jax.Array | None
     rest: Sum  # the model of its holes, and of the hidden layer
     places: jax.Array  # where the features of `rest` belong
+    offset: Any  # the log weight that `rest` leaves out
 
     def filled(self, features: jax.Array) -> jax.Array:
         whole = jnp.broadcast_to(self.known, (*features.shape[:-1], len(self.known)))
@@ -44,7 +45,7 @@ class LogWeight:
 
     def __call__(self, row: Row) -> jax.Array:
         own = row.base(row.observed) + bias_term(row.known, row.params.visible_bias)
-        return own + row.rest.log_z()
+        return own + row.offset + row.rest.log_z()
 
 
 @dataclasses.dataclass(frozen=True)

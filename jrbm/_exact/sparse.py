@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jrbm._base import Progress, checks, dot, jit_once, nan_unless, run, sigmoid
 from jrbm._exact.graphs import Graph, Steps
 from jrbm._exact.sums import Options, slope_along
-from jrbm._model import RBM, Moments, replace, with_finite_biases
+from jrbm._model import RBM, Moments, with_finite_biases
 
 # The states of a table are numbered in int32.
 MOST_WIDTH = 29
@@ -115,8 +115,8 @@ def _backward(
 def _start(params: RBM, graph: Graph, saves: bool) -> tuple[Steps, tuple[Any, ...]]:
     """The steps, with the parameters' values in place of their numbers, and the first carry."""
     steps, dtype = graph.steps, params.weights.dtype
-    extended = replace(
-        params, hidden_bias=jnp.append(params.hidden_bias, np.array([0, -np.inf], dtype))
+    extended = params.replace(
+        hidden_bias=jnp.append(params.hidden_bias, np.array([0, -np.inf], dtype))
     )
     flat = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(with_finite_biases(extended))])
     stack = jnp.zeros_like(flat, shape=(steps.level.max() + 1, 2 << graph.width))

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
 
-from jrbm._base import ArrayLike, checks, jit_light, nan_unless, random
+from jrbm._base import ArrayLike, checks, concrete, jit_light, meshes, nan_unless, random
 from jrbm._exact import questions
 from jrbm._exact.door import prepare
 from jrbm._exact.evidence import ask_rows, check_evidence
-from jrbm._model import RBM, Frame
+from jrbm._model import RBM, Frame, check_room
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +59,8 @@ def sample(
     With `v` and `observed`, as in `log_marginal`, they are completions of each row, shaped
     `(num_samples, ..., columns)`. All of a row's draws are made in one pass over the states.
 
-    Draws have no gradient. To differentiate a mean, use `expectation` or `moments`.
+    Draws have no gradient: `grad` takes them for constants. To differentiate a mean, use
+    `expectation` or `moments`, or the score function `log_marginal` at the draws.
 
     Example:
         >>> import jax, jrbm
@@ -72,12 +73,18 @@ def sample(
     alternative = None if _is_given(v, observed) else "run chains with gibbs"
     total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
     total, frame = total._replace(params=lax.stop_gradient(total.params)), lax.stop_gradient(frame)
+    check_room(total.params, count, "num_samples")
     if v is None:
-        return frame.states(total.draw(random.make_seeds(key, (2, count))))
+        seeds = random.make_seeds(key, (2, count))
+        return frame.states(meshes.agreed(mesh, seeds, total.draw(seeds)))
+
+    def finish(drawn: jax.Array, states: jax.Array, mask: Any) -> jax.Array:
+        return jnp.moveaxis(_keep_known(frame.states(drawn), states, mask), -2, 0)
+
     evidence = check_evidence(total, v, observed, max_units)
-    evidence = evidence._replace(states=lax.stop_gradient(evidence.states))
-    drawn = frame.states(ask_rows(questions.Draws(count), total, frame, evidence, key))
-    return jnp.moveaxis(_keep_known(drawn, evidence.states, evidence.mask), -2, 0)
+    if concrete(evidence.states) is None:
+        evidence = evidence._replace(states=lax.stop_gradient(evidence.states))
+    return ask_rows(questions.Draws(count), total, frame, evidence, finish, key, row_axis=1)
 
 
 @jit_light
@@ -117,12 +124,14 @@ def most_probable(
     alternative = None if _is_given(v, observed) else "keep the best states that gibbs visits"
     total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
     count, layer = len(total.params.visible_bias), total.params.layer
+    check_room(total.params, k, "k")
     if v is None:
         log_p, *states = total.likeliest(k)
         return _ranked(frame, log_p + layer.base(jnp.zeros(count, log_p.dtype)).sum(), *states)
+
+    def finish(table: jax.Array, states: jax.Array, mask: Any) -> MostProbable:
+        best = _ranked(frame, table[..., -1], table[..., :count], table[..., count:-1])
+        return dataclasses.replace(best, visible=_keep_known(best.visible, states, mask))
+
     evidence = check_evidence(total, v, observed, max_units)
-    table = ask_rows(questions.Likeliest(k), total, frame, evidence)
-    best = _ranked(frame, table[..., -1], table[..., :count], table[..., count:-1])
-    return dataclasses.replace(
-        best, visible=_keep_known(best.visible, evidence.states, evidence.mask)
-    )
+    return ask_rows(questions.Likeliest(k), total, frame, evidence, finish)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,18 @@ import safetensors.numpy
 
 from jrbm._base import write_atomically
 from jrbm._layers import describe, from_description
-from jrbm._model import FIELDS, RBM, check_params, check_shapes, replace
+from jrbm._model import FIELDS, RBM, check_params, check_shapes
 
 _VERSION_KEY, _LAYER_KEY = "jrbm_format_version", "jrbm_visible"
+
+
+def _stored_as(array: Any) -> Any:
+    """Narrower types, such as float8, could not be read back. float32 holds them exactly."""
+    return (
+        array.dtype
+        if array.dtype.type.__module__ == "numpy" or array.dtype == jnp.bfloat16
+        else np.float32
+    )
 
 
 def save(path: str | os.PathLike[str], params: RBM) -> None:
@@ -35,7 +45,7 @@ def save(path: str | os.PathLike[str], params: RBM) -> None:
     params = check_shapes(params)
     # safetensors writes an array's memory as it lies, which scrambles a transposed one.
     leaves = jax.tree.leaves_with_path(params)
-    tensors = {path[-1].name: np.ascontiguousarray(leaf) for path, leaf in leaves}
+    tensors = {path[-1].name: np.ascontiguousarray(leaf, _stored_as(leaf)) for path, leaf in leaves}
     # The oldest version that can hold the model, so that older releases open all that they can.
     metadata = {_VERSION_KEY: "1"}
     if not params.layer.is_binary:
@@ -59,7 +69,7 @@ def _read(metadata: dict[str, str], tensor: Callable[[str], np.ndarray]) -> RBM:
             "again with jrbm.save."
         ) from None
     layer = jax.tree.map_with_path(lambda path, _: tensor(path[-1].name), layer)
-    return replace(params, visible=layer)
+    return params.replace(visible=layer)
 
 
 def load(path: str | os.PathLike[str]) -> RBM:
@@ -81,6 +91,11 @@ def load(path: str | os.PathLike[str]) -> RBM:
                     raise ValueError(
                         f"it has no tensor named {name} (it holds {names[:8]}). "
                         "Build a jrbm.RBM from its arrays, and write that with jrbm.save."
+                    )
+                if (dtype := file.get_slice(name).get_dtype()).startswith(("F8", "F6", "F4")):
+                    raise ValueError(
+                        f"its {name} has the type {dtype}, which NumPy cannot read. "
+                        "Convert it to float32 in the framework that wrote it."
                     )
                 return file.get_tensor(name)
 

@@ -12,6 +12,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
@@ -50,16 +51,14 @@ def read_table(path: Path, layer: Layer, *, header: bool | None, empty_rows: str
 
 def _read_npy(path: Path, layer: Layer) -> Table:
     try:
-        stored = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+        with np.errstate(all="raise"):
+            stored = np.lib.format.open_memmap(path, mode="r")
+    except (ArithmeticError, SyntaxError, TokenError, TypeError, ValueError) as error:
         raise ValueError(
             f"it is truncated, or is not a .npy file of numbers ({error}). Use numpy.save."
         ) from None
     rows = np.asarray(check_width(layer, stored, "data")).reshape(-1, layer.num_columns)
-    if rows.dtype.kind == "f" and np.isnan(rows).any():
-        check_values(layer, np.where(np.isnan(rows), 0, rows), "data")
-    else:
-        check_values(layer, rows, "data")
+    check_values(layer, rows, "data", ~np.isnan(rows) if rows.dtype.kind == "f" else None)
     return Table(rows, np.arange(1, len(rows) + 1), [])
 
 

@@ -7,11 +7,13 @@ from jrbm._layers.gaussian import Gaussian
 from jrbm._layers.layer import Group, Layer, pick
 from jrbm._layers.mixed import Mixed
 from jrbm._layers.states import (
+    cast_states,
     check_features,
     check_layer,
     check_states,
     check_values,
     check_width,
     first_fault,
+    map_features,
     to_features,
 )

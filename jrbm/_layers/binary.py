@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jrbm._base import ROUNDING, AnyArray, checks, random, register_leaves, sigmoid, softplus
-from jrbm._layers.layer import Layer, Recentring
+from jrbm._layers.layer import MOST_SIZE, Layer, Recentring
 
 
 def _gain_of_flip(features: jax.Array, weights: jax.Array, inputs: jax.Array) -> jax.Array:
@@ -31,7 +31,9 @@ class Binary(Layer):
     num_columns: int
 
     def __post_init__(self) -> None:
-        vars(self)["num_columns"] = checks.check_count(self.num_columns, "num_columns")
+        vars(self)["num_columns"] = checks.check_count(
+            self.num_columns, "num_columns", maximum=MOST_SIZE
+        )
 
     def __repr__(self) -> str:
         return f"Binary({self.num_columns})"
@@ -113,9 +115,9 @@ class Binary(Layer):
         without = inputs - features * weights[..., 0, :]
         return sigmoid(bias[..., 0] + _gain_of_flip(jnp.zeros_like(features), weights, without))
 
-    def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
+    def recentre(self, bias: jax.Array, push: jax.Array, lowest: jax.Array) -> Recentring:
         # A unit whose input is always positive is relabelled `1 - v`, so that it is mostly off.
-        flipped = (lowest > 0).astype(bias.dtype)
+        bias, flipped = bias + push, (lowest > 0).astype(bias.dtype)
         sign = 1 - 2 * flipped
         return Recentring(flipped, sign, sign * bias, jnp.where(lowest > 0, bias, 0).sum())
 

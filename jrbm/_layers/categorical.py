@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jrbm._base import AnyArray, checks, per_row, random, register_leaves, softplus
-from jrbm._layers.layer import Layer, Recentring
+from jrbm._layers.layer import MOST_SIZE, Layer, Recentring
 
 
 def _gains(features: jax.Array, weights: jax.Array, inputs: jax.Array) -> jax.Array:
@@ -38,7 +38,7 @@ class Categorical(Layer):
 
     def __post_init__(self) -> None:
         for name in ("num_columns", "num_categories"):
-            vars(self)[name] = checks.check_count(getattr(self, name), name)
+            vars(self)[name] = checks.check_count(getattr(self, name), name, maximum=MOST_SIZE)
 
     def __repr__(self) -> str:
         return f"Categorical({self.num_columns}, {self.num_categories})"
@@ -126,11 +126,13 @@ class Categorical(Layer):
     ) -> jax.Array:
         return jax.nn.softmax(bias + _gains(features, weights, inputs))
 
-    def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
+    def recentre(self, bias: jax.Array, push: jax.Array, lowest: jax.Array) -> Recentring:
         # Each column has one category on, so a constant in its biases is a constant in log Z.
-        top = lax.stop_gradient(self._split(bias).max(-1))
-        zeros = jnp.zeros_like(bias)
-        return Recentring(zeros, zeros + 1, bias - self.spread(top), top.sum())
+        zeros, offset = jnp.zeros_like(bias), jnp.zeros_like(bias[0])
+        for extra in (zeros, push):  # A huge constant must go first, or it would round the push.
+            top = lax.stop_gradient(self._split(bias + extra).max(-1))
+            bias, offset = bias + extra - self.spread(top), offset + top.sum()
+        return Recentring(zeros, zeros + 1, bias, offset)
 
     def blank_bias(self) -> np.ndarray:
         return np.where(np.arange(self.num_features) % self.num_categories, -np.inf, 0)

@@ -21,7 +21,7 @@ from jrbm._base import (
     register_leaves,
     softplus,
 )
-from jrbm._layers.layer import Layer, Recentring
+from jrbm._layers.layer import MOST_SIZE, Layer, Recentring
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 # Of a column's deviation. Repeated values would draw its scale to 0, and the density to infinity.
@@ -56,7 +56,9 @@ class Gaussian(Layer):
     log_scale: Any = None
 
     def __post_init__(self) -> None:
-        count = vars(self)["num_columns"] = checks.check_count(self.num_columns, "num_columns")
+        count = vars(self)["num_columns"] = checks.check_count(
+            self.num_columns, "num_columns", maximum=MOST_SIZE
+        )
         for name in ("loc", "log_scale"):
             value = getattr(self, name)
             if value is None:
@@ -147,8 +149,8 @@ class Gaussian(Layer):
         zeros, without = jnp.zeros_like(features), inputs - features * weights[..., 0, :]
         return -jax.grad(total)(bias + zeros)
 
-    def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
-        zeros = jnp.zeros_like(bias)
+    def recentre(self, bias: jax.Array, push: jax.Array, lowest: jax.Array) -> Recentring:
+        bias, zeros = bias + push, jnp.zeros_like(bias)
         return Recentring(bias, zeros + 1, zeros, self.normaliser(bias).sum())
 
     def mean_bounds(self, lowest: jax.Array, highest: jax.Array) -> tuple[Any, Any]:

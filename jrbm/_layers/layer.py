@@ -14,6 +14,9 @@ import numpy as np
 
 from jrbm._base import AnyArray
 
+# Of columns, and of categories. Tables of them are made on the host.
+MOST_SIZE = 2**24
+
 
 class Recentring(NamedTuple):
     """New features, with `old = shift + sign·new`, their bias, and the log weight taken out."""
@@ -71,7 +74,9 @@ class Layer(abc.ABC):
 
     def missing_bits(self, observed: np.ndarray) -> np.ndarray:
         """log2 of the number of states of each row's holes."""
-        return np.broadcast_to(np.log2(self.sizes), observed.shape).sum(-1, where=~observed)
+        groups = [(x.layer.sizes[0], pick(observed, x.columns)) for x in self.groups(False)]
+        counts = [(size, known.shape[-1] - known.sum(-1)) for size, known in groups]
+        return np.sum([np.where(n > 0, np.log2(size), 0) * n for size, n in counts], axis=0)
 
     @property
     def is_binary(self) -> bool:
@@ -208,8 +213,8 @@ class Layer(abc.ABC):
     # Parameters.
 
     @abc.abstractmethod
-    def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
-        """Takes out of the bias what is common to all likely states. `lowest` bounds the inputs."""
+    def recentre(self, bias: jax.Array, push: jax.Array, lowest: jax.Array) -> Recentring:
+        """Takes what all likely states share out of `bias + push`. `lowest` bounds the inputs."""
 
     def mean_bounds(self, lowest: jax.Array, highest: jax.Array) -> tuple[Any, Any]:
         """Bounds on the mean features, for inputs within the given ones."""

@@ -189,8 +189,12 @@ class Mixed(Layer):
     def attainable(self, inputs: jax.Array, lowest: jax.Array, highest: jax.Array) -> jax.Array:
         return self.join(self._each("attainable", inputs, lowest, highest))
 
-    def recentre(self, bias: jax.Array, lowest: jax.Array) -> Recentring:
-        *vectors, offsets = map(list, zip(*self._each("recentre", bias, lowest), strict=True))
+    def recentre(self, bias: jax.Array, push: jax.Array, lowest: jax.Array) -> Recentring:
+        found = [
+            x.layer.recentre(x.take(bias, fill=-np.inf), x.take(push), x.take(lowest, fill=-np.inf))
+            for x in self.groups()
+        ]
+        *vectors, offsets = map(list, zip(*found, strict=True))
         shift, sign, new_bias = map(self.join, vectors)
         return Recentring(shift, sign, new_bias, jnp.stack(offsets).sum())
 

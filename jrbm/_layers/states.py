@@ -1,5 +1,6 @@
 """The one check of the layers and the states that users pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jrbm._base import AnyArray, ArrayLike, as_array, concrete, first_index, jit_light, nan_unless
+from jrbm._base import (
+    AnyArray,
+    ArrayLike,
+    Piece,
+    as_array,
+    concrete,
+    first_index,
+    jit_light,
+    map_rows,
+    nan_unless,
+)
 from jrbm._layers.layer import Layer
 
 # Checking large data takes little memory beside it.
@@ -52,11 +63,16 @@ def check_width(layer: Layer, states: ArrayLike, name: str) -> AnyArray:
     )
 
 
-def check_values(layer: Layer, values: np.ndarray, name: str) -> None:
-    """Raises unless each value is a state of its column."""
-    blocks = np.array_split(values, min(len(values), 1 + values.size // _CELLS_AT_ONCE) or 1)
-    if all(layer.is_valid(block).all() for block in (blocks if values.ndim > 1 else [values])):
+def check_values(
+    layer: Layer, values: np.ndarray, name: str, observed: np.ndarray | None = None
+) -> None:
+    """Raises unless each observed value is a state of its column."""
+    values, known = np.broadcast_arrays(values, True if observed is None else observed)
+    count = min(len(values), 1 + values.size // _CELLS_AT_ONCE) if values.ndim > 1 else 1
+    blocks = zip(*(np.array_split(x, count or 1) for x in (values, known)), strict=True)
+    if all(layer.is_valid(x).all(where=observed is None or seen) for x, seen in blocks):
         return
+    values = np.where(known, values, False)
     if np.isnan(values).any():
         raise ValueError(
             f"{name} holds NaN at {first_index(np.isnan(values))}. Fill in or drop missing values, "
@@ -80,17 +96,39 @@ def _cast_traced(layer: Layer, states: jax.Array, dtype: DTypeLike) -> jax.Array
     return nan_unless(layer.is_valid(states), states.astype(dtype))
 
 
-def check_states(layer: Layer, states: ArrayLike, dtype: DTypeLike, name: str = "v") -> jax.Array:
-    """Some states, checked and cast to the working dtype."""
+def check_states(
+    layer: Layer, states: ArrayLike, name: str = "v", observed: AnyArray | None = None
+) -> AnyArray:
+    """Some states in their own dtype. Their values are checked if they and any mask are concrete."""
     array = check_width(layer, states, name)
-    if (values := concrete(array)) is None:
-        return _cast_traced(layer, array, dtype)
-    check_values(layer, values, name)
-    return jnp.asarray(array, dtype)
+    known = None if observed is None else concrete(observed)
+    if (values := concrete(array)) is not None and (observed is None or known is not None):
+        check_values(layer, values, name, known)
+    return array
+
+
+def cast_states(layer: Layer, states: AnyArray, dtype: DTypeLike) -> jax.Array:
+    """States from `check_states`, in the working dtype. One that it could not check may be NaN."""
+    if concrete(states) is None:
+        return _cast_traced(layer, states, dtype)
+    return jnp.asarray(states, dtype)
 
 
 def check_features(layer: Layer, states: ArrayLike, dtype: DTypeLike, name: str = "v") -> jax.Array:
-    return to_features(layer, check_states(layer, states, dtype, name))
+    return to_features(layer, cast_states(layer, check_states(layer, states, name), dtype))
+
+
+def map_features(
+    function: Callable[..., Any], context: Any, layer: Layer, states: AnyArray, **options: Any
+) -> Any:
+    """`map_rows` of `function(piece, features)`. The first leaf of `context` sets the dtype."""
+    leaves = jax.tree.leaves(context)
+
+    def call(piece: Piece, rows: AnyArray) -> Any:
+        return function(piece, to_features(layer, cast_states(layer, rows, leaves[0].dtype)))
+
+    width = max(size for leaf in leaves for size in leaf.shape)
+    return map_rows(call, leaves, states, width=width, **options)
 
 
 def to_features(layer: Layer, v: jax.Array) -> jax.Array:

@@ -1,17 +1,18 @@
 """Each column's distribution given all the others."""
 
-import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jrbm._base import ArrayLike, Progress, run
-from jrbm._layers import Group
-from jrbm._model.energies import check_visible, hidden_input
-from jrbm._model.frame import recentre
+from jrbm._base import ArrayLike, Piece, nan_unless, run
+from jrbm._layers import Group, check_states, map_features
+from jrbm._model import precision
+from jrbm._model.energies import hidden_input
+from jrbm._model.frame import Frame, recentre
 from jrbm._model.rbm import RBM
+from jrbm._model.validation import check_params
 
 # A row takes one term for each weight. This bounds the memory of a batch.
 _TERMS_AT_ONCE = 2**21
@@ -40,17 +41,36 @@ def _batch(answer: Partial, batches: jax.Array, index: jax.Array, found: jax.Arr
 
 
 def in_batches(
-    answer: Callable[..., jax.Array], width: int, params: RBM, v: jax.Array, progress: bool | None
+    answer: Callable[..., jax.Array],
+    finish: Callable[[Frame, jax.Array], jax.Array],
+    params: RBM,
+    v: ArrayLike,
+    progress: bool | None,
 ) -> jax.Array:
-    """`answer(params, rows)`, which gives `width` numbers for each row, in bounded memory."""
-    count = math.prod(v.shape[:-1])
-    size = max(1, min(_TERMS_AT_ONCE // params.weights.size, count))
-    rows = jnp.pad(v.reshape(count, v.shape[-1]), ((0, size - count % size), (0, 0)))
-    batches, num_batches = rows.reshape(-1, size, v.shape[-1]), -(-count // size)
-    with Progress("Rows", num_batches, progress) as bar:
-        step = Partial(_batch, Partial(answer, params), batches)
-        found = run(step, jnp.zeros_like(batches[..., :width]), num_batches, bar)
-    return found.reshape(-1, width)[:count].reshape(*v.shape[:-1], width)
+    """`finish(frame, answer(params, rows))` for a user's rows, in bounded memory.
+
+    The answer is for the recentred model, and has a number for each feature.
+    """
+    params = check_params(params)
+    states, frame = check_states(params.layer, v), recentre(params)
+
+    def of_piece(piece: Piece, v: jax.Array) -> jax.Array:
+        v, width = frame.enter(v), v.shape[-1]
+        valid = precision.check_resolved(
+            precision.largest_input_term(frame, v),
+            "A value times its weight is",
+            "use smaller weights, or leave out rows that lie so far from the model",
+        )
+        rows = v.reshape(-1, width)
+        size = max(1, min(_TERMS_AT_ONCE // params.weights.size, len(rows)))
+        batches = jnp.pad(rows, ((0, size - len(rows) % size), (0, 0))).reshape(-1, size, width)
+        step, count = Partial(_batch, Partial(answer, frame.params), batches), piece.count
+        piece.bar.weight = count / max(num_batches := -(-count // size), 1)
+        found = run(step, jnp.zeros_like(batches), num_batches, piece.bar)
+        found = found.reshape(-1, width)[: len(rows)].reshape(v.shape)
+        return finish(frame, found if valid is True else nan_unless(valid[..., None], found))
+
+    return map_features(of_piece, frame, params.layer, states, padding="skipped", progress=progress)
 
 
 def _means(params: RBM, v: jax.Array) -> jax.Array:
@@ -70,6 +90,4 @@ def conditionals(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> 
         >>> print(f"{jrbm.conditionals(model, [1, 0])[1]:.4f}")
         0.6639
     """
-    params, v = check_visible(params, v)
-    frame = recentre(params)
-    return frame.means(in_batches(_means, v.shape[-1], frame.params, frame.enter(v), progress))
+    return in_batches(_means, Frame.means, params, v, progress)

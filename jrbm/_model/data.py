@@ -17,6 +17,7 @@ from jrbm._base import (
     concrete,
     dot,
     jit_light,
+    labels,
     nan_unless,
     random,
 )
@@ -68,6 +69,8 @@ def check_data(
         if sample_weight is not None or observed is not None:
             raise ValueError("sample_weight and observed describe rows of data. Pass data= too.")
         return None
+    labels.check_mask(name, data, observed)
+    labels.check_rows(**{name: data, "sample_weight": sample_weight})
     rows: AnyArray = as_array(data, name)
     if rows.size == 0:
         raise ValueError(f"{name} is empty (shape {rows.shape}). Pass at least one row.")
@@ -87,7 +90,7 @@ def check_data(
         fine = layer.is_valid(rows)
         valid &= (fine if mask is None else fine | ~jnp.broadcast_to(mask, rows.shape)).all()
     else:
-        check_values(layer, values if known is None else np.where(known, values, False), name)
+        check_values(layer, values, name, known)
         if isinstance(rows, np.ndarray) and np.issubdtype(rows.dtype, np.integer):
             rows = rows.astype(np.uint8 if layer.sizes.max() <= 256 else float, copy=False)
     if sample_weight is not None:

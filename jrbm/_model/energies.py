@@ -1,9 +1,22 @@
 """Energy, free energy and the conditionals of one layer given the other."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 
-from jrbm._base import ArrayLike, add_bias, bias_term, checks, dot, sigmoid, softplus
-from jrbm._layers import Binary, check_features
+from jrbm._base import (
+    AnyArray,
+    ArrayLike,
+    add_bias,
+    bias_term,
+    checks,
+    dot,
+    map_rows,
+    sigmoid,
+    softplus,
+)
+from jrbm._layers import Binary, cast_states, check_states, map_features
 from jrbm._model.rbm import RBM
 from jrbm._model.validation import check_params
 
@@ -30,14 +43,25 @@ def log_density(params: RBM, v: jax.Array) -> jax.Array:
     return params.layer.base(v).sum(-1) + log_weight(params, v)
 
 
-def check_visible(params: RBM, v: ArrayLike, name: str = "v") -> tuple[RBM, jax.Array]:
+def map_visible(function: Callable[..., jax.Array], params: RBM, v: ArrayLike, *more: Any) -> Any:
+    """`function(piece, params, features)` over a user's rows. It closes over `more`."""
     params = check_params(params)
-    return params, check_features(params.layer, v, params.weights.dtype, name)
+    call, layer = (lambda piece, x: function(piece, params, x)), params.layer
+    return map_features(call, (params, more), layer, check_states(layer, v))
 
 
-def check_hidden(params: RBM, h: ArrayLike) -> tuple[RBM, jax.Array]:
+def map_hidden(function: Callable[..., jax.Array], params: RBM, h: ArrayLike, *more: Any) -> Any:
     params = check_params(params)
-    return params, check_features(Binary(len(params.hidden_bias)), h, params.weights.dtype, "h")
+    call, layer = (lambda piece, x: function(piece, params, x)), Binary(len(params.hidden_bias))
+    return map_features(call, (params, more), layer, check_states(layer, h, "h"))
+
+
+@jax.jit
+def _energy(params: RBM, v: jax.Array, h: jax.Array) -> jax.Array:
+    v = params.layer.features(v)
+    v, h = (jax.lax.broadcast_to_rank(states, max(v.ndim, h.ndim)) for states in (v, h))
+    coupling = (dot(v, params.weights) * h).sum(-1) + params.layer.base(v).sum(-1)
+    return -coupling - bias_term(v, params.visible_bias) - bias_term(h, params.hidden_bias)
 
 
 def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
@@ -54,12 +78,17 @@ def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
         >>> print(jrbm.energy(model, [1, 0], [1, 1]))
         0.75
     """
-    params, v = check_visible(params, v)
-    h = check_features(Binary(len(params.hidden_bias)), h, v.dtype, "h")
-    rank = len(checks.check_broadcast(v=v.shape[:-1], h=h.shape[:-1])) + 1
-    v, h = (jax.lax.broadcast_to_rank(states, rank) for states in (v, h))
-    coupling = (dot(v, params.weights) * h).sum(-1) + params.layer.base(v).sum(-1)
-    return -coupling - bias_term(v, params.visible_bias) - bias_term(h, params.hidden_bias)
+    params = check_params(params)
+    layer, hidden, dtype = params.layer, Binary(len(params.hidden_bias)), params.weights.dtype
+    v, h = check_states(layer, v), check_states(hidden, h, "h")
+    batch = checks.check_broadcast(v=v.shape[:-1], h=h.shape[:-1])
+
+    def of_rows(_: Any, v: AnyArray, h: AnyArray) -> jax.Array:
+        return _energy(params, cast_states(layer, v, dtype), cast_states(hidden, h, dtype))
+
+    if batch != v.shape[:-1] and batch != h.shape[:-1]:
+        return of_rows(None, v, h)  # A table of all pairs would repeat each product.
+    return map_rows(of_rows, params, v, h, width=max(params.weights.shape))
 
 
 def free_energy(params: RBM, v: ArrayLike) -> jax.Array:
@@ -78,7 +107,7 @@ def free_energy(params: RBM, v: ArrayLike) -> jax.Array:
         >>> print(f"{jrbm.free_energy(model, [1, 0]):.4f}")
         -1.6343
     """
-    return -log_density(*check_visible(params, v))
+    return map_visible(lambda _, params, v: -log_density(params, v), params, v)
 
 
 def hidden_mean(params: RBM, v: ArrayLike) -> jax.Array:
@@ -90,7 +119,7 @@ def hidden_mean(params: RBM, v: ArrayLike) -> jax.Array:
         >>> print(f"{jrbm.hidden_mean(model, [1, 0])[0]:.4f}")
         0.6225
     """
-    return sigmoid(hidden_input(*check_visible(params, v)))
+    return map_visible(lambda _, params, v: sigmoid(hidden_input(params, v)), params, v)
 
 
 def visible_mean(params: RBM, h: ArrayLike) -> jax.Array:
@@ -102,5 +131,8 @@ def visible_mean(params: RBM, h: ArrayLike) -> jax.Array:
         >>> print(f"{jrbm.visible_mean(model, [0, 1])[1]:.4f}")
         0.8808
     """
-    params, h = check_hidden(params, h)
-    return params.layer.in_data_units(params.layer.mean(visible_input(params, h)))
+
+    def of_rows(_: Any, params: RBM, h: jax.Array) -> jax.Array:
+        return params.layer.in_data_units(params.layer.mean(visible_input(params, h)))
+
+    return map_hidden(of_rows, params, h)

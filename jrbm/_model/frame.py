@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jrbm._base import add_bias, dot, jit_light, per_row
 from jrbm._layers import BINARY
-from jrbm._model.rbm import RBM, replace
+from jrbm._model.rbm import RBM
 
 
 @jax.tree_util.register_dataclass
@@ -97,10 +97,11 @@ def hidden_input_bounds(params: RBM) -> tuple[jax.Array, ...]:
 def recentre(params: RBM) -> Frame:
     weights = params.weights
     lowest, _ = input_bounds(weights, params.visible_bias)
-    hidden = BINARY.recentre(params.hidden_bias, hidden_input_bounds(params)[0])
-    visible = params.layer.recentre(params.visible_bias + dot(weights, hidden.shift), lowest)
-    centred = replace(
-        params,
+    hidden = BINARY.recentre(
+        params.hidden_bias, jnp.zeros_like(weights[0]), hidden_input_bounds(params)[0]
+    )
+    visible = params.layer.recentre(params.visible_bias, dot(weights, hidden.shift), lowest)
+    centred = params.replace(
         weights=weights * jnp.outer(visible.sign, hidden.sign),
         visible_bias=visible.bias,
         hidden_bias=hidden.bias + hidden.sign * dot(visible.shift, weights),
@@ -112,8 +113,7 @@ def recentre(params: RBM) -> Frame:
 def with_finite_biases(params: RBM) -> RBM:
     """Replaces each bias of -inf by one that acts the same, but gives 0 when multiplied by 0."""
     floor = -(float(jnp.finfo(params.weights.dtype).max) ** 0.8)
-    return replace(
-        params,
+    return params.replace(
         visible_bias=jnp.maximum(params.visible_bias, floor),
         hidden_bias=jnp.maximum(params.hidden_bias, floor),
     )

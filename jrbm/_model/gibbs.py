@@ -1,16 +1,32 @@
 """Block Gibbs sampling."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jrbm._base import ArrayLike, Progress, checks, concrete, nan_unless, random, run
-from jrbm._layers import BINARY, Layer, check_features, check_width
-from jrbm._model.energies import check_hidden, check_visible, hidden_input, visible_input
+from jrbm._base import (
+    AnyArray,
+    ArrayLike,
+    Piece,
+    checks,
+    concrete,
+    labels,
+    map_rows,
+    nan_unless,
+    random,
+    run,
+)
+from jrbm._layers import BINARY, Layer, cast_states, check_states, check_width, to_features
+from jrbm._model.energies import hidden_input, map_hidden, map_visible, visible_input
 from jrbm._model.rbm import RBM
 from jrbm._model.tempered import sweep
 from jrbm._model.validation import check_params
+
+# A longer run would pay more for padded rows than for a program of its own.
+_MOST_PADDED_STEPS = 100
 
 
 def gibbs_step(
@@ -22,8 +38,8 @@ def gibbs_step(
 
 
 @jax.jit
-def _sample(key: jax.Array, layer: Layer, inputs: jax.Array) -> jax.Array:
-    drawn = layer.draw(random.make_seeds(key, inputs.shape[:-1]), inputs)
+def _sample(seed: jax.Array, numbers: jax.Array, layer: Layer, inputs: jax.Array) -> jax.Array:
+    drawn = layer.draw(random.for_rows(seed, numbers), inputs)
     return lax.stop_gradient(layer.states(drawn))
 
 
@@ -36,7 +52,12 @@ def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> jax.Array:
         >>> jrbm.sample_hidden(jax.random.key(0), model, [[1, 0], [0, 1], [1, 1]]).shape
         (3, 2)
     """
-    return _sample(checks.check_key(key), BINARY, hidden_input(*check_visible(params, v)))
+    seed = random.make_seeds(checks.check_key(key), ())
+
+    def draw(piece: Piece, params: RBM, v: jax.Array) -> jax.Array:
+        return _sample(seed, piece.numbers, BINARY, hidden_input(params, v))
+
+    return map_visible(draw, params, v, seed)
 
 
 def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> jax.Array:
@@ -48,8 +69,12 @@ def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> jax.Array:
         >>> jrbm.sample_visible(jax.random.key(0), model, [1, 0]).shape
         (2,)
     """
-    key, (params, h) = checks.check_key(key), check_hidden(params, h)
-    return _sample(key, params.layer, visible_input(params, h))
+    seed = random.make_seeds(checks.check_key(key), ())
+
+    def draw(piece: Piece, params: RBM, h: jax.Array) -> jax.Array:
+        return _sample(seed, piece.numbers, params.layer, visible_input(params, h))
+
+    return map_hidden(draw, params, h, seed)
 
 
 def gibbs(
@@ -86,23 +111,35 @@ def gibbs(
     key, params = checks.check_key(key), lax.stop_gradient(check_params(params))
     num_steps = checks.check_count(num_steps, "num_steps", minimum=0)
     layer, dtype = params.layer, params.weights.dtype
-    start_key, key = jax.random.split(key)
-    v, mask = check_width(layer, v, "v"), None
-    if observed is None:
-        start = check_features(layer, v, dtype)
-    else:
+    seed = random.make_seeds(key, ())
+    labels.check_mask("v", v, observed)
+    v, masks = check_width(layer, v, "v"), []
+    if observed is not None:
         mask, valid = checks.check_mask(observed, v.shape)
         values = v if (known := concrete(v)) is None else known
-        unset = checks.select(mask, False, values != values)
+        masks = [mask, unset := checks.select(mask, False, values != values)]
         v = checks.select(unset, False, v)
-        start = check_features(layer, v, dtype)
-        drawn = layer.draw(random.make_seeds(start_key, v.shape[:-1]), jnp.zeros_like(start))
-        start = jnp.where(layer.spread(unset), drawn, start)
-        start = nan_unless(jnp.broadcast_to(valid[..., None], start.shape), start)
-        mask = jnp.broadcast_to(mask, v.shape)
-    seeds = random.make_seeds(key, v.shape[:-1])
-    step = Partial(gibbs_step, seeds, params, None if mask is None else layer.spread(mask))
-    with Progress("Gibbs sweeps", num_steps, progress) as bar:
-        last = layer.states(run(step, start, num_steps, bar))
-    # The way through features and back may round a clamped value.
-    return last if mask is None else jnp.where(mask & ~jnp.isnan(last), jnp.asarray(v, dtype), last)
+
+    def chains(piece: Piece, v: AnyArray, mask: Any = None, unset: Any = None) -> jax.Array:
+        states, seeds = cast_states(layer, v, dtype), random.for_rows(seed, piece.numbers)
+        start = to_features(layer, states)
+        if mask is not None:
+            drawn = layer.draw(random.fold(seeds, -1), jnp.zeros_like(start))
+            start = jnp.where(layer.spread(unset), drawn, start)
+            start = nan_unless(jnp.broadcast_to(valid[..., None], start.shape), start)
+            mask = jnp.broadcast_to(mask, v.shape)
+        step = Partial(gibbs_step, seeds, params, None if mask is None else layer.spread(mask))
+        piece.bar.weight = piece.count / max(num_steps, 1)
+        last = layer.states(run(step, start, num_steps, piece.bar))
+        # The way through features and back may round a clamped value.
+        return last if mask is None else jnp.where(mask & ~jnp.isnan(last), states, last)
+
+    return map_rows(
+        chains,
+        (params, seed),
+        check_states(layer, v),
+        *masks,
+        width=max(params.weights.shape),
+        padding="paid" if num_steps <= _MOST_PADDED_STEPS else "none",
+        progress=progress,
+    )

@@ -50,6 +50,17 @@ class RBM:
         """`visible`, or the `Binary` layer that `None` stands for."""
         return Binary(self.visible_bias.shape[-1]) if self.visible is None else self.visible
 
+    def replace(self, **fields: Any) -> "RBM":
+        """A copy with those fields changed, and all others kept.
+
+        Example:
+            >>> import jrbm
+            >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+            >>> model.replace(weights=2 * model.weights)
+            RBM(2 visible × 2 hidden, float32, weights from -4 to 6)
+        """
+        return dataclasses.replace(self, **fields)
+
     def __repr__(self) -> str:
         weights, visible_bias, hidden_bias = fields = [getattr(self, name) for name in FIELDS]
         if not all(isinstance(field, jax.Array | np.ndarray) for field in fields):
@@ -62,8 +73,3 @@ class RBM:
         if (values := concrete(weights)) is not None and values.size:
             summary += f", weights from {float(values.min()):.3g} to {float(values.max()):.3g}"
         return f"RBM({summary})"
-
-
-def replace(params: RBM, **fields: Any) -> RBM:
-    """The one way to rebuild a model: it keeps each field that is not named."""
-    return dataclasses.replace(params, **fields)

@@ -54,6 +54,9 @@ def init(
     else:
         layer = Binary(checks.check_count(num_visible, "num_visible"))
     shape = layer.num_features, checks.check_count(num_hidden, "num_hidden")
+    checks.check_memory(
+        12 * shape[0] * shape[1], f"A {shape[0]}×{shape[1]} model", "Use fewer units."
+    )
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype is {np.dtype(dtype)}, but must be a float type such as float32.")
     spread = concrete(as_array(scale, "scale"))

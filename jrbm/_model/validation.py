@@ -8,7 +8,7 @@ import numpy as np
 
 from jrbm._base import ArrayLike, as_array, checks, concrete, first_index, nan_unless
 from jrbm._layers import Layer, check_layer
-from jrbm._model.rbm import FIELDS, RBM, replace
+from jrbm._model.rbm import FIELDS, RBM
 
 
 def _named_leaves(tree: Any) -> list[tuple[str, Any]]:
@@ -22,7 +22,7 @@ def check_shapes(params: RBM) -> RBM:
             f"params must be a jrbm.RBM, but is a {type(params).__name__}. Build one with "
             "jrbm.RBM(weights, visible_bias, hidden_bias); a random function takes its key first."
         )
-    params = replace(params, **{name: as_array(getattr(params, name), name) for name in FIELDS})
+    params = params.replace(**{name: as_array(getattr(params, name), name) for name in FIELDS})
     shape = params.weights.shape
     if len(shape) != 2 or 0 in shape:
         raise ValueError(
@@ -54,7 +54,7 @@ def check_shapes(params: RBM) -> RBM:
             f"{layer.num_features} features. Give the weights and visible_bias a row for each "
             "feature: one for each category of a categorical column, and one for any other column."
         )
-    return replace(params, visible=layer)
+    return params.replace(visible=layer)
 
 
 def check_params(params: RBM) -> RBM:
@@ -108,7 +108,7 @@ def _nan_if_invalid(params: RBM) -> RBM:
     if not params.layer.is_binary:
         valid &= _is_normalisable(params.layer, params.visible_bias).all()
     # Every result depends on a bias, so the weights need no copy.
-    return replace(params, **{n: nan_unless(valid, getattr(params, n)) for n in FIELDS[1:]})
+    return params.replace(**{n: nan_unless(valid, getattr(params, n)) for n in FIELDS[1:]})
 
 
 def check_finite_biases(params: RBM, caller: str) -> RBM:
@@ -124,6 +124,12 @@ def check_finite_biases(params: RBM, caller: str) -> RBM:
         return params
     valid = jnp.isfinite(jnp.concatenate([params.visible_bias, params.hidden_bias])).all()
     return jax.tree.map(lambda field: nan_unless(valid, field), params)
+
+
+def check_room(params: RBM, count: int, name: str) -> None:
+    """Refuses more states, or chains, than the device can hold with their working copies."""
+    size = 3 * count * (sum(params.weights.shape) + 2) * params.weights.dtype.itemsize
+    checks.check_memory(size, f"{name}={count:,}", "Ask for fewer at a time.")
 
 
 def check_connections(params: RBM, connections: ArrayLike | None) -> np.ndarray | None:
@@ -146,7 +152,7 @@ def connected(params: RBM, connections: ArrayLike | None) -> RBM:
     """With 0 for each weight outside the connections."""
     if connections is None:
         return params
-    return replace(params, weights=checks.select(connections, params.weights, False))
+    return params.replace(weights=checks.select(connections, params.weights, False))
 
 
 def check_binary(params: RBM, caller: str) -> RBM:

@@ -3,18 +3,16 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jrbm._base import dot, jit_once
-from jrbm._model import RBM, connected, replace
+from jrbm._model import RBM, connected
 from jrbm._train.recipe import Recipe, default_rate
 from jrbm._train.slopes import Slope
 from jrbm._train.state import FitState
 
 
 def _shifted(params: RBM, visible: jax.Array, hidden: jax.Array) -> RBM:
-    return replace(
-        params,
+    return params.replace(
         visible_bias=params.visible_bias + dot(params.weights, hidden),
         hidden_bias=params.hidden_bias + dot(visible, params.weights),
     )
@@ -28,7 +26,7 @@ def centred(recipe: Recipe, state: FitState, params: RBM) -> RBM:
     if not recipe.center:
         return params
     if state.origin is not None:
-        params = replace(params, visible=params.layer.relative_to(state.origin))
+        params = params.replace(visible=params.layer.relative_to(state.origin))
     return _shifted(params, state.visible_offset, state.hidden_offset)
 
 
@@ -37,7 +35,7 @@ def _plain(recipe: Recipe, state: FitState, seen: RBM) -> RBM:
     if not recipe.center:
         return seen
     if state.origin is not None:
-        seen = replace(seen, visible=seen.layer.absolute_from(state.origin))
+        seen = seen.replace(visible=seen.layer.absolute_from(state.origin))
     return _shifted(seen, -state.visible_offset, -state.hidden_offset)
 
 
@@ -46,15 +44,10 @@ def probe_optimizer(recipe: Recipe, params: RBM, state: FitState, counts: jax.Ar
     """The size of the optimizer's steps on a made-up loss, with its counters at `counts`."""
     import optax
 
-    def loss(tree: RBM) -> jax.Array:
-        return optax.tree.sum(jax.tree.map(lambda leaf: jnp.square(leaf - 0.3), tree))
-
     def sizes(count: jax.Array) -> jax.Array:
         def step(carry: Any, _: None) -> tuple[Any, jax.Array]:
-            (point, own), (value, slope) = carry, jax.value_and_grad(loss)(carry[0])
-            updates, own = recipe.optimizer.update(
-                slope, own, point, value=value, grad=slope, value_fn=loss
-            )
+            point, (updates, own) = carry[0], recipe.optimizer.toy_step(*carry)
+            updates = optax.tree.cast_like(updates, point)
             return (optax.apply_updates(point, updates), own), optax.tree.norm(updates)
 
         own = jax.tree.map(
@@ -81,17 +74,12 @@ def apply_optimizer(
     _, to_plain = jax.linearize(lambda tree: _plain(recipe, state, tree), seen)
     gradient = connected(jax.linear_transpose(to_plain, seen)(slope.gradient)[0], connections)
     updates, optimizer = recipe.optimizer.update(
-        gradient,
-        state.optimizer,
-        seen,
-        value=slope.value,
-        grad=gradient,
-        value_fn=lambda tree: slope.loss(_plain(recipe, state, tree)),
+        gradient, state.optimizer, seen, slope.value, lambda x: slope.loss(_plain(recipe, state, x))
     )
     if recipe.has_default_optimizer:
         factor *= -default_rate(len(params.hidden_bias), state.step, last_step)
     updates = optax.tree.cast_like(optax.tree.scale(factor, updates), seen)
     moved = optax.apply_updates(params, to_plain(connected(updates, connections)))
     if state.origin is not None:
-        moved = replace(moved, visible=moved.layer.held_up(params.layer, state.origin))
+        moved = moved.replace(visible=moved.layer.held_up(params.layer, state.origin))
     return moved, optimizer, optax.tree.norm(gradient)

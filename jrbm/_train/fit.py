@@ -1,6 +1,7 @@
 """`fit`: the checks before training, and the loop around its steps."""
 
 import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm import _base
-from jrbm._base import ArrayLike, Progress, checks, is_traced, nan_unless
+from jrbm._base import ArrayLike, Progress, checks, concrete, is_traced, labels, nan_unless
 from jrbm._exact import choose_graph, count_terms
 from jrbm._model import (
     RBM,
@@ -139,15 +140,17 @@ def fit(
     """
     key, params = checks.check_key(key), check_finite_biases(check_params(params), "fit")
     num_steps = checks.check_count(num_steps, "num_steps", minimum=0)
-    every = checks.check_count(callback_every, "callback_every")
+    every = checks.check_count(callback_every, "callback_every", maximum=math.inf)
+    every = min(every, checks.MOST_COUNT)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback is {callback!r}, but must be a function of the result so far.")
-    max_units = checks.check_count(max_units, "max_units", minimum=0)
+    max_units = checks.check_count(max_units, "max_units", minimum=0, maximum=math.inf)
     if (rows := check_data(params.layer, data, sample_weight, observed)) is None:
         raise ValueError("data is None. Pass a table with a row for each state.")
     held_out, mask = None, check_connections(params, connections)
     graph = choose_graph(params, mask, max_units, "use method='pcd'" if method == "exact" else None)
     if validation is not None:
+        labels.check_columns(data=data, validation=validation)
         patience = None if patience is None else checks.check_count(patience, "patience")
         held_out = make_validation(
             params, validation, validation_observed, patience, graph, max_units
@@ -183,10 +186,17 @@ def fit(
     else:
         blank = jax.eval_shape(update.first_state, *start)
         state = _check_state(state, dataclasses.replace(blank, watch=watch))
+        offset = concrete(state.hidden_offset)
+        if center and recipe.optimizer.holds_model and offset is not None and offset.any():
+            # Earlier releases centred these too, and left a state in those terms.
+            recipe = dataclasses.replace(recipe, center=True)
 
     first_step = state.step if is_traced(state.step) else np.asarray(state.step)
+    if not is_traced(first_step):
+        checks.check_count(int(first_step) + num_steps, "The last step", minimum=0)
     setting = Setting(recipe, rows, mask, held_out, every, first_step + num_steps)
     entries = (num_steps // every // _ENTRIES + 1) * _ENTRIES
+    checks.check_memory(64 * entries, "The history", "Raise callback_every.")
     figures = np.zeros((entries, len(figure_names(chosen.history)) + 1), params.weights.dtype)
     run = Run(params, state, *jax.device_put((np.False_, figures)))
     step = Partial(update.step, setting, num_steps)

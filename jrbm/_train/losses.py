@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jrbm._base import ArrayLike, checks, random
+from jrbm._base import ArrayLike, checks, labels, random
 from jrbm._layers import check_features
-from jrbm._model import RBM, by_column, check_visible, each_group, in_batches, log_density, recentre
+from jrbm._model import RBM, by_column, check_params, each_group, in_batches, log_density, recentre
 
 
 def weighted_mean(values: jax.Array, shares: jax.Array | None) -> jax.Array:
@@ -40,7 +40,10 @@ def contrastive_loss(
         >>> print(f"{jrbm.contrastive_loss(model, [[1, 1]], [[0, 0]]):.4f}")
         -1.0152
     """
-    params, v = check_visible(params, v)
+    labels.check_columns(v=v, negatives=negatives)
+    labels.check_rows(v=v, sample_weight=sample_weight)
+    params = check_params(params)
+    v = check_features(params.layer, v, params.weights.dtype)
     negatives = checks.as_array(negatives, "negatives")
     if isinstance(negatives, jax.core.Tracer):
         negatives = lax.stop_gradient(negatives)
@@ -71,7 +74,7 @@ def sampled_pseudolikelihood(
 
 def _score_rows(params: RBM, v: jax.Array) -> jax.Array:
     logs = [params.layer.base(v), *each_group("log_conditionals", params, v)]
-    return jnp.hstack(logs).sum(1, keepdims=True)
+    return jnp.broadcast_to(jnp.hstack(logs).sum(1, keepdims=True), v.shape)
 
 
 def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
@@ -86,6 +89,4 @@ def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = N
         >>> print(f"{jrbm.log_pseudolikelihood(model, [1, 0]):.4f}")
         -1.6304
     """
-    params, v = check_visible(params, v)
-    frame = recentre(params)
-    return in_batches(_score_rows, 1, frame.params, frame.enter(v), progress)[..., 0]
+    return in_batches(_score_rows, lambda _, logs: logs[..., 0], params, v, progress)

@@ -1,7 +1,6 @@
 """The settings of a training run, and the defaults that `benchmarks/training.py` measures."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,8 +10,9 @@ import jax.numpy as jnp
 
 from jrbm._base import checks, concrete
 from jrbm._exact import Graph
-from jrbm._model import RBM, Data, replace
+from jrbm._model import RBM, Data, check_room
 from jrbm._train.history import History
+from jrbm._train.optimizers import Optimizer, check_optimizer
 
 _NUM_CHAINS = 100
 # Smaller models have cheaper sweeps, and get more of them, within these bounds.
@@ -44,7 +44,7 @@ class Method(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     method: Method
-    optimizer: Any
+    optimizer: Optimizer
     has_default_optimizer: bool
     batch_size: int | None
     num_chains: int
@@ -60,20 +60,16 @@ class Recipe:
 
 def _decay(gradient: RBM, params: RBM) -> RBM:
     pull = _WEIGHT_DECAY * (jnp.sign(params.weights) + params.weights)
-    return replace(gradient, weights=gradient.weights + pull)
+    return gradient.replace(weights=gradient.weights + pull)
 
 
-@functools.lru_cache(maxsize=8)
-def _with_extra_args(optimizer: Any, noisy: bool, has_chains: bool) -> Any:
-    """Cached, because a new wrapper for the same optimizer would compile the loop again."""
+def _default_optimizer(noisy: bool, has_chains: bool) -> Optimizer:
     # Imported late: optax takes longer to load than the rest of the library.
     import optax
 
-    if optimizer is None:
-        optimizer = optax.scale_by_adam(**_NOISY_ADAM if noisy else _QUIET_ADAM)
-        if has_chains:
-            optimizer = optax.chain(optax.stateless(_decay), optimizer)
-    return optax.with_extra_args_support(optimizer)
+    adam = optax.scale_by_adam(**_NOISY_ADAM if noisy else _QUIET_ADAM)
+    chained = optax.chain(optax.stateless(_decay), adam) if has_chains else adam
+    return Optimizer(chained, (noisy, has_chains))
 
 
 def default_rate(num_hidden: int, step: jax.Array, last_step: jax.Array) -> jax.Array:
@@ -97,12 +93,9 @@ def make_recipe(
     center: bool,
     graph: Graph | None,
 ) -> Recipe:
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ValueError(
-            f"optimizer is {optimizer!r}, but must come from optax, as optax.adam(0.01) does."
-        )
     if batch_size is not None:
         batch_size = checks.check_count(batch_size, "batch_size")
+        check_room(params, batch_size, "batch_size")
     if num_chains is None:
         num_chains = batch_size if method.has_chain_per_row and batch_size else _NUM_CHAINS
     if gibbs_steps is None:
@@ -110,14 +103,19 @@ def make_recipe(
         gibbs_steps = max(1, sweeps // method.sweep_cost)
     has_chains, is_noisy = method.has_chains, not method.is_exact or batch_size is not None
     mask = None if data.observed is None or has_chains else concrete(data.observed)
+    check_room(params, num_chains := checks.check_count(num_chains, "num_chains"), "num_chains")
+    if optimizer is None:
+        chosen = _default_optimizer(is_noisy, has_chains)
+    else:
+        chosen = check_optimizer(optimizer, params)
     return Recipe(
         method=method,
-        optimizer=_with_extra_args(optimizer, is_noisy, has_chains),
+        optimizer=chosen,
         has_default_optimizer=optimizer is None,
         batch_size=batch_size,
-        num_chains=checks.check_count(num_chains, "num_chains"),
+        num_chains=num_chains,
         gibbs_steps=checks.check_count(gibbs_steps, "gibbs_steps"),
-        center=bool(center),
+        center=bool(center) and not chosen.holds_model,
         most_holes=None if mask is None else int((~mask).sum(1).max()),
         graph=graph,
     )

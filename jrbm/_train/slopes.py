@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jrbm._base import dot, random, sigmoid
-from jrbm._model import RBM, hidden_input, log_density, replace, tempered
+from jrbm._model import RBM, hidden_input, log_density, tempered
 from jrbm._train.batches import Batch
 from jrbm._train.state import FitState
 
@@ -22,7 +22,7 @@ def _refuse_line_search(_: RBM) -> NoReturn:
 
 
 class Slope(NamedTuple):
-    value: jax.Array
+    value: jax.Array | None  # chains give none that means anything
     gradient: RBM
     hidden_inputs: jax.Array  # of the batch's rows
     figures: dict[str, jax.Array]  # for the method's own fields of the history
@@ -58,7 +58,7 @@ def _sum_of_outer_products(v: jax.Array, h: jax.Array) -> jax.Array:
 
 
 def contrast(params: RBM, batch: Batch, negatives: jax.Array, hidden: jax.Array) -> Slope:
-    """`contrastive_loss` and its gradient, in two matrix products where autodiff takes four."""
+    """The gradient of `contrastive_loss`, in two matrix products where autodiff takes four."""
     v, count = jnp.concatenate([batch.features, negatives]), len(batch.rows)
     shares = (jnp.ones(count, v.dtype) if batch.shares is None else batch.shares) / count
     signs = jnp.concatenate([-shares, jnp.full(len(negatives), 1 / len(negatives), v.dtype)])
@@ -69,11 +69,10 @@ def contrast(params: RBM, batch: Batch, negatives: jax.Array, hidden: jax.Array)
         return -dot(shares, log_density(params, params.layer.features(batch.rows)))
 
     # Autodiff gives any other leaves. log Z does not depend on them, so the rows are enough.
-    gradient = replace(
-        jax.grad(loss_of_rows)(params),
+    gradient = jax.grad(loss_of_rows)(params).replace(
         weights=_sum_of_outer_products(v, h),
         visible_bias=dot(signs, v),
         hidden_bias=dot(jnp.ones_like(signs), h),
     )
     figures = {"flip_rate": jnp.abs(sigmoid(inputs[count:]) - hidden).mean()}
-    return Slope(dot(signs, log_density(params, v)), gradient, inputs[:count], figures)
+    return Slope(None, gradient, inputs[:count], figures)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jrbm._base import jit_light, random, sigmoid
-from jrbm._model import RBM, Data, column_means, hidden_input, replace, standardise
+from jrbm._model import RBM, Data, column_means, hidden_input, standardise
 from jrbm._train.batches import draw_batch, fill_holes, first_guesses
 from jrbm._train.centring import apply_optimizer, centred
 from jrbm._train.history import figure_names
@@ -42,15 +42,15 @@ def first_state(recipe: Recipe, key: jax.Array, params: RBM, data: Data) -> FitS
         state = dataclasses.replace(state, guesses=first_guesses(params, data, means))
     if jax.tree.leaves(layer):
         state = dataclasses.replace(state, origin=standardise(layer, data, means.dtype))
+    if recipe.optimizer.holds_model:
+        state = dataclasses.replace(state, hidden_offset=jnp.zeros_like(state.hidden_offset))
     optimizer = recipe.optimizer.init(centred(recipe, state, params))
-    # A line search starts with Python scalars, whose types a loop would change.
-    optimizer = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), optimizer)
     return dataclasses.replace(state, optimizer=optimizer)
 
 
 def _is_sound(params: RBM) -> jax.Array:
     """False for NaN and infinity, and for weights so large that their squares overflow."""
-    others = jnp.concatenate(jax.tree.leaves(replace(params, weights=None)))
+    others = jnp.concatenate(jax.tree.leaves(params.replace(weights=None)))
     return jnp.isfinite(jnp.square(params.weights).sum() + (0 * others).sum())
 
 
@@ -63,16 +63,20 @@ def step(setting: Setting, num_steps: jax.Array, index: jax.Array, run: Run) -> 
         batch, guesses = fill_holes(recipe, seeds[1], params, batch, state.guesses)
         state = dataclasses.replace(state, guesses=guesses)
     slope, state = recipe.method.step(recipe, seeds[2], params, data, state, batch)
+    logs = sampled_pseudolikelihood(seeds[3], params, batch.features, slope.hidden_inputs)
+    pseudolikelihood = weighted_mean(logs, batch.shares)
+    if slope.value is None:  # A plateau rule needs a loss that falls as the model improves.
+        slope = slope._replace(value=-pseudolikelihood)
     new_params, optimizer, norm = apply_optimizer(
         recipe, params, state, slope, last_step, rate_factor(validation, state), connections
     )
 
-    logs = sampled_pseudolikelihood(seeds[3], params, batch.features, slope.hidden_inputs)
-    figures = {"gradient_norm": norm, "log_pseudolikelihood": weighted_mean(logs, batch.shares)}
+    figures = {"gradient_norm": norm, "log_pseudolikelihood": pseudolikelihood}
     record = jnp.stack([(figures | slope.figures)[n] for n in figure_names(recipe.method.history)])
 
     hidden_offset = state.hidden_offset
-    if not recipe.is_deterministic:  # A line search needs its coordinates to stay put.
+    # A line search needs its coordinates to stay put, and so does a copy of the model.
+    if not (recipe.is_deterministic or recipe.optimizer.holds_model):
         means = sigmoid(slope.hidden_inputs)
         means = means if batch.shares is None else means * batch.shares[:, None]
         hidden_offset += _OFFSET_RATE * (means.mean(0) - hidden_offset)

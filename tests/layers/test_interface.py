@@ -41,7 +41,7 @@ def test_draws_are_states_with_the_right_mean_and_entropy(layer):
 def test_recentring_takes_out_a_huge_bias_and_changes_no_probability(layer):
     bias, x = inputs(layer, 1), inputs(layer)
     bias[[0, -1]] = 30
-    shift, sign, new_bias, offset = layer.recentre(bias, bias - 3)
+    shift, sign, new_bias, offset = layer.recentre(bias - 1, np.ones_like(bias), bias - 3)
     assert new_bias.max() < 5
     assert_close(shift + sign * layer.mean(new_bias + sign * x), layer.mean(bias + x))
     before, after = layer.normaliser(bias + x).sum(), layer.normaliser(new_bias + sign * x).sum()

@@ -1,0 +1,105 @@
+"""Whether a dtype can tell a model's likely states apart. docs/method.md states the bound.
+
+A probability is the exponential of a difference of log weights, so its relative error is their
+absolute one. That is about `eps` times the largest term in them.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jrbm._base import concrete, dot, jit_once, nan_unless, per_row
+from jrbm._model.energies import hidden_input, visible_input
+from jrbm._model.frame import Frame, with_finite_biases
+
+# In nats.
+_MOST_BLUR = 2**-6
+# One parameter is rounded in every sum that it enters, and so counts this many times.
+_PARAMETER_FACTOR = 8
+_CLIMBS = 3
+
+
+def _largest_parameter(frame: Frame) -> jax.Array:
+    params = frame.params
+    # Recentring has already added some weights to the biases.
+    was_added = (frame.shift != 0)[:, None] | (frame.flipped != 0)[None]
+    weight = jnp.where(was_added, jnp.abs(params.weights), params.weights).max()
+    return jnp.maximum(weight, jnp.maximum(params.visible_bias.max(), params.hidden_bias.max()))
+
+
+@jit_once
+def largest_term(frame: Frame) -> jax.Array:
+    """About the size of the largest term that a likely state's log weight holds.
+
+    A negative term counts only through the positive ones that could make up for it.
+    """
+    frame = lax.stop_gradient(frame)
+    params = with_finite_biases(frame.params)
+    layer, weights, bias = params.layer, params.weights, params.hidden_bias
+    alone = layer.peak(weights.T).sum(1).max()
+
+    def climb(_: int, h: jax.Array) -> jax.Array:
+        return (hidden_input(params, layer.mode(visible_input(params, h))) > 0).astype(h.dtype)
+
+    h = lax.fori_loop(0, _CLIMBS, climb, jnp.ones_like(bias))
+    summit = layer.peak(visible_input(params, h)).sum() + dot(h, jnp.maximum(bias, 0))
+    return jnp.maximum(_PARAMETER_FACTOR * _largest_parameter(frame), jnp.maximum(alone, summit))
+
+
+@jax.jit
+def largest_input_term(frame: Frame, v: jax.Array) -> jax.Array:
+    """The same for each row's conditionals, which add each weight to an input, or take it away."""
+    weights = frame.params.weights
+    terms = jnp.abs(v * per_row(jnp.abs(weights).max(1), v)).max(-1)
+    return _PARAMETER_FACTOR * lax.stop_gradient(jnp.maximum(terms, _largest_parameter(frame)))
+
+
+def is_resolved(size: Any, dtype: Any) -> Any:
+    """NaN counts as resolved: it has another cause, and shows by itself."""
+    return ~(abs(size) > _MOST_BLUR / float(jnp.finfo(dtype).eps))
+
+
+def check_resolved(size: jax.Array, subject: str, remedy: str) -> Any:
+    """Raises if `size` is concrete and too large. Otherwise it gives where that is small enough."""
+    dtype = size.dtype
+    if (values := concrete(size)) is None:
+        return is_resolved(size, dtype)
+    if not is_resolved(values, dtype).all():
+        wider = "Turn on JAX's 64-bit mode and pass float64 parameters, or " + remedy
+        raise ValueError(
+            f"{subject} too large for {dtype} to resolve the probabilities: they would be off by "
+            f"up to {np.nanmax(abs(values)) * float(jnp.finfo(dtype).eps):.2g} nats. "
+            + (f"Even float64 is too narrow, so {remedy}." if dtype.itemsize > 4 else f"{wider}.")
+        )
+    return True
+
+
+def check_model(size: jax.Array) -> Any:
+    remedy = "use smaller parameters (a weight of 30 is already a hard constraint)"
+    return check_resolved(size, "The model's log weights are", remedy)
+
+
+def resolved(frame: Frame) -> Frame:
+    """The frame, if its dtype resolves it. A traced one that does not gets NaN for its biases."""
+    valid = check_model(largest_term(frame))
+    if valid is True:
+        return frame
+    biases = {
+        n: nan_unless(valid, getattr(frame.params, n)) for n in ("visible_bias", "hidden_bias")
+    }
+    return frame._replace(params=frame.params.replace(**biases))
+
+
+@jax.custom_jvp
+def slope_unless_blurred(size: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, whose derivatives are NaN where `size` is not resolved: they are probabilities."""
+    return value
+
+
+@slope_unless_blurred.defjvp
+def _slope_jvp(primals: Any, tangents: Any) -> Any:
+    size, value = primals
+    return value, tangents[1] * nan_unless(is_resolved(size, size.dtype), jnp.ones_like(size))

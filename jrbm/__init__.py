@@ -17,7 +17,7 @@ from jrbm._exact import (
     most_probable,
     sample,
 )
-from jrbm._io import from_sklearn, from_spins, load, save, to_sklearn, to_spins
+from jrbm._io import Schema, from_sklearn, from_spins, load, load_schema, save, to_sklearn, to_spins
 from jrbm._layers import Binary, Categorical, Gaussian, Mixed
 from jrbm._model import (
     RBM,
@@ -56,6 +56,7 @@ __all__ = [
     "Mixed",
     "Moments",
     "MostProbable",
+    "Schema",
     "ais",
     "conditionals",
     "contrastive_loss",
@@ -74,6 +75,7 @@ __all__ = [
     "init",
     "kl_divergence",
     "load",
+    "load_schema",
     "log_marginal",
     "log_partition",
     "log_pseudolikelihood",

@@ -17,7 +17,6 @@ import jrbm
 from jrbm._base import write_atomically
 from jrbm._io import Table, read_table
 
-_ROWS_AT_ONCE = 10_000
 # Above this, float32 keeps too few decimals of log Z to subtract it from a free energy.
 _LARGEST_PRECISE_LOG_Z = 1e5
 
@@ -45,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--header",
         action=argparse.BooleanOptionalAction,
-        help="whether a first row of numbers is a header",
+        help="whether the first row is a header, where that is in doubt",
     )
     add("--empty-rows", choices=["skip", "keep"], help="what to do with a row of empty cells")
     add("--output", type=Path, metavar="FILE", help="write each row's log p to this CSV file")
@@ -94,21 +93,19 @@ def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namesp
         )
 
 
-def _score(params: jrbm.RBM, rows: np.ndarray, log_z: float | None, max_units: int) -> np.ndarray:
-    def score(part: np.ndarray) -> jax.Array:
-        holes = np.isnan(part)
-        observed = ~holes if holes.any() else None
-        return jrbm.log_marginal(params, part, log_z=log_z, observed=observed, max_units=max_units)
-
-    starts = range(0, len(rows), _ROWS_AT_ONCE)
-    return np.concatenate([np.asarray(score(rows[i : i + _ROWS_AT_ONCE])) for i in starts])
+def _score(params: jrbm.RBM, table: Table, log_z: float | None, max_units: int) -> np.ndarray:
+    holes = np.isnan(table.rows)
+    observed = ~holes if holes.any() else None
+    found = jrbm.log_marginal(params, table.rows, log_z=log_z, observed=observed, max_units=max_units)
+    return np.asarray(found + table.log_jacobian)
 
 
 def _run(options: argparse.Namespace) -> dict:
     params, table = jrbm.load(options.model), None
     if options.data is not None:
+        schema = jrbm.load_schema(options.model)
         table = read_table(
-            options.data, params.layer, header=options.header, empty_rows=options.empty_rows
+            options.data, params.layer, schema, header=options.header, empty_rows=options.empty_rows
         )
     _check_sizes(params, table, options)
 
@@ -130,13 +127,13 @@ def _run(options: argparse.Namespace) -> dict:
         return report
 
     precise = options.estimate or abs(report["log_z"]) < _LARGEST_PRECISE_LOG_Z
-    log_p = _score(params, table.rows, report["log_z"] if precise else None, options.max_units)
+    log_p = _score(params, table, report["log_z"] if precise else None, options.max_units)
     if options.output is not None:
         lines = (
             f"{number},{value!s}\n" for number, value in zip(table.numbers, log_p, strict=True)
         )
         write_atomically(options.output, ("row,log_p\n" + "".join(lines)).encode())
-    for note in table.skipped:
+    for note in table.notes:
         print(f"jrbm: {options.data}: {note}", file=sys.stderr)
     counts = {"rows": len(log_p), "missing_cells": int(np.isnan(table.rows).sum())}
     return report | {"mean_log_p": float(log_p.mean(dtype=float))} | counts

@@ -10,5 +10,6 @@ from jrbm._base.files import write_atomically
 from jrbm._base.linear import linear_map
 from jrbm._base.maths import ROUNDING, add_bias, bias_term, dot, per_row, sigmoid, softplus
 from jrbm._base.rows import Piece, map_rows
+from jrbm._base.sparse import SparseRows, as_table, dense, is_sparse
 from jrbm._base.tally import Tally
 from jrbm._base.trees import register_leaves

@@ -78,7 +78,7 @@ def concrete(array: AnyArray) -> np.ndarray | None:
         array.is_fully_addressable or array.is_fully_replicated
     ):
         return None
-    return np.asarray(array)
+    return np.asarray(array) if isinstance(array, jax.Array) else array
 
 
 def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:

@@ -4,9 +4,10 @@ Outside `jit`, each new shape would compile again. So a table is cut into pieces
 Cutting, padding and joining are done on the host, where they compile nothing.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,14 @@ import numpy as np
 
 from jrbm._base.blocks import Progress, is_traced
 from jrbm._base.checks import check_memory
+from jrbm._base.sparse import dense, is_sparse
 
 _NUMBERS_AT_ONCE = 2**22
 _SIZES = (1, 4, 16, 64, 256, 1024, 4096)
 
 
-class Piece(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Piece:
     """Where some rows stand in their table. Any rows past `count` repeat the last, as padding."""
 
     first: int
@@ -36,6 +39,15 @@ class Piece(NamedTuple):
 
 def _is_spread(array: Any) -> bool:
     return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
+
+
+def _flat(table: Any, batch: tuple[int, ...]) -> Any:
+    if is_sparse(table) and table.shape[:-1] == batch:
+        return table
+    table = np.asarray(dense(table))
+    if table.ndim == 1:
+        return table
+    return np.broadcast_to(table, (*batch, table.shape[-1])).reshape(math.prod(batch), -1)
 
 
 def _piece_size(count: int, width: int, padding: str) -> int:
@@ -72,18 +84,14 @@ def map_rows(
     with Progress("Rows", count, progress) as bar:
         arrays = jax.tree.leaves((context, tables))
         if not batch or not count or is_traced(arrays) or any(map(_is_spread, arrays)):
-            return function(Piece(0, count, batch, bar), *tables)
-        flat = [np.asarray(table) for table in tables]
-        flat = [
-            x if x.ndim == 1 else np.broadcast_to(x, (*batch, x.shape[-1])).reshape(count, -1)
-            for x in flat
-        ]
+            return function(Piece(0, count, batch, bar), *map(dense, tables))
+        flat = [_flat(table, batch) for table in tables]
         size, joined = _piece_size(count, width, padding), None
         for first in range(0, count, size):
             own = min(size, count - first)
             length = own if padding == "none" else size
             index = np.minimum(np.arange(first, first + length), count - 1)
-            rows = [table if table.ndim == 1 else table[index] for table in flat]
+            rows = [table if table.ndim == 1 else dense(table[index]) for table in flat]
             found = function(Piece(first, own, (length,), bar), *rows)
             if batch == (length,):
                 return found
@@ -100,4 +108,4 @@ def map_rows(
         owners = [x.sharding for x in arrays if getattr(x, "committed", False)]
         return jax.device_put(np.moveaxis(whole, 0, row_axis).reshape(shape), *owners[:1])
 
-    return jax.tree.map(place, jax.tree.structure(found).unflatten(joined or []), found)
+    return jax.tree.map(place, jax.tree.unflatten(jax.tree.structure(found), joined or []), found)

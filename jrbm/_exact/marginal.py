@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jrbm._base import AnyArray, ArrayLike, as_array, concrete, nan_unless
 from jrbm._exact.door import prepare
 from jrbm._exact.evidence import ask_rows, check_evidence
-from jrbm._exact.questions import LogWeight, Means
+from jrbm._exact.questions import HiddenMeans, LogWeight, Means
 from jrbm._layers import check_states, map_features, to_features
 from jrbm._model import RBM, Frame, log_density, precision
 
@@ -129,3 +129,10 @@ def impute(
         return jnp.where(known, given, frame.means(means))
 
     return ask_rows(Means(), total, frame, check_evidence(total, v, observed, max_units), finish)
+
+
+def hidden_mean_given(params: RBM, v: ArrayLike, observed: ArrayLike, max_units: int) -> jax.Array:
+    """As `impute`, for the hidden units."""
+    total, frame = prepare(params, max_units, None, None, None, None, progress=None)
+    evidence = check_evidence(total, v, observed, max_units)
+    return ask_rows(HiddenMeans(), total, frame, evidence, lambda h, *_: frame.hidden(h))

@@ -59,6 +59,15 @@ class Means:
 
 
 @dataclasses.dataclass(frozen=True)
+class HiddenMeans:
+    def shape(self, params: RBM) -> tuple[int, ...]:
+        return params.hidden_bias.shape
+
+    def __call__(self, row: Row) -> jax.Array:
+        return row.rest.log_z_and_moments()[1].hidden
+
+
+@dataclasses.dataclass(frozen=True)
 class Draws:
     count: int
 

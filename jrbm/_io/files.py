@@ -1,8 +1,9 @@
 """Models on disk. docs/file-format.md describes the format."""
 
+import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ import safetensors
 import safetensors.numpy
 
 from jrbm._base import write_atomically
+from jrbm._io import stored_schemas
+from jrbm._io.schema import Schema, check_schema
 from jrbm._layers import describe, from_description
 from jrbm._model import FIELDS, RBM, check_params, check_shapes
 
-_VERSION_KEY, _LAYER_KEY = "jrbm_format_version", "jrbm_visible"
+_VERSION_KEY, _LAYER_KEY, _SCHEMA_KEY = "jrbm_format_version", "jrbm_visible", "jrbm_schema"
 
 
 def _stored_as(array: Any) -> Any:
@@ -28,8 +31,10 @@ def _stored_as(array: Any) -> Any:
     )
 
 
-def save(path: str | os.PathLike[str], params: RBM) -> None:
+def save(path: str | os.PathLike[str], params: RBM, *, schema: Schema | None = None) -> None:
     """Writes a model as a safetensors file, atomically. Each array keeps its dtype.
+
+    With a `schema`, the file also names its columns and their labels.
 
     Example:
         >>> import tempfile, jrbm
@@ -50,6 +55,8 @@ def save(path: str | os.PathLike[str], params: RBM) -> None:
     metadata = {_VERSION_KEY: "1"}
     if not params.layer.is_binary:
         metadata = {_VERSION_KEY: "2", _LAYER_KEY: json.dumps(describe(params.layer))}
+    if schema is not None:
+        metadata[_SCHEMA_KEY] = stored_schemas.to_json(check_schema(schema, params.layer))
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
@@ -72,15 +79,8 @@ def _read(metadata: dict[str, str], tensor: Callable[[str], np.ndarray]) -> RBM:
     return params.replace(visible=layer)
 
 
-def load(path: str | os.PathLike[str]) -> RBM:
-    """Reads a model from `save`, or any safetensors file with the three arrays of a binary `RBM`.
-
-    As elsewhere in JAX, float64 arrays become float32 unless 64-bit mode is on.
-
-    Raises:
-        OSError: The file cannot be opened.
-        ValueError: It is damaged, holds no valid model, or comes from a newer jrbm.
-    """
+@contextlib.contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, str], RBM]]:
     # For the usual OSError, with the file's name, which safetensors does not give.
     Path(path).open("rb").close()
     try:
@@ -92,15 +92,15 @@ def load(path: str | os.PathLike[str]) -> RBM:
                         f"it has no tensor named {name} (it holds {names[:8]}). "
                         "Build a jrbm.RBM from its arrays, and write that with jrbm.save."
                     )
-                if (dtype := file.get_slice(name).get_dtype()).startswith(("F8", "F6", "F4")):
+                if (dtype := file.get_slice(name).get_dtype()).startswith(("F8_", "F6_", "F4")):
                     raise ValueError(
                         f"its {name} has the type {dtype}, which NumPy cannot read. "
                         "Convert it to float32 in the framework that wrote it."
                     )
                 return file.get_tensor(name)
 
-            params = _read(file.metadata() or {}, tensor)
-        check_params(params)
+            metadata = file.metadata() or {}
+            yield metadata, _read(metadata, tensor)
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, or is not a safetensors file ({error}). "
@@ -108,4 +108,25 @@ def load(path: str | os.PathLike[str]) -> RBM:
         ) from error
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
+
+
+def load(path: str | os.PathLike[str]) -> RBM:
+    """Reads a model from `save`, or any safetensors file with the three arrays of a binary `RBM`.
+
+    As elsewhere in JAX, float64 arrays become float32 unless 64-bit mode is on.
+
+    Raises:
+        OSError: The file cannot be opened.
+        ValueError: It is damaged, holds no valid model, or comes from a newer jrbm.
+    """
+    with _opened(path) as (_, params):
+        check_params(params)
     return jax.tree.map(jnp.asarray, params)
+
+
+def load_schema(path: str | os.PathLike[str]) -> Schema | None:
+    """The schema that was saved with a model, or None if there was none. It raises as `load`."""
+    with _opened(path) as (metadata, params):
+        if _SCHEMA_KEY not in metadata:
+            return None
+        return check_schema(stored_schemas.from_json(metadata[_SCHEMA_KEY]), params.layer)

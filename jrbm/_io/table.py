@@ -5,23 +5,21 @@ ambiguous is an error, and whatever is skipped is reported.
 """
 
 import array
-import csv
-import functools
 import itertools
-import math
 import re
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
 
+from jrbm._io import records
+from jrbm._io.headers import Header
+from jrbm._io.schema import Schema, apply_warps, log_jacobian
+from jrbm._io.words import number_in
 from jrbm._layers import Layer, check_values, check_width, first_fault
 
-_SEPARATORS = ",\t;| "
 _LINES_TO_SAMPLE = 50
-_WORDS = {"": math.nan, "na": math.nan, "true": 1.0, "false": 0.0}
 # Either mark may be a decimal one, or may group thousands.
 _GROUPED = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
 
@@ -29,24 +27,30 @@ _GROUPED = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
 class Table(NamedTuple):
     rows: np.ndarray  # NaN where a unit is missing
     numbers: np.ndarray  # each row's number in its file, from 1
-    skipped: list[str]
+    notes: list[str]
+    log_jacobian: np.ndarray | float = 0.0
 
 
-def read_table(path: Path, layer: Layer, *, header: bool | None, empty_rows: str | None) -> Table:
+def read_table(
+    path: Path, layer: Layer, schema: Schema | None, *, header: bool | None, empty_rows: str | None
+) -> Table:
     try:
         if path.suffix.lower() == ".npy":
             table = _read_npy(path, layer)
         else:
-            table = _read_text(path, layer, header, empty_rows)
+            table = _read_text(path, layer, schema, header, empty_rows)
         if not len(table.rows):
             raise ValueError("it is empty: there are no rows of data.")
     except UnicodeDecodeError:
         raise ValueError(
             f"{path} is not UTF-8 text. Save it as 'CSV UTF-8', or as .npy with numpy.save."
         ) from None
-    except (ValueError, csv.Error) as error:
+    except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    return table
+    if schema is None:
+        return table
+    rows = table.rows.astype(float)
+    return table._replace(rows=apply_warps(schema, rows), log_jacobian=log_jacobian(schema, rows))
 
 
 def _read_npy(path: Path, layer: Layer) -> Table:
@@ -62,36 +66,11 @@ def _read_npy(path: Path, layer: Layer) -> Table:
     return Table(rows, np.arange(1, len(rows) + 1), [])
 
 
-@functools.lru_cache(maxsize=4096)
-def _number(cell: str) -> float | None:
-    text = cell.strip().lower()
-    try:
-        # A comma can be left in a cell only as a decimal mark.
-        return _WORDS[text] if text in _WORDS else float(text.replace(",", "."))
-    except ValueError:
-        return None
-
-
-def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    lines = map(str.strip, lines) if separator == " " else lines
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
-
-
-def _separator(lines: list[str], width: int) -> str:
-    """The one that gives the most lines the model's width, or failing that the most cells."""
-
-    def merit(separator: str) -> tuple[int, int]:
-        counts = [len(cells) for cells in _rows(lines, separator)]
-        return counts.count(width) * (width > 1), sum(counts) * (separator != " ")
-
-    return max(_SEPARATORS, key=merit)
-
-
 def _heading(cells: list[str], layer: Layer, header: bool | None, number: int) -> str | None:
     """What a row above the data is, if it is certainly not data."""
     width = layer.num_columns
     filled = [cell for cell in cells if cell.strip()]
-    values = [_number(cell) for cell in filled]
+    values = [number_in(cell) for cell in filled]
     if all(value is None for value in values):
         return "header" if len(filled) >= width else "title"
     if values in (list(range(width)), list(range(1, width + 1))) and values[-1] not in (0, 1):
@@ -105,22 +84,27 @@ def _heading(cells: list[str], layer: Layer, header: bool | None, number: int) -
     return "title" if len(cells) < width and values[0] is None else None
 
 
-def _values(cells: list[str], width: int, number: int, is_first: bool) -> array.array:
+def _cut(cells: list[str], width: int, spare: int, number: int) -> list[str]:
+    """A row without the `spare` empty cells at which every row of its file ends."""
+    if len(cells) == width + spare == records.filled_width(cells, width) + spare:
+        return cells[:width]
+    if len(cells) < width + spare:
+        remedy = "Give each row one cell for each unit, empty if the unit is missing."
+        remedy += " Earlier rows end with a separator." * bool(spare)
+    elif not cells[-1].strip():
+        remedy = "Remove any separator at the end of the line, and any index or label column."
+    else:
+        remedy = "Remove any index or label column (in pandas, save with index=False)."
+    raise ValueError(
+        f"row {number} has {len(cells)} columns, but the model has {width} visible units. {remedy}"
+    )
+
+
+def _values(cells: list[str], number: int, is_first: bool) -> list[float]:
     hint = " If this row is a header, pass --header." if is_first else ""
-    if len(cells) != width:
-        if len(cells) < width:
-            remedy = "Give each row one cell for each unit, empty if the unit is missing."
-        elif not cells[-1].strip():
-            remedy = "Remove any separator at the end of the line, and any index or label column."
-        else:
-            remedy = "Remove any index or label column (in pandas, save with index=False)."
-        raise ValueError(
-            f"row {number} has {len(cells)} columns, but the model has {width} visible units. "
-            + remedy
-        )
-    values: list = list(map(_number, cells))
+    values: list = list(map(number_in, cells))
     if None not in values:
-        return array.array("f", values)
+        return values
     column = values.index(None)
     raise ValueError(
         f"row {number}, column {column + 1}: {cells[column][:40]!r} is not a number. Use a number "
@@ -153,45 +137,60 @@ def _check_cells(table: Table, layer: Layer, marks: dict[str, str]) -> None:
         )
 
 
-def _read_text(path: Path, layer: Layer, header: bool | None, empty_rows: str | None) -> Table:
+def _read_text(
+    path: Path, layer: Layer, schema: Schema | None, header: bool | None, empty_rows: str | None
+) -> Table:
     width, real = layer.num_columns, np.flatnonzero(np.isinf(layer.sizes)).tolist()
     marks: dict[str, str] = {}
-    values = array.array("f")
+    values = array.array("f" if schema is None else "d")
     numbers: list[int] = []
     doubtful: list[int] = []
     skipped: dict[str, list[int]] = {}
     with path.open(encoding="utf-8-sig", newline="") as file:
         sample = list(itertools.islice(file, _LINES_TO_SAMPLE))
-        separator = _separator(sample, width)
-        for number, cells in enumerate(_rows(itertools.chain(sample, file), separator), 1):
+        names = None if schema is None else Header.find(schema, sample, header)
+        separator = records.separator_for(sample, width) if names is None else names.separator
+        length, spare = width if names is None else names.length, None
+        for number, cells in records.read(itertools.chain(sample, file), separator, length):
             at_top = not numbers and "header" not in skipped
-            if any(map(str.strip, cells)):
-                kind = _heading(cells, layer, header, number) if at_top else None
-                if at_top and header:
-                    kind = kind or "header"
-                if kind == "header":
-                    doubtful.clear()  # Nothing above a header is data.
-            else:
-                could_be_data = max(len(cells), 1) == width
-                kind, cells = (
-                    None if could_be_data and empty_rows == "keep" else "empty",
-                    [""] * width,
-                )
+            if not any(map(str.strip, cells)):
+                could_be_data = max(len(cells), 1) in (length, length + (spare or 0))
+                kind = None if could_be_data and empty_rows == "keep" else "empty"
                 if could_be_data and empty_rows is None:
                     doubtful.append(number)
+                cells = [""] * (length + (spare or 0))
+            elif not at_top:
+                kind = None
+            elif names is not None:
+                kind = names.heading(number)
+            else:
+                kind = _heading(cells, layer, header, number) or ("header" if header else None)
+            if kind == "header":
+                doubtful.clear()  # Nothing above a header is data.
             if kind:
                 skipped.setdefault(kind, []).append(number)
+                continue
+            if spare is None and any(cells):
+                spare = max(len(cells) - records.filled_width(cells, length), 0)
+            if names is None:
+                cells = _cut(cells, width, spare or 0, number)
             else:
-                values += _values(cells, width, number, at_top)
-                numbers.append(number)
-                _note_marks(marks, cells, real, number)
+                cells = names.in_order(cells, number)
+            values.extend(_values(cells, number, at_top))
+            numbers.append(number)
+            _note_marks(marks, cells, real, number)
     if doubtful:
         raise ValueError(
             f"row {doubtful[0]} is empty, so it is a gap or a state with every unit missing. "
             "Pass --empty-rows skip or --empty-rows keep."
         )
-    rows = np.frombuffer(values, np.float32).reshape(-1, width)
-    table = Table(rows, np.array(numbers), [_describe(*item) for item in skipped.items()])
+    notes = {kind: _describe(kind, rows) for kind, rows in skipped.items()}
+    if names is not None:
+        notes.pop("header", None)
+    elif "header" in notes:
+        notes["header"] += "; columns were matched by position, as the model has no schema"
+    rows = np.frombuffer(values, values.typecode).reshape(-1, width)
+    table = Table(rows, np.array(numbers), list(notes.values()))
     _check_cells(table, layer, marks)
     return table
 

@@ -1,5 +1,6 @@
 """The one check of the layers and the states that users pass."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,11 @@ from jrbm._base import (
     ArrayLike,
     Piece,
     as_array,
+    as_table,
     concrete,
+    dense,
     first_index,
+    is_sparse,
     jit_light,
     map_rows,
     nan_unless,
@@ -41,8 +45,8 @@ def check_layer(layer: Any, subject: str) -> Layer:
 
 
 def check_width(layer: Layer, states: ArrayLike, name: str) -> AnyArray:
-    """`states` as an array with an entry for each column on its last axis."""
-    array, width = as_array(states, name), layer.num_columns
+    """`states` as an array with an entry for each column on its last axis. It may be sparse."""
+    array, width = as_table(states, name), layer.num_columns
     if array.shape[-1:] == (width,):
         return array
     if array.shape[-1:] == (layer.num_features,) or array.shape[-2:] == (
@@ -63,16 +67,17 @@ def check_width(layer: Layer, states: ArrayLike, name: str) -> AnyArray:
     )
 
 
-def check_values(
-    layer: Layer, values: np.ndarray, name: str, observed: np.ndarray | None = None
-) -> None:
+def check_values(layer: Layer, values: Any, name: str, observed: np.ndarray | None = None) -> None:
     """Raises unless each observed value is a state of its column."""
-    values, known = np.broadcast_arrays(values, True if observed is None else observed)
-    count = min(len(values), 1 + values.size // _CELLS_AT_ONCE) if values.ndim > 1 else 1
-    blocks = zip(*(np.array_split(x, count or 1) for x in (values, known)), strict=True)
-    if all(layer.is_valid(x).all(where=observed is None or seen) for x, seen in blocks):
+    shape = np.broadcast_shapes(values.shape, np.shape(observed))
+    if shape != values.shape:
+        values = np.broadcast_to(dense(values), shape)
+    known = np.broadcast_to(True if observed is None else observed, shape)
+    step = max(1, _CELLS_AT_ONCE // max(1, math.prod(shape[1:]))) if shape[1:] else shape[0]
+    blocks = (slice(first, first + step) for first in range(0, shape[0], step))
+    if all(layer.is_valid(dense(values[x])).all(where=observed is None or known[x]) for x in blocks):
         return
-    values = np.where(known, values, False)
+    values = np.where(known, dense(values), False)
     if np.isnan(values).any():
         raise ValueError(
             f"{name} holds NaN at {first_index(np.isnan(values))}. Fill in or drop missing values, "
@@ -99,7 +104,7 @@ def _cast_traced(layer: Layer, states: jax.Array, dtype: DTypeLike) -> jax.Array
 def check_states(
     layer: Layer, states: ArrayLike, name: str = "v", observed: AnyArray | None = None
 ) -> AnyArray:
-    """Some states in their own dtype. Their values are checked if they and any mask are concrete."""
+    """Some states in their own dtype. Values are checked if they and any mask are concrete."""
     array = check_width(layer, states, name)
     known = None if observed is None else concrete(observed)
     if (values := concrete(array)) is not None and (observed is None or known is not None):
@@ -115,7 +120,7 @@ def cast_states(layer: Layer, states: AnyArray, dtype: DTypeLike) -> jax.Array:
 
 
 def check_features(layer: Layer, states: ArrayLike, dtype: DTypeLike, name: str = "v") -> jax.Array:
-    return to_features(layer, cast_states(layer, check_states(layer, states, name), dtype))
+    return to_features(layer, cast_states(layer, check_states(layer, dense(states), name), dtype))
 
 
 def map_features(

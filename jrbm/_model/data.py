@@ -12,7 +12,9 @@ from jax.typing import DTypeLike
 from jrbm._base import (
     AnyArray,
     ArrayLike,
-    as_array,
+    SparseRows,
+    as_table,
+    is_sparse,
     checks,
     concrete,
     dot,
@@ -31,7 +33,7 @@ _LEAST_MEAN = 1e-3
 class Data(NamedTuple):
     """Checked states. `rows` keeps its compact dtype, and may hold anything at its holes."""
 
-    rows: jax.Array
+    rows: jax.Array | SparseRows
     shares: jax.Array | None  # one for each row, with a mean of 1
     observed: jax.Array | None  # boolean, shaped as `rows`
     valid: ArrayLike  # False if a traced value is bad
@@ -71,8 +73,8 @@ def check_data(
         return None
     labels.check_mask(name, data, observed)
     labels.check_rows(**{name: data, "sample_weight": sample_weight})
-    rows: AnyArray = as_array(data, name)
-    if rows.size == 0:
+    rows: AnyArray = as_table(data, name)
+    if 0 in rows.shape:
         raise ValueError(f"{name} is empty (shape {rows.shape}). Pass at least one row.")
     rows = check_width(layer, rows, name)
     if rows.ndim != 2:
@@ -97,7 +99,7 @@ def check_data(
         shares = checks.check_sample_weight(sample_weight, rows.shape[:1])
         valid, picker = valid & jnp.isfinite(shares).all(), random.sum_tree(shares)
     mask = None if mask is None else jnp.broadcast_to(mask, rows.shape)
-    return Data(jnp.asarray(rows), shares, mask, valid, picker)
+    return Data(SparseRows.of(rows) if is_sparse(rows) else jnp.asarray(rows), shares, mask, valid, picker)
 
 
 def _average(

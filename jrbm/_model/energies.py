@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jrbm._base import dense
 from jrbm._base import (
     AnyArray,
     ArrayLike,
@@ -87,7 +88,7 @@ def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
         return _energy(params, cast_states(layer, v, dtype), cast_states(hidden, h, dtype))
 
     if batch != v.shape[:-1] and batch != h.shape[:-1]:
-        return of_rows(None, v, h)  # A table of all pairs would repeat each product.
+        return of_rows(None, dense(v), dense(h))  # A table of all pairs would repeat each product.
     return map_rows(of_rows, params, v, h, width=max(params.weights.shape))
 
 

@@ -13,6 +13,7 @@ from jrbm._base import (
     Piece,
     checks,
     concrete,
+    dense,
     labels,
     map_rows,
     nan_unless,
@@ -113,7 +114,7 @@ def gibbs(
     layer, dtype = params.layer, params.weights.dtype
     seed = random.make_seeds(key, ())
     labels.check_mask("v", v, observed)
-    v, masks = check_width(layer, v, "v"), []
+    v, masks = check_width(layer, dense(v), "v"), []
     if observed is not None:
         mask, valid = checks.check_mask(observed, v.shape)
         values = v if (known := concrete(v)) is None else known

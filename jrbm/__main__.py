@@ -96,7 +96,9 @@ def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namesp
 def _score(params: jrbm.RBM, table: Table, log_z: float | None, max_units: int) -> np.ndarray:
     holes = np.isnan(table.rows)
     observed = ~holes if holes.any() else None
-    found = jrbm.log_marginal(params, table.rows, log_z=log_z, observed=observed, max_units=max_units)
+    found = jrbm.log_marginal(
+        params, table.rows, log_z=log_z, observed=observed, max_units=max_units
+    )
     return np.asarray(found + table.log_jacobian)
 
 

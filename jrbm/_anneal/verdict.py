@@ -82,7 +82,7 @@ class Estimate:
         if _below_bound(self):
             cause = f"log Z is known to be at least {self.lower_bound:.2f}"
         elif self.missed_share > _MOST_MISSED_SHARE:
-            share = math.floor(min(100 * self.missed_share, 99))
+            share = math.floor(min(100 * float(self.missed_share), 99))
             cause = f"annealing misses at least {share}% of the mass, and perhaps nearly all"
         elif self.effective_sample_size < _LEAST_EFFECTIVE_CHAINS:
             cause = f"only {chains}"

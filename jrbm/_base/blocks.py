@@ -56,7 +56,7 @@ class Progress:
 
     def advance(self, steps: int) -> None:
         if self._bar is not None:
-            self._bar.update(min(steps * self.weight, self._bar.total - self._bar.n))
+            self._bar.update(min(steps * self.weight, (self._bar.total or 0) - self._bar.n))
 
     def __enter__(self) -> "Progress":
         return self

@@ -132,7 +132,7 @@ def agreed(mesh: Mesh | None, inputs: Any, derived: Tree) -> Tree:
     if mesh is None or not mesh.is_multi_process:
         return derived
     word = fingerprint(inputs)
-    if is_traced(word):
+    if is_traced(inputs, word):
         same = _on_devices(_all_equal, _usable(mesh, inputs), (False, False), None, word)
     else:
         with jax.set_mesh(mesh):

@@ -58,4 +58,6 @@ class SparseRows:
         is_own = places < self.starts[index + 1][:, None]
         columns = jnp.where(is_own, self.columns[places], self.shape[1])
         rows = jnp.zeros((len(index), self.shape[1]), self.values.dtype)
-        return rows.at[jnp.arange(len(index))[:, None], columns].set(self.values[places], mode="drop")
+        return rows.at[jnp.arange(len(index))[:, None], columns].set(
+            self.values[places], mode="drop"
+        )

@@ -10,7 +10,7 @@ from jrbm._base import ArrayLike, checks, concrete, nan_unless
 from jrbm._exact.door import prepare
 from jrbm._model import RBM, Moments, check_connections, precision
 
-# log Z itself is a log weight, so it is still right if its terms are at most this many times larger.
+# log Z itself is a log weight, so it is right if its terms are at most this many times larger.
 _MOST_CANCELLATION = 16
 
 

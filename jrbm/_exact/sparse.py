@@ -81,7 +81,7 @@ def _sum_out(stack: jax.Array, step: Steps) -> tuple[jax.Array, tuple[jax.Array,
 
 
 def _spread(shares: jax.Array, taken: tuple[Steps, jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """From the distribution over a parent's table to that over its child's, and the terms' means."""
+    """From the distribution over a parent's table to its child's, and the terms' means."""
     step, odds = taken
     given = jnp.where(step.is_root, 1 / len(odds), shares[step.target])
     own = (given + _partner(given, step.bit)) * sigmoid(odds)
@@ -97,8 +97,8 @@ def _chunk(steps: Steps, index: jax.Array) -> Steps:
 def _forward(steps: Steps, index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
     stack, logs, saved = carry
     saved = saved if saved is None else saved.at[index].set(stack)
-    stack, (taken, _) = lax.scan(_sum_out, stack, _chunk(steps, index))
-    return stack, logs.at[index].set(taken.sum()), saved
+    stack, found = lax.scan(_sum_out, stack, _chunk(steps, index))
+    return stack, logs.at[index].set(found[0].sum()), saved
 
 
 def _backward(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jrbm._base import as_array, import_extra
+from jrbm._base import as_table, dense, import_extra, is_sparse
 from jrbm._io.columns import Cells, Column
 
 
@@ -42,10 +42,14 @@ def _cells(series: Any) -> Cells:
     is_pandas = hasattr(native, "iloc")
     name = str(native.dtype) if is_pandas else type(dtype).__name__
     if dtype.is_numeric():
-        values = native.to_numpy(float, na_value=np.nan) if is_pandas else series.cast(narwhals.Float64)
+        values = (
+            native.to_numpy(float, na_value=np.nan) if is_pandas else series.cast(narwhals.Float64)
+        )
         return Cells(np.asarray(values, float), "number", name)
     values = np.empty(len(series), object)
-    for row, (value, is_hole) in enumerate(zip(series.to_list(), series.is_null().to_list(), strict=True)):
+    for row, (value, is_hole) in enumerate(
+        zip(series.to_list(), series.is_null().to_list(), strict=True)
+    ):
         values[row] = None if is_hole else value.item() if isinstance(value, np.generic) else value
     if name == "category":
         name = "ordered category" if native.cat.ordered else name
@@ -61,7 +65,9 @@ class Reader:
 
     def __init__(self, table: Any) -> None:
         self.is_array = library_of(table) == "numpy"
-        self._table = np.asarray(as_array(table, "The table")) if self.is_array else _wrapped(table)
+        self._table = as_table(table, "The table") if self.is_array else _wrapped(table)
+        if self.is_array:
+            self._table = self._table.tocsc() if is_sparse(table) else np.asarray(self._table)
         if len(self._table.shape) != 2:
             raise ValueError(
                 f"The table has shape {self._table.shape}. Pass a DataFrame, or rows of columns."
@@ -72,7 +78,7 @@ class Reader:
     def __getitem__(self, name: Any) -> Cells:
         if not self.is_array:
             return _cells(self._table.get_column(name))
-        return Cells(self._table[:, name].astype(float), "number", "float64")
+        return Cells(dense(self._table[:, [name]])[:, 0].astype(float), "number", "float64")
 
 
 def _pandas_series(column: Column, values: list[Any]) -> Any:
@@ -108,6 +114,13 @@ def build(library: str, columns: Mapping[Column, list[Any]]) -> Any:
     make = _pandas_series if library == "pandas" else _polars_series
     series = {column.name: make(column, _held(column, x)) for column, x in columns.items()}
     return import_extra(library, "frames").DataFrame(series)
+
+
+def like(table: Any, rows: np.ndarray) -> Any:
+    """Rows of numbers, with the names and the index of `table` if it is a frame."""
+    if (library := library_of(table)) == "pandas":
+        return type(table)(rows, table.index, table.columns)
+    return rows if library == "numpy" else type(table)(rows, table.columns, orient="row")
 
 
 def _in_dtype_of(column: Column, cells: Cells) -> Column:

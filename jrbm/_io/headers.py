@@ -19,8 +19,8 @@ def _as_number(column: Column, cell: str) -> str:
     if column.kind == "gaussian":
         if number is None or math.isinf(number):
             raise ValueError(
-                f"{cell[:40]!r} in column {column.name!r} is not a finite number. Use one, or leave "
-                "the cell empty if it is missing."
+                f"{cell[:40]!r} in column {column.name!r} is not a finite number. Use one, or "
+                "leave the cell empty if it is missing."
             )
         return cell
     # A label comes first: NA may be Namibia.
@@ -62,8 +62,8 @@ class Header(NamedTuple):
         for name, places in zip(schema.names, found, strict=True):
             if len(places) != 1:
                 raise ValueError(
-                    f"its header, in row {number}, has {len(places) or 'no'} columns named {name!r}."
-                    " It needs one, with empty cells where the value is unknown."
+                    f"its header, in row {number}, has {len(places) or 'no'} columns named "
+                    f"{name!r}. It needs one, with empty cells where the value is unknown."
                 )
         return cls(schema, separator, number, records.filled_width(cells, 1), [x[0] for x in found])
 
@@ -74,8 +74,8 @@ class Header(NamedTuple):
         """The model's cells, with each label replaced by its code."""
         if len(cells) < self.length or records.filled_width(cells, self.length) > self.length:
             raise ValueError(
-                f"row {number} has {len(cells)} columns, but {self.length} were expected. Give each "
-                "row one cell for each column, and put quotes around a cell that holds a separator."
+                f"row {number} has {len(cells)} columns, but {self.length} were expected. Give "
+                "each row one cell for each column, and quote any cell that holds a separator."
             )
         try:
             pairs = zip(self.schema._columns, self.places, strict=True)

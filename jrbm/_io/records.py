@@ -27,7 +27,9 @@ def separator_for(lines: list[str], width: int) -> str:
     return max(SEPARATORS, key=merit)
 
 
-def read(lines: Iterable[str], separator: str, width: int | None) -> Iterator[tuple[int, list[str]]]:
+def read(
+    lines: Iterable[str], separator: str, width: int | None
+) -> Iterator[tuple[int, list[str]]]:
     """Rows, numbered from 1. A quoted cell may span lines, unless it seems to hold rows."""
     reader, line = split(lines, separator), 1
     remedy = "Remove the stray quote, or close it on its own line."

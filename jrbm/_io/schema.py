@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jrbm._base import ArrayLike, as_array
+from jrbm._base import ArrayLike, as_array, is_sparse
 from jrbm._io import frames
 from jrbm._io.columns import Column, infer_column, is_flags
 from jrbm._io.frames import Reader
+from jrbm._io.warps import Warp
 from jrbm._layers import Binary, Categorical, Gaussian, Layer, Mixed, check_values
 
 
@@ -73,16 +74,19 @@ class Schema:
         kinds = dict.fromkeys(_listed(real, "real", reader), "gaussian")
         kinds |= dict.fromkeys(_listed(categorical, "categorical", reader), "categorical")
         ignored = _listed(ignore, "ignore", reader)
-        cells = {name: reader[name] for name in reader.names if name not in ignored}
-        if not cells or not reader.num_rows:
+        names = [name for name in reader.names if name not in ignored]
+        if not names or not reader.num_rows:
             raise ValueError("The table is empty. Pass at least one row, and keep one column.")
-        numbers = {n: x for n, x in cells.items() if x.kind == "number" and n not in kinds}
+        columns, constant, are_all_flags = [], [], True
+        for name in names:
+            columns.append(infer_column(name, cells := reader[name], kinds.get(name), warp))
+            if columns[-1].kind == "gaussian" and name not in kinds:
+                are_all_flags &= is_flags(cells)
+                constant.append(len(columns) - 1)
         # In a table of flags, such as pixels, some never change.
-        if all(map(is_flags, numbers.values())) and any(
-            0 in x.values and 1 in x.values for x in numbers.values()
-        ):
-            kinds |= dict.fromkeys(numbers, "binary")
-        columns = (infer_column(name, x, kinds.get(name), warp) for name, x in cells.items())
+        if are_all_flags and any(column.kind == "binary" for column in columns):
+            for place in constant:
+                columns[place] = dataclasses.replace(columns[place], kind="binary", labels=(0, 1))
         return cls(tuple(columns), frames.library_of(frame))
 
     def __repr__(self) -> str:
@@ -98,7 +102,9 @@ class Schema:
     def layer(self) -> Layer:
         """The visible layer, for `init`."""
         parts: list[Layer] = []
-        for (kind, size), run in itertools.groupby(self._columns, lambda x: (x.kind, len(x.labels))):
+        for (kind, size), run in itertools.groupby(
+            self._columns, lambda x: (x.kind, len(x.labels))
+        ):
             count = len(list(run))
             simple = Binary if kind == "binary" else Gaussian
             parts.append(Categorical(count, size) if kind == "categorical" else simple(count))
@@ -120,6 +126,8 @@ class Schema:
 
     def log_jacobian(self, frame: Any) -> np.ndarray:
         """What to add to each row's log p for a density in the table's units: 0 with no warp."""
+        if not any(column.warp.width for column in self._columns):
+            return np.zeros(Reader(frame).num_rows)
         return log_jacobian(self, read(self, frame))
 
     def decode(self, v: ArrayLike) -> Any:
@@ -147,6 +155,17 @@ def read(schema: Schema, frame: Any, without: tuple[Any, ...] = ()) -> np.ndarra
     return np.stack(found, axis=1)
 
 
+def stays_sparse(schema: Schema, table: Any) -> bool:
+    """Whether a table is sparse, and its entries are already states."""
+    is_plain = all(x.kind != "categorical" and x.warp == Warp() for x in schema._columns)
+    return is_sparse(table) and is_plain and schema.names == tuple(range(table.shape[1]))
+
+
+def encode_without(schema: Schema, frame: Any, column: Any) -> tuple[np.ndarray, np.ndarray]:
+    v = apply_warps(schema, read(schema, frame, (column,)))
+    return v, ~np.isnan(v)
+
+
 def apply_warps(schema: Schema, rows: np.ndarray) -> np.ndarray:
     return np.stack([x.warp.apply(rows[:, i]) for i, x in enumerate(schema._columns)], axis=1)
 
@@ -165,7 +184,9 @@ def unwarped_states(schema: Schema, v: ArrayLike) -> np.ndarray:
         )
     if rows.shape[1] != layer.num_columns:
         parts = np.split(rows, np.cumsum(layer.widths)[:-1], axis=1)
-        rows = np.stack([x[:, 0] if x.shape[1] == 1 else x.argmax(1) + 0 * x.sum(1) for x in parts], 1)
+        rows = np.stack(
+            [x[:, 0] if x.shape[1] == 1 else x.argmax(1) + 0 * x.sum(1) for x in parts], 1
+        )
     # The mean of a column with one label is 1, but its code is 0.
     rows = np.where((layer.sizes == 1) & (rows > 0.5) & (rows < 1.5), 0, rows)
     check_values(layer, rows, "v", ~np.isnan(rows))

@@ -18,7 +18,6 @@ from jrbm._base import (
     concrete,
     dense,
     first_index,
-    is_sparse,
     jit_light,
     map_rows,
     nan_unless,
@@ -69,13 +68,15 @@ def check_width(layer: Layer, states: ArrayLike, name: str) -> AnyArray:
 
 def check_values(layer: Layer, values: Any, name: str, observed: np.ndarray | None = None) -> None:
     """Raises unless each observed value is a state of its column."""
-    shape = np.broadcast_shapes(values.shape, np.shape(observed))
+    shape = np.broadcast_shapes(values.shape, () if observed is None else observed.shape)
     if shape != values.shape:
         values = np.broadcast_to(dense(values), shape)
     known = np.broadcast_to(True if observed is None else observed, shape)
     step = max(1, _CELLS_AT_ONCE // max(1, math.prod(shape[1:]))) if shape[1:] else shape[0]
     blocks = (slice(first, first + step) for first in range(0, shape[0], step))
-    if all(layer.is_valid(dense(values[x])).all(where=observed is None or known[x]) for x in blocks):
+    if all(
+        layer.is_valid(dense(values[x])).all(where=observed is None or known[x]) for x in blocks
+    ):
         return
     values = np.where(known, dense(values), False)
     if np.isnan(values).any():

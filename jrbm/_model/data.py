@@ -14,10 +14,10 @@ from jrbm._base import (
     ArrayLike,
     SparseRows,
     as_table,
-    is_sparse,
     checks,
     concrete,
     dot,
+    is_sparse,
     jit_light,
     labels,
     nan_unless,
@@ -99,7 +99,9 @@ def check_data(
         shares = checks.check_sample_weight(sample_weight, rows.shape[:1])
         valid, picker = valid & jnp.isfinite(shares).all(), random.sum_tree(shares)
     mask = None if mask is None else jnp.broadcast_to(mask, rows.shape)
-    return Data(SparseRows.of(rows) if is_sparse(rows) else jnp.asarray(rows), shares, mask, valid, picker)
+    return Data(
+        SparseRows.of(rows) if is_sparse(rows) else jnp.asarray(rows), shares, mask, valid, picker
+    )
 
 
 def _average(

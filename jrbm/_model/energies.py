@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from jrbm._base import dense
 from jrbm._base import (
     AnyArray,
     ArrayLike,
     add_bias,
     bias_term,
     checks,
+    dense,
     dot,
     map_rows,
     sigmoid,

@@ -16,9 +16,9 @@ from jrbm._model.energies import hidden_input, visible_input
 from jrbm._model.frame import Frame, with_finite_biases
 
 # In nats.
-_MOST_BLUR = 2**-6
+_MOST_BLUR = 2**-4
 # One parameter is rounded in every sum that it enters, and so counts this many times.
-_PARAMETER_FACTOR = 8
+_PARAMETER_FACTOR = 32
 _CLIMBS = 3
 
 

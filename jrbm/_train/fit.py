@@ -147,8 +147,10 @@ def fit(
     max_units = checks.check_count(max_units, "max_units", minimum=0, maximum=math.inf)
     if (rows := check_data(params.layer, data, sample_weight, observed)) is None:
         raise ValueError("data is None. Pass a table with a row for each state.")
-    held_out, mask = None, check_connections(params, connections)
-    graph = choose_graph(params, mask, max_units, "use method='pcd'" if method == "exact" else None)
+    held_out, links = None, check_connections(params, connections)
+    graph = choose_graph(
+        params, links, max_units, "use method='pcd'" if method == "exact" else None
+    )
     if validation is not None:
         labels.check_columns(data=data, validation=validation)
         patience = None if patience is None else checks.check_count(patience, "patience")
@@ -176,7 +178,7 @@ def fit(
         graph if chosen.is_exact else None,
     )
 
-    mask = None if mask is None else jnp.asarray(mask)
+    mask = None if links is None else jnp.asarray(links)
     params = connected(params, mask)
     if is_traced(rows):
         params = jax.tree.map(lambda field: nan_unless(rows.valid, field), params)

@@ -159,7 +159,7 @@ def test_exact_training_past_enumeration():
 
 def test_refusals_name_the_width_and_the_remedy(monkeypatch):
     ring, dense = solvable.ring(60, 4)[0], oracle.random_model(70, 60)
-    with pytest.raises(ValueError, match="connections=params.weights != 0"):
+    with pytest.raises(ValueError, match=r"connections=params\.weights != 0"):
         jrbm.log_partition(ring)
     with pytest.raises(ValueError, match=r"estimate_log_partition\.$"):
         jrbm.log_partition(dense)

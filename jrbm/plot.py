@@ -6,7 +6,7 @@ Each function draws on `ax`, or on a new figure if there is none, and returns th
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -16,7 +16,8 @@ from jrbm import _base
 from jrbm._anneal import Estimate
 from jrbm._base import ArrayLike, as_array, checks, import_extra
 from jrbm._exact import log_marginal
-from jrbm._io import draw_logos
+from jrbm._io import Schema, check_schema, draw_logos, grids
+from jrbm._layers import Layer
 from jrbm._model import RBM, check_params
 from jrbm._train import FitResult, History
 
@@ -27,6 +28,7 @@ __all__ = ["distribution", "estimate", "filters", "history", "samples", "softplu
 
 _MOST_UNITS = 8
 _MOST_LABELS = 32
+_Run = FitResult | History
 
 
 def _axes(ax: "Axes | None", size: tuple[float, float] | None = None) -> "Axes":
@@ -48,34 +50,6 @@ def softplus(*, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def _mosaic(rows: np.ndarray, shape: tuple[int, int] | None, columns: int | None) -> np.ndarray:
-    """Each row as an image, side by side, with NaN between them."""
-    count, width = rows.shape
-    side = math.isqrt(width)
-    shape = (side, side) if shape is None else shape
-    if np.shape(shape) != (2,) or min(shape) < 1 or math.prod(shape) != width:
-        tall = max(n for n in range(1, side + 1) if width % n == 0)
-        raise ValueError(
-            f"An image shape of {shape} does not fit a layer of {width} units. "
-            f"Pass shape=(height, width) with that product, as in shape=({tall}, {width // tall})."
-        )
-    columns = (
-        math.ceil(math.sqrt(count)) if columns is None else checks.check_count(columns, "columns")
-    )
-    images = rows.astype(float).reshape(count, *shape)
-    images = np.pad(images, ((0, -count % columns), (0, 1), (0, 1)), constant_values=np.nan)
-    grid = images.reshape(-1, columns, *images.shape[1:]).transpose(0, 2, 1, 3)
-    return grid.reshape(-1, columns * images.shape[2])[:-1, :-1]
-
-
-def _show(mosaic: np.ndarray, ax: "Axes | None", colours: str, low: float, high: float) -> "Axes":
-    ax = _axes(ax)
-    image = ax.imshow(mosaic, cmap=colours, vmin=low, vmax=high, interpolation="nearest")
-    image.set_cmap(image.get_cmap().with_extremes(bad="lightsteelblue"))
-    ax.set_axis_off()
-    return ax
-
-
 def _logos(weights: np.ndarray, alphabet: Sequence[str] | None, ax: "Axes | None") -> "Axes":
     units, width, count = weights.shape
     alphabet = list(map(str, range(count))) if alphabet is None else alphabet
@@ -91,18 +65,11 @@ def _logos(weights: np.ndarray, alphabet: Sequence[str] | None, ax: "Axes | None
     return ax
 
 
-def _heat_map(weights: np.ndarray, widths: np.ndarray, limit: float, ax: "Axes | None") -> "Axes":
-    ax = _axes(ax)
-    image = ax.imshow(
-        weights, "RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest"
-    )
-    ax.figure.colorbar(image, ax=ax, label="weight")
-    ends, every = np.cumsum(widths), math.ceil(len(widths) / _MOST_LABELS)
-    ax.set_xticks((ends - (widths + 1) / 2)[::every], map(str, range(0, len(widths), every)))
-    if widths.max() > 1:
-        ax.vlines(ends[:-1] - 0.5, -0.5, len(weights) - 0.5, color="black", linewidth=0.6)
-    ax.set(xlabel="column", ylabel="hidden unit")
-    return ax
+def _names(layer: Layer, schema: Schema | None) -> list[list[str]]:
+    if schema is None:
+        return [[str(column)] for column in range(layer.num_columns)]
+    pairs = zip(check_schema(schema, layer).names, layer.widths, strict=True)
+    return [[str(n), *map(str, schema.labels(n) if width > 1 else ())] for n, width in pairs]
 
 
 def filters(
@@ -112,6 +79,7 @@ def filters(
     columns: int | None = None,
     units: Sequence[int] | None = None,
     alphabet: Sequence[str] | None = None,
+    schema: Schema | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Each hidden unit's weights: as an image, a sequence logo, or a row of a heat map.
@@ -125,6 +93,7 @@ def filters(
         columns: The images in each row of the grid.
         units: The hidden units to draw. The default is all.
         alphabet: A logo's letter for each code. The default is the codes themselves.
+        schema: Draws a heat map, with the schema's names and labels.
         ax: The axes to draw on.
     """
     params = check_params(params)
@@ -137,13 +106,18 @@ def filters(
     is_image = (
         widths.max() == 1 and len(params.layer.groups()) == 1 and math.isqrt(count) ** 2 == count
     )
-    if is_image or shape is not None:
-        return _show(_mosaic(weights, shape, columns), ax, "RdBu_r", -limit, limit)
     rows, every = np.arange(len(chosen)), math.ceil(len(chosen) / _MOST_LABELS)
-    if widths.min() == widths.max() > 1:
+    if shape is not None or (is_image and schema is None):
+        grid, ax = grids.tile(weights, shape, columns), _axes(ax)
+        image = grids.draw_grid(ax, grid, len(chosen), "RdBu_r", (-limit, limit))
+        ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.025, 1)), label="weight")
+        return ax
+    if widths.min() == widths.max() > 1 and schema is None:
         ax, rows = _logos(weights.reshape(len(chosen), len(widths), -1), alphabet, ax), -rows
     else:
-        ax = _heat_map(weights, widths, limit, ax)
+        names, ax = _names(params.layer, schema), _axes(ax)
+        image = grids.draw_heat_map(ax, weights, widths, limit, names)
+        ax.figure.colorbar(image, ax=ax, label="weight")
     ax.set_yticks(rows[::every], map(str, chosen[::every]))
     return ax
 
@@ -155,7 +129,7 @@ def samples(
     columns: int | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """States or means shaped `(..., V)` as images, with NaN in blue.
+    """States or means shaped `(..., V)` as images, with NaN in yellow.
 
     Shades run from white at 0 to black at 1, or further if the values do. The options are those of
     `filters`.
@@ -163,9 +137,11 @@ def samples(
     states = np.atleast_1d(as_array(v, "v"))
     if states.size == 0:
         raise ValueError("v is empty. Pass at least one state.")
-    mosaic = _mosaic(states.reshape(-1, states.shape[-1]), shape, columns)
-    known = mosaic[np.isfinite(mosaic)]
-    return _show(mosaic, ax, "Greys", known.min(initial=0), known.max(initial=1))
+    rows = states.reshape(-1, states.shape[-1])
+    grid, ax = grids.tile(np.asarray(rows), shape, columns), _axes(ax)
+    known = grid[np.isfinite(grid)]
+    grids.draw_grid(ax, grid, len(rows), "Greys", (known.min(initial=0), known.max(initial=1)))
+    return ax
 
 
 def distribution(params: RBM, *, ax: "Axes | None" = None) -> "Axes":
@@ -189,24 +165,48 @@ def distribution(params: RBM, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def history(
-    run: FitResult | History, *, figure: str | None = None, ax: "Axes | None" = None
+    run: _Run | Sequence[_Run] | Mapping[str, _Run],
+    *,
+    figure: str | None = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
-    """One figure of a training run against its steps.
+    """One figure of some training runs against their steps, with any validation score dashed.
 
     Args:
-        run: The result of `fit`, or its `.history`.
-        figure: A field of the history. The default is `log_likelihood` if the run has it, and
+        run: The result of `fit`, or its `.history`. Several are overlaid: pass a list, or a
+            dictionary from their names.
+        figure: A field of the history. The default is `log_likelihood` if all runs have it, and
             otherwise `log_pseudolikelihood`.
         ax: The axes to draw on.
     """
-    record = run.history if isinstance(run, FitResult) else run
-    fields = dataclasses.fields(record)[1:]
-    names = tuple(field.name for field in fields if np.ndim(getattr(record, field.name)))
+    if isinstance(run, Sequence):
+        run = {f"run {number}": one for number, one in enumerate(run)}
+    runs = run if isinstance(run, Mapping) else {"training": run}
+    records = {name: x.history if isinstance(x, FitResult) else x for name, x in runs.items()}
+    if not records or not all(isinstance(record, History) for record in records.values()):
+        raise ValueError("run must be a result of fit, or a list or dictionary of some.")
+    names = tuple(
+        field.name
+        for field in dataclasses.fields(next(iter(records.values())))[1:]
+        if all(np.ndim(getattr(record, field.name, None)) for record in records.values())
+    )
     figure = figure or ("log_likelihood" if "log_likelihood" in names else "log_pseudolikelihood")
     checks.check_choice(figure, "figure", names)
-    ax = _axes(ax)
-    ax.plot(np.transpose(record.step), np.transpose(getattr(record, figure)), marker=".")
-    ax.set(xlabel="step", ylabel=figure.replace("_", " "))
+    ax, ylabel = _axes(ax), figure.replace("_", " ")
+    for name, record in records.items():
+        steps = np.transpose(record.step)
+        line, *_ = ax.plot(steps, np.transpose(getattr(record, figure)), marker=".")
+        line.set_label(str(name))
+        if record.validation is not None and figure.startswith("log_"):
+            metric = str(record.validation_metric)
+            label = f"{name}, " * (len(records) > 1) + "validation"
+            label += f" ({metric.replace('_', ' ')})" * (metric != figure)
+            scores = np.transpose(record.validation)
+            ax.plot(steps, scores, "--", color=line.get_color())[0].set_label(label)
+    ax.set(xlabel="step", ylabel=ylabel)
+    if len(ax.get_legend_handles_labels()[1]) > 1:
+        for text in ax.legend().get_texts():
+            text.set_parse_math(False)
     return ax
 
 

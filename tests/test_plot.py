@@ -1,7 +1,9 @@
+import io
 import sys
 
 import jax
 import numpy as np
+import pandas
 import pytest
 from matplotlib.figure import Figure
 from scipy.special import expit
@@ -28,9 +30,9 @@ def test_softplus(ax):
 def test_each_image_of_a_grid_is_one_filter_or_state(ax):
     params = oracle.random_model(6, 5)
     assert jrbm.plot.filters(params, (2, 3), ax=ax) is ax
-    assert_close(ax.images[0].get_array()[3:5, 4:7], params.weights[:, 4].reshape(2, 3))
+    assert_close(ax.images[0].get_array()[2:4, 3:6], params.weights[:, 4].reshape(2, 3))
     jrbm.plot.samples(np.eye(4, dtype=bool), columns=4, ax=ax)
-    assert_close(ax.images[1].get_array()[:, 3:5], [[0, 1], [0, 0]])
+    assert_close(ax.images[1].get_array()[:, 2:4], [[0, 1], [0, 0]])
 
 
 @pytest.mark.parametrize("shape", [None, (2, 2), (6,), (-2, -3)])
@@ -88,3 +90,27 @@ def test_the_distribution_of_categories(ax):
     truth = Truth([3, "b"], 2)
     heights = [bar.get_height() for bar in jrbm.plot.distribution(truth.params, ax=ax).patches]
     assert_close(heights, np.exp(truth.log_p(truth.all_rows())))
+
+
+def test_gutters_unknown_cells_and_weak_weights_differ(ax):
+    image = jrbm.plot.filters(oracle.random_model(4, 3), ax=ax).images[0]
+    assert image.get_array().shape == (4, 4)
+    assert image.colorbar is not None
+    colours = [image.to_rgba(0.0), image.get_cmap().get_bad(), ax.collections[-1].get_color()[0]]
+    assert all(np.abs(np.subtract(colours[i], colours[i - 1])).max() > 0.3 for i in range(3))
+
+
+def test_a_schema_labels_the_heat_map(ax):
+    schema = jrbm.Schema.infer(pandas.DataFrame({"price": [1.5, 4.0], "band": ["$_$", "low"]}))
+    jrbm.plot.filters(jrbm.init(jax.random.key(0), schema.layer, 2), schema=schema, ax=ax)
+    assert [x.get_text() for x in ax.get_xticklabels()] == ["price", "band: $_$", "band: low"]
+    ax.figure.savefig(io.BytesIO())  # As mathematics, that label would raise.
+
+
+def test_histories_overlay_with_their_validation(ax):
+    options = {"num_steps": 250, "method": "exact", "validation": np.eye(2)}
+    runs = {n: jrbm.fit(jax.random.key(i), M, np.eye(2), **options) for i, n in enumerate("ab")}
+    lines = jrbm.plot.history(runs, ax=ax).lines
+    assert [x.get_label() for x in lines] == ["a", "a, validation", "b", "b, validation"]
+    assert_close(lines[3].get_ydata(), runs["b"].history.validation)
+    assert lines[0].get_color() == lines[1].get_color() != lines[2].get_color()

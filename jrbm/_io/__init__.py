@@ -1,5 +1,6 @@
 """Model files, other libraries' models, and tables of data."""
 
+from jrbm._io import grids
 from jrbm._io.convert import from_sklearn, from_spins, to_sklearn, to_spins
 from jrbm._io.files import load, load_schema, save
 from jrbm._io.frames import library_of, like

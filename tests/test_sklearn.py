@@ -1,0 +1,93 @@
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import scipy.sparse
+from scipy.special import expit
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Binarizer
+from sklearn.utils.estimator_checks import check_estimator
+
+from jrbm.sklearn import RBMDensity
+from tests import oracle
+from tests.oracle import assert_close
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+ROWS = np.array([[1, 1, 0, 0], [0, 0, 1, 0]] * 10)
+
+
+@pytest.fixture(scope="module")
+def frame():
+    random = np.random.default_rng(0)
+    kind = random.integers(3, size=120)
+    columns = {"kind": np.array(list("abc"))[kind], "mass": np.exp(kind + random.normal(0, 0.3, 120))}
+    table = pd.DataFrame(columns | {"big": kind == 2, "id": range(120)}, index=range(240, 0, -2))
+    return table.assign(mass=table["mass"].mask(table["id"] % 9 == 0))
+
+
+@pytest.fixture(scope="module")
+def model(frame):
+    return RBMDensity(3, random_state=0, num_steps=600, ignore=["id"]).fit(frame)
+
+
+@pytest.mark.slow
+def test_scikit_learns_own_checks():
+    results = check_estimator(RBMDensity(2, num_steps=2), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+def test_scores_are_a_normalised_density(model):
+    mass = np.sinh(np.linspace(-9, 9, 2001))
+    assert "warped" in repr(model.schema_)
+    density = sum(
+        np.exp(model.score_samples(pd.DataFrame({"big": big, "mass": mass, "kind": kind})))
+        for kind in "abc"
+        for big in (False, True)
+    )
+    assert_close(np.trapezoid(density, mass), 1, atol=1e-3)
+
+
+def test_classes_and_hidden_means_follow_from_the_scores(model, frame):
+    joint = np.exp([model.score_samples(frame.assign(kind=kind)) for kind in "abc"]).T
+    shares = model.predict_column(frame.drop(columns="kind"), "kind")
+    assert_close(shares, joint / joint.sum(1, keepdims=True), atol=1e-4)
+    assert (np.array(list("abc"))[shares.argmax(1)] == frame["kind"]).mean() > 0.85
+    assert (model.predict_column(frame, "big").argmax(1) == frame["big"]).all()
+    each = np.array([model.transform(frame.assign(kind=kind)) for kind in "abc"])
+    mixed = np.einsum("nk,knh->nh", shares, each)
+    assert_close(model.transform(frame.assign(kind=None)), mixed, atol=1e-4)
+    with pytest.raises(ValueError, match="'mass' is a measurement"):
+        model.predict_column(frame, "mass")
+
+
+def test_impute_changes_the_holes_alone(model, frame):
+    holed = frame.assign(kind=frame["kind"].mask(frame["id"] % 9 == 1)).iloc[:, ::-1]
+    filled = model.impute(holed)
+    assert filled.notna().all().all()
+    pd.testing.assert_frame_equal(filled.mask(holed.isna()), holed, check_exact=True)
+    other = pl.DataFrame({name: [x if x == x else None for x in holed[name]] for name in holed})
+    assert model.impute(other).to_dict(as_series=False) == filled.to_dict("list")
+    assert model.sample(5).dtypes.equals(frame.dtypes.drop("id"))
+
+
+def test_a_search_over_a_pipeline_prefers_the_trained_model():
+    pipeline = make_pipeline(Binarizer(), RBMDensity(2, random_state=0))
+    search = GridSearchCV(pipeline, {"rbmdensity__num_steps": [1, 500]}, cv=2).fit(ROWS)
+    assert search.best_params_ == {"rbmdensity__num_steps": 500}
+    params = search.best_estimator_[-1].params_
+    assert_close(search.score_samples(ROWS[:2]), oracle.log_p(params)[[12, 2]], atol=1e-4)
+    means = expit(ROWS @ params.weights + np.asarray(params.hidden_bias))
+    assert_close(search.transform(scipy.sparse.csr_array(ROWS)), means)
+
+
+@pytest.mark.slow
+def test_an_unreliable_estimate_warns():
+    model = RBMDensity(2, random_state=0, num_steps=5, max_units=1, num_sweeps=10_000).fit(ROWS)
+    assert_close(model.score_samples(ROWS[:1]), oracle.log_p(model.params_)[[12]], atol=0.1)
+    assert model.sample(3).shape == (3, 4)
+    model.estimate_ = dataclasses.replace(model.estimate_, reliable=False)
+    with pytest.warns(RuntimeWarning, match="unreliable"):
+        model.score(ROWS)

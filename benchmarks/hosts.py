@@ -19,8 +19,13 @@ def host_name_is_loopback():
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
-def launch(program, count):
-    """Runs `python PROGRAM... ADDRESS COUNT INDEX` in each, and returns their last lines."""
+def launch(program, count, last_flags=""):
+    """Runs `python PROGRAM... ADDRESS COUNT INDEX` in each, and returns their last lines.
+
+    The last process also gets `last_flags` for XLA.
+    """
+    flags = [os.environ.get("XLA_FLAGS", "")] * count
+    flags[-1] += f" {last_flags}"
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     children = [
@@ -29,7 +34,7 @@ def launch(program, count):
             stdout=subprocess.PIPE,
             text=True,
             cwd=Path(__file__).parent.parent,
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags[index].strip()},
         )
         for index in range(count)
     ]

@@ -188,8 +188,7 @@ class RBMDensity(
             )
         rows = _io.encode_without(self.schema_, table, column)
         means = np.asarray(jrbm.impute(self.params_, *rows, max_units=self.max_units), float)
-        means = np.split(means, np.cumsum(self.schema_.layer.widths), axis=1)[
-            self.schema_.names.index(column)
-        ]
+        parts = np.split(means, np.cumsum(self.schema_.layer.widths), axis=1)
+        means = parts[self.schema_.names.index(column)]
         shares = means if means.shape[1] == len(labels) else np.hstack([1 - means, means])
         return shares.clip(0) / shares.clip(0).sum(1, keepdims=True)

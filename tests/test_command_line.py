@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,7 +44,11 @@ def assert_refused(outcome, *parts):
 
 
 def test_the_built_in_example(tmp_path):
-    out = subprocess.check_output([sys.executable, "-m", "jrbm"], text=True)
+    out = subprocess.check_output(
+        [sys.executable, "-m", "jrbm"],
+        text=True,
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+    )
     assert "sum of p(v) = 1.0000" in out
 
 
@@ -164,3 +170,38 @@ def test_a_table_of_mixed_columns(run, text, flags, message):
 def test_a_first_row_that_only_looks_like_a_header(run):
     jrbm.save("model.safetensors", Truth([3] * 3, 50).params)
     assert "rows = 2" in run("--no-header", text="0,1,2\n2,,0\n")[1]
+
+
+@pytest.mark.parametrize("text", ["1,0,1,\n0,0,1,\n", "a;b;c;;\n1;0;1;;\n0;0;1;;\n"])
+def test_a_separator_at_the_end_of_every_row(run, text):
+    assert run(text=text)[:2] == (0, CLEAN)
+
+
+def test_names_without_a_schema_are_said_to_be_ignored(run):
+    assert "matched by position" in run(text="c,b,a\n1,n/a,1\n")[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [('"My data\n1,0,1\n1,1,0\n"x"\n0,0,1\n', 1), ('1,0,1\n1,"1,0\n' + "0,0,1\n" * 30_000, 2)],
+    ids=["closed", "open"],
+)
+def test_a_stray_quote(run, text, line):
+    assert_refused(run(text=text), f"line {line}", "quote")
+
+
+def test_output_to_a_stream_keeps_its_earlier_lines(run):
+    with open("log.txt", "a", encoding="utf-8") as log:
+        print("earlier", file=log, flush=True)
+        assert run("model.safetensors", "data.npy", "--output", f"/dev/fd/{log.fileno()}")[0] == 0
+    assert Path("log.txt").read_text(encoding="utf-8").startswith("earlier\nrow,log_p\n1,")
+
+
+def test_npy_headers_that_lie_or_are_cut(run):
+    whole = Path("data.npy").read_bytes()
+    Path("data.npy").write_bytes(whole[:30])
+    assert_refused(run("model.safetensors", "data.npy"), "truncated")
+    with open("data.npy", "wb") as file:
+        header = {"descr": "<i8", "fortran_order": False, "shape": (2**62, 3)}
+        np.lib.format.write_array_header_1_0(file, header)
+    assert_refused(run("model.safetensors", "data.npy"), "truncated")

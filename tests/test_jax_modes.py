@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 
 import jrbm
 from tests.layers.oracle import Truth
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 KEY = jax.random.key(0)
 MODES = {"eager": jax.disable_jit, "strict": lambda: jax.numpy_dtype_promotion("strict")}
 
@@ -30,7 +30,10 @@ CALLS = {
     "fit": lambda p, v, o: fit(p, v, observed=o, validation=v, patience=2),
     "tempered": lambda p, v, o: fit(p, v, method="tempered", optimizer=optax.sgd(0.1)),
     "exact": lambda p, v, o: fit(p, v, method="exact", sample_weight=np.arange(len(v))),
-    "ais": lambda p, v, o: jrbm.ais(KEY, p, num_chains=4, num_steps=3).log_z,
+    "estimate": lambda p, v, o: (
+        jrbm.estimate_log_partition(KEY, p, data=v, num_sweeps=10_000).log_z
+    ),
+    "ais": lambda p, v, o: jrbm.ais(KEY, p, num_chains=4, betas=[0, 0.5, 1]).log_weights,
 }
 
 
@@ -46,3 +49,21 @@ def assert_same(mode, call, *arguments):
         found = call(*arguments)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-3, rtol=1e-4, equal_nan=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_strict_promotion(name):
+    assert_same("strict", CALLS[name], *inputs(["g", 3, "b"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gradient", "sample", "fit", "ais"])
+def test_with_jit_disabled(name):
+    assert_same("eager", CALLS[name], *inputs("bbb"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_the_factored_kernel(mode):
+    assert_same(mode, jrbm.log_partition, inputs("b" * 70, 12)[0])

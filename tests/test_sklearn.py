@@ -23,7 +23,10 @@ ROWS = np.array([[1, 1, 0, 0], [0, 0, 1, 0]] * 10)
 def frame():
     random = np.random.default_rng(0)
     kind = random.integers(3, size=120)
-    columns = {"kind": np.array(list("abc"))[kind], "mass": np.exp(kind + random.normal(0, 0.3, 120))}
+    columns = {
+        "kind": np.array(list("abc"))[kind],
+        "mass": np.exp(kind + random.normal(0, 0.3, 120)),
+    }
     table = pd.DataFrame(columns | {"big": kind == 2, "id": range(120)}, index=range(240, 0, -2))
     return table.assign(mass=table["mass"].mask(table["id"] % 9 == 0))
 
@@ -79,7 +82,7 @@ def test_a_search_over_a_pipeline_prefers_the_trained_model():
     assert search.best_params_ == {"rbmdensity__num_steps": 500}
     params = search.best_estimator_[-1].params_
     assert_close(search.score_samples(ROWS[:2]), oracle.log_p(params)[[12, 2]], atol=1e-4)
-    means = expit(ROWS @ params.weights + np.asarray(params.hidden_bias))
+    means = expit(ROWS @ np.asarray(params.weights) + np.asarray(params.hidden_bias))
     assert_close(search.transform(scipy.sparse.csr_array(ROWS)), means)
 
 

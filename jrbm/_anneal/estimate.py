@@ -24,6 +24,7 @@ from jrbm._base import (
     dot,
     is_traced,
     jit_once,
+    loop,
     meshes,
     nan_unless,
     random,
@@ -115,7 +116,7 @@ class _Annealer:
 
         chains = path.start_chains(self.next_seed(), self.params, base, schedule, v)
         if is_traced(chains) and legs > 1:
-            return lax.fori_loop(0, legs, leg, chains)
+            return loop(0, legs, leg, chains)
         for number in range(legs):
             chains = leg(number, chains)
         return chains

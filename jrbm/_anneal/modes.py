@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jrbm._anneal.path import STAGES, cooling
@@ -88,7 +89,7 @@ def find_peaks(seen: Sightings) -> Sightings:
 
 def tempered_shares(log_weights: jax.Array, least_fraction: float) -> jax.Array:
     """Normalised weights, flattened until that fraction of them is effective."""
-    powers = jnp.append(2 ** -jnp.arange(0, 16, 0.25), 0).astype(log_weights.dtype)
+    powers = jnp.append(2 ** -np.arange(0, 16, 0.25), 0.0).astype(log_weights.dtype)
     shares = jax.nn.softmax(jnp.outer(powers, log_weights))
     return shares[jnp.argmax(1 / jnp.square(shares).sum(1) >= least_fraction * len(log_weights))]
 

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jrbm._base import dot, jit_once, random, softplus
+from jrbm._base import dot, jit_once, loop, random, softplus
 from jrbm._layers import BINARY
 from jrbm._model import RBM, hidden_input, tempered, visible_input
 
@@ -88,9 +88,9 @@ def start_chains(
 
 def _position(path: Path, schedule: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The stage that a step is in, and each chain's β there, as a column."""
-    position = (index / path.num_steps * STAGES).astype(schedule.dtype)
+    position = index.astype(schedule.dtype) / jnp.asarray(path.num_steps, schedule.dtype) * STAGES
     stage = jnp.minimum(position.astype(int), STAGES - 1)
-    part = position - stage
+    part = position - stage.astype(position.dtype)
     beta = (1 - part) * schedule[:, stage] + part * schedule[:, stage + 1]
     return stage, jnp.where(index == path.num_steps, schedule[:, -1], beta)[:, None]
 
@@ -123,7 +123,7 @@ def _flip_units(
         taken = thresholds[:, turn] < gain + sign * biases[:, unit]
         return h.at[:, unit].add(taken * sign), jnp.where(taken[:, None], moved, inputs)
 
-    return lax.fori_loop(0, count, flip, (h, inputs))
+    return loop(0, count, flip, (h, inputs))
 
 
 def _temperature(base: Mixture, k: jax.Array, beta: jax.Array) -> tempered.Temperature:

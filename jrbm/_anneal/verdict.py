@@ -158,7 +158,7 @@ def judge(evidence: Evidence, offset: jax.Array, num_sweeps: float, used_data: b
     effective, excess = 1 / jnp.square(shares).sum(), reverse - lineages.max()
     num_typical = jnp.maximum(typical.sum(), 1).astype(forward.dtype)
     missed = jnp.maximum(
-        (typical & (excess > _TYPICAL_EXCESS)).sum() / num_typical,
+        (typical & (excess > _TYPICAL_EXCESS)).sum(dtype=forward.dtype) / num_typical,
         missed_mass(logmeanexp(forward), excess, start_bounds),
     )
     variance = len(shares) * shares.var(ddof=1) * (1 + _SMALL_SAMPLE_EXCESS / effective)

@@ -1,7 +1,7 @@
 """Checks, random numbers, long loops and meshes. Nothing here knows of RBMs."""
 
 from jrbm._base import checks, labels, meshes, random, tally
-from jrbm._base.blocks import Progress, blocks, closes_over_tracers, is_traced, run, run_whole
+from jrbm._base.blocks import Progress, blocks, closes_over_tracers, is_traced, loop, run, run_whole
 from jrbm._base.checks import AnyArray, ArrayLike, as_array, concrete, first_index, nan_unless
 from jrbm._base.closures import Closure, close, largest_array
 from jrbm._base.compiling import jit_light, jit_once

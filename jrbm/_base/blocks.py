@@ -66,9 +66,14 @@ class Progress:
             self._bar.close()
 
 
+def loop(start: Any, stop: Any, step: Any, carry: Carry) -> Carry:
+    """`fori_loop`, whose index is an array under `disable_jit` too."""
+    return lax.fori_loop(start, stop, lambda index, last: step(jnp.asarray(index), last), carry)
+
+
 @bounded_jit
 def _block(step: Partial, carry: Carry, start: int, stop: int) -> Carry:
-    return lax.fori_loop(start, stop, step, carry)
+    return loop(start, stop, step, carry)
 
 
 @partial(bounded_jit, static_argnames="num_steps")
@@ -77,7 +82,7 @@ def run_whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
         # Inside a caller's `shard_map`, a carry must vary from the start as its inputs do.
         never = sum(jnp.zeros_like(leaf, int, ()) for leaf in jax.tree.leaves((step, carry))) > 0
         carry = jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), carry)
-    return lax.fori_loop(0, num_steps, step, carry)
+    return loop(0, num_steps, step, carry)
 
 
 def closes_over_tracers(step: Partial, carry: Any) -> bool:

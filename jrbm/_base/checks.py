@@ -216,6 +216,6 @@ def select(mask: ArrayLike, chosen: ArrayLike, otherwise: ArrayLike) -> AnyArray
     if not any(isinstance(array, jax.Array) for array in arrays):
         return np.where(*arrays)
     rank = max(array.ndim for array in arrays)
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), jax.numpy_dtype_promotion("standard"):
         mask, chosen, otherwise = (jax.lax.broadcast_to_rank(jnp.asarray(x), rank) for x in arrays)
         return jnp.where(mask, chosen, otherwise)

@@ -26,7 +26,7 @@ def bias_term(states: jax.Array, bias: jax.Array) -> jax.Array:
     """`states · bias`, where a bias of -inf counts only if its unit is on."""
     never_on = jnp.isneginf(bias)
     impossible = (states > ROUNDING) & per_row(never_on, states)
-    return dot(states, jnp.where(never_on, 0, bias)) + jnp.where(impossible.any(-1), -jnp.inf, 0)
+    return dot(states, jnp.where(never_on, 0, bias)) + jnp.where(impossible.any(-1), -jnp.inf, 0.0)
 
 
 @jax.custom_jvp

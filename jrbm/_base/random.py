@@ -112,7 +112,7 @@ def descend(tree: jax.Array, seeds: jax.Array) -> jax.Array:
         coin = uniform(fold(seeds, level), 1, tree.dtype)[:, 0]
         # The lighter side takes the small numbers, where the uniforms are finest.
         lighter = (coin * (left + right) <= jnp.minimum(left, right)) & (left > 0) & (right > 0)
-        return 2 * node + (lighter == (right < left))
+        return 2 * node + (lighter == (right < left)).astype(node.dtype)
 
     root = jnp.ones_like(seeds[:, 0], jnp.int32)
     return lax.fori_loop(0, leaves.bit_length() - 1, down, root) - leaves

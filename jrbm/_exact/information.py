@@ -167,4 +167,4 @@ def kl_divergence(
         )
     names = ["visible_bias", "hidden_bias"] if layer == "joint" else [f"{layer}_bias"]
     excluded = [jnp.isneginf(getattr(q, n)) & jnp.isfinite(getattr(p, n)) for n in names]
-    return value + other.log_z() + jnp.where(jnp.concatenate(excluded).any(), jnp.inf, 0)
+    return value + other.log_z() + jnp.where(jnp.concatenate(excluded).any(), jnp.inf, 0.0)

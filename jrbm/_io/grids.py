@@ -29,10 +29,14 @@ def tile(rows: np.ndarray, shape: tuple[int, int] | None, columns: int | None) -
     return images.reshape(-1, columns, *shape).transpose(0, 2, 1, 3)
 
 
-def draw_grid(ax: Any, grid: np.ndarray, count: int, colours: str, limits: tuple[float, float]) -> Any:
+def draw_grid(
+    ax: Any, grid: np.ndarray, count: int, colours: str, limits: tuple[float, float]
+) -> Any:
     """Gutters are thin lines, so they take no pixel from the data. Returns the image."""
     rows, height, columns, width = grid.shape
-    image = ax.imshow(grid.reshape(rows * height, -1), colours, clim=limits, interpolation="nearest")
+    image = ax.imshow(
+        grid.reshape(rows * height, -1), colours, clim=limits, interpolation="nearest"
+    )
     image.set_cmap(image.get_cmap().with_extremes(bad=_UNKNOWN))
     xs, ys = np.arange(columns + 1) * width - 0.5, np.arange(rows + 1) * height - 0.5
     last = count - (rows - 1) * columns

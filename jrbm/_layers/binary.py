@@ -107,7 +107,9 @@ class Binary(Layer):
         units, never_on = features[..., 0], jnp.isneginf(bias[..., 0])
         gain = _gain_of_flip(features, weights, inputs)
         logs = -softplus(gain + (1 - 2 * units) * jnp.where(never_on, 0, bias[..., 0]))
-        return logs * ~never_on + jnp.where(never_on & (units > ROUNDING), -jnp.inf, 0)
+        return logs * (~never_on).astype(logs.dtype) + jnp.where(
+            never_on & (units > ROUNDING), -jnp.inf, 0.0
+        )
 
     def conditional_means(
         self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array

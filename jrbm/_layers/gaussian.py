@@ -16,6 +16,7 @@ from jrbm._base import (
     add_bias,
     as_array,
     checks,
+    loop,
     per_row,
     random,
     register_leaves,
@@ -203,7 +204,7 @@ def _over_nodes(add: Callable[..., Any], start: Any, bias: jax.Array, weights: j
     def step(index: jax.Array, total: Any) -> Any:
         return add(total, first + spacing * index.astype(first.dtype), math.log(spacing))
 
-    return lax.fori_loop(np.int32(0), count, step, start)
+    return loop(np.int32(0), count, step, start)
 
 
 @jax.custom_jvp

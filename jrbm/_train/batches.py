@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jrbm._base import random
+from jrbm._base import loop, random
 from jrbm._model import RBM, Data, gibbs_step
 from jrbm._train.recipe import Recipe
 
@@ -44,7 +43,7 @@ def fill_holes(
     layer, seeds = params.layer, random.spawn(seed, len(batch.rows))
     start = jnp.where(batch.observed, batch.rows, guesses[batch.numbers].astype(batch.rows.dtype))
     step = partial(gibbs_step, seeds, params, layer.spread(batch.observed))
-    v = lax.fori_loop(0, recipe.gibbs_steps, step, layer.features(start))
+    v = loop(0, recipe.gibbs_steps, step, layer.features(start))
     rows = jnp.where(batch.observed, batch.rows, layer.states(v))
     # Devices write repeated places in any order, so only a row's first copy is kept.
     order = jnp.argsort(batch.numbers)

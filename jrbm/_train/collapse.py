@@ -10,9 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jrbm._base import jit_light, random, sigmoid
+from jrbm._base import jit_light, loop, random, sigmoid
 from jrbm._model import RBM, Data, hidden_input, tempered
 from jrbm._train.jumps import jump
 from jrbm._train.pcd import scout_starts
@@ -45,7 +44,7 @@ def has_collapsed(params: RBM, state: FitState, data: Data) -> jax.Array:
         seeds = random.fold(all_seeds, turn)
         return tempered.sweep(seeds, params, v, revise=partial(revise, seeds, anchors)).visible
 
-    on = sigmoid(hidden_input(params, lax.fori_loop(0, _NUM_SWEEPS, advance, start)))
+    on = sigmoid(hidden_input(params, loop(0, _NUM_SWEEPS, advance, start)))
     # A mode shows as a hidden unit that is on, or off, in it alone.
     sides = jnp.hstack([on, 1 - on])
     in_data, in_model = sides[:_NUM_CHAINS].mean(0), sides[first:].mean(0)

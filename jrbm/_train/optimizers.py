@@ -33,7 +33,8 @@ class Optimizer:
         # Wrappers such as `MultiSteps` take extra arguments without being of optax's type for that.
         if any(x.kind is x.VAR_KEYWORD for x in inspect.signature(update).parameters.values()):
             extras = {"value": value, "grad": gradient, "value_fn": loss}
-        updates, new = update(gradient, state, params, **extras)
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes counts with rates.
+            updates, new = update(gradient, state, params, **extras)
         # A float64 option would widen the state, which a loop cannot allow.
         return updates, jax.tree.map(_as_type_of, new, state)
 

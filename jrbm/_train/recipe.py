@@ -79,7 +79,7 @@ def default_rate(num_hidden: int, step: jax.Array, last_step: jax.Array) -> jax.
     """
     length = jnp.maximum(last_step, 1000) / 10_000
     peak = _PEAK_RATE / math.sqrt(max(num_hidden, 10) / 20) * length**-0.25
-    return peak * jnp.square((1 + jnp.cos(jnp.pi * step / last_step)) / 2)
+    return peak * jnp.square((1 + jnp.cos(jnp.pi * (step / last_step))) / 2)
 
 
 def make_recipe(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jrbm._base import dot, random, sigmoid
+from jrbm._base import dot, loop, random, sigmoid
 from jrbm._model import RBM, hidden_input, log_density, tempered
 from jrbm._train.batches import Batch
 from jrbm._train.state import FitState
@@ -47,7 +47,7 @@ def run_chains(
         return tempered.sweep(own, params, states[0], revise=revise and first)[:2]
 
     h = jnp.zeros_like(v, shape=(len(v), len(params.hidden_bias)))
-    return lax.fori_loop(0, num_sweeps, advance, (v, h))
+    return loop(0, num_sweeps, advance, (v, h))
 
 
 def _sum_of_outer_products(v: jax.Array, h: jax.Array) -> jax.Array:

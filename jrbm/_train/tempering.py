@@ -5,9 +5,8 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jrbm._base import random
+from jrbm._base import loop, random
 from jrbm._model import RBM, Data, tempered
 from jrbm._train.batches import Batch
 from jrbm._train.history import TemperedHistory
@@ -51,12 +50,12 @@ def step(
         due = (jnp.arange(rungs - 1) + state.step * sweeps + turn) % 2 == 0
         coins = random.uniform(random.fold(seeds[1:], 2), 1, v.dtype)[..., 0]
         swap = due[:, None] & (coins <= chance)
-        shift = jnp.pad(swap, ((0, 1), (0, 0))).astype(int) - jnp.pad(swap, ((1, 0), (0, 0)))
+        shift = jnp.diff(jnp.pad(swap.astype(int), ((1, 1), (0, 0))), axis=0)
         source = jnp.arange(rungs)[:, None] + shift, jnp.arange(count)[None]
         return v[source], h[source][0], carry[2] + chance.mean(1) / sweeps
 
     h = jnp.zeros_like(state.chains, shape=(count, len(params.hidden_bias)))
-    v, h, rates = lax.fori_loop(0, sweeps, advance, (state.chains, h, jnp.zeros_like(gaps)))
+    v, h, rates = loop(0, sweeps, advance, (state.chains, h, jnp.zeros_like(gaps)))
     # Widen the gaps that are crossed easily, until all are crossed alike.
     gaps = jnp.maximum(gaps * jnp.exp(_LADDER_RATE * (rates - rates.mean())), _LEAST_GAP)
     betas = 1 - jnp.pad(jnp.cumsum(gaps), (1, 0)) / gaps.sum()

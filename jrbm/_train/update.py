@@ -90,7 +90,10 @@ def step(setting: Setting, num_steps: jax.Array, index: jax.Array, run: Run) -> 
         (params, state.optimizer, state.hidden_offset),
     )
     state = dataclasses.replace(
-        state, step=state.step + sound, optimizer=optimizer, hidden_offset=hidden_offset
+        state,
+        step=state.step + sound.astype(state.step.dtype),
+        optimizer=optimizer,
+        hidden_offset=hidden_offset,
     )
     score = jnp.zeros_like(norm)
     if validation is not None:

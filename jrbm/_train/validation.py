@@ -107,7 +107,7 @@ def _check(
     watch = watch._replace(best=best, scores=jnp.fmax(watch.scores, scores), stale=stale)
     if validation.patience is not None:
         is_tired = (stale >= validation.patience) & (watch.tired_at == _NEVER)
-        entries = jnp.ceil(_ANNEALING * state.step / every).astype(np.int32)
+        entries = jnp.ceil(_ANNEALING * (state.step / every)).astype(np.int32)
         watch = watch._replace(
             tired_at=jnp.where(is_tired, state.step, watch.tired_at),
             last_step=jnp.where(is_tired, state.step + entries * every, watch.last_step).astype(

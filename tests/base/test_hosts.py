@@ -1,4 +1,5 @@
 import json
+import platform
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ def test_two_processes_sum_together():
         pytest.skip("the host name does not resolve to loopback, so the processes would leave it")
     params = oracle.random_model(12, 9)
     log_z, moments = oracle.summed(params)
-    for found in map(json.loads, hosts.launch(["-m", "tests.base.one_host"], 2)):
+    # One host rounds as an older processor would.
+    older = "--xla_cpu_max_isa=AVX" * (platform.machine() == "x86_64")
+    for found in map(json.loads, hosts.launch(["-m", "tests.base.one_host"], 2, older)):
         assert found["devices"] == 2
         assert_close([found["plain"], found["jit"]], log_z, rtol=2e-6)
         assert_close([found["gradient"], found["moments"]], [moments[0]] * 2)

@@ -113,3 +113,17 @@ def test_bad_layers(path, layer, message):
     save_file(vars(PARAMS), path, {"jrbm_format_version": "2", "jrbm_visible": layer})
     with pytest.raises(ValueError, match=message):
         jrbm.load(path)
+
+
+def test_a_private_file_is_never_readable_by_others(tmp_path, monkeypatch):
+    path, modes, sync = tmp_path / "model.safetensors", [], os.fsync
+    path.touch(0o600)
+    monkeypatch.setattr(os, "fsync", lambda file: (modes.append(os.fstat(file)), sync(file)))
+    jrbm.save(path, oracle.M)
+    assert {x.st_mode & 0o777 for x in [modes[0], path.stat()]} == {0o600}
+
+
+def test_a_float8_model_comes_back(tmp_path):
+    narrow = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float8_e4m3fn), oracle.M)
+    jrbm.save(tmp_path / "m", narrow)
+    assert jrbm.load(tmp_path / "m").weights.tolist() == [[1, -2], [0.5, 3]]

@@ -164,7 +164,9 @@ def _rounding_is_negligible(columns: Columns, own: jax.Array) -> jax.Array:
     hidden = jnp.stack([jnp.zeros_like(own), sigmoid(own)], axis=1)
     bounds = softplus(columns.bias[:, None] + dot(columns.weights, hidden)).sum(0)
     least_log_z = jnp.maximum(bounds[0], bounds[1] + softplus(own).sum())
-    return (columns.weights != 0).any(1).sum() <= _UNITS_PER_NAT * (1 + least_log_z)
+    return (columns.weights != 0).any(1).sum(dtype=columns.weights.dtype) <= _UNITS_PER_NAT * (
+        1 + least_log_z
+    )
 
 
 def _log_of_runs(runs: list[jax.Array]) -> jax.Array:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jrbm._base import loop
 from jrbm._exact.kernels.batches import model_by_model
 from jrbm._exact.kernels.columns import Columns
 
@@ -37,7 +37,7 @@ class Leftovers(NamedTuple):
             features = self.blocks[index].astype(np.int32)
             return step(self.columns.taken(features), features, total)
 
-        return lax.fori_loop(np.int32(0), self.num_blocks.astype(np.int32), body, start)
+        return loop(np.int32(0), self.num_blocks.astype(np.int32), body, start)
 
     def add_normalisers(self, kernel: Kernel, high: jax.Array, total: jax.Array) -> jax.Array:
         return model_by_model(partial(_add_normalisers, kernel), self, high, total)

@@ -1,0 +1,77 @@
+"""Every exact answer is right, or says that its dtype cannot resolve it."""
+
+import jax
+import numpy as np
+import pytest
+
+import jrbm
+from tests.layers.oracle import Truth
+from tests.oracle import M, assert_close
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+HARD = M.replace(weights=np.array([[1e7, -2], [0.5, 3]], np.float32))
+
+
+def test_a_hard_constraint_is_refused_in_float32():
+    for call in (jrbm.moments, lambda params: jrbm.log_marginal(params, [1, 0])):
+        with pytest.raises(ValueError, match="float64"):
+            call(HARD)
+    assert np.isnan(jax.jit(jrbm.log_marginal)(HARD, np.array([1, 0])))
+    assert np.isnan(jax.grad(jrbm.log_partition)(jax.tree.map(np.float32, HARD)).weights).all()
+
+
+def test_a_hard_constraint_in_float64(x64):
+    log_p = jrbm.log_marginal(jax.tree.map(np.float64, HARD), [[1, 0], [1, 1]])
+    assert_close(np.exp(log_p), [0.301, 0.699], atol=1e-3)
+
+
+def test_evidence_of_probability_zero():
+    params = M.replace(visible_bias=np.array([-np.inf, -1]))
+    with pytest.raises(ValueError, match="probability 0"):
+        jrbm.impute(params, [1, 0], [True, False])
+    assert np.isnan(jax.jit(lambda v: jrbm.impute(params, v, [True, False]))(np.array([1, 0]))[1])
+
+
+def awkward(kinds, seed):
+    truth, random = Truth(kinds, 3, seed=seed), np.random.default_rng(seed)
+    if seed % 3 == 0:
+        truth.w = truth.stored(random.standard_cauchy(truth.w.shape) * 3)
+    for _ in range(random.integers(3)):
+        field = [truth.w, truth.w, truth.b, truth.c][random.integers(4)]
+        huge = np.float32(random.choice([-1, 1]) * 10 ** random.uniform(1, 9))
+        field.flat[random.integers(field.size)] = huge
+    if seed % 4 == 0:
+        truth.w[:, 1], truth.c[1] = truth.w[:, 0], truth.c[0]
+    return truth
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kinds", ["bbbb", [3, 3], "ggg", ["g", 3, "b"]], ids=str)
+def test_awkward_models_are_right_or_flagged(kinds):
+    answered = []
+    for seed in range(60):
+        truth = awkward(kinds, seed)
+        params, rows = truth.params, truth.stored(truth.draw(3, seed))
+        holed = rows.copy()
+        holed[:, 0] = np.nan
+        seen = ~np.isnan(holed)
+        cases = [
+            (jrbm.log_partition, (), {}, truth.log_z()),
+            (jrbm.log_marginal, (rows,), {}, truth.log_p(rows)),
+            (jrbm.log_marginal, (holed,), {"observed": seen}, truth.log_p(holed)),
+            (jrbm.impute, (holed, seen), {}, truth.impute(holed)),
+            (lambda p: jrbm.moments(p).hidden, (), {}, truth.moments()[1]),
+            (lambda p: jrbm.expectation(abs, p, layer="hidden"), (), {}, truth.moments()[1]),
+        ]
+        for number, (function, arguments, options, expected) in enumerate(cases):
+            try:
+                found = function(params, *arguments, **options)
+            except ValueError as error:
+                if "float64" not in str(error):
+                    raise
+                answered.append(False)
+                continue
+            answered.append(True)
+            # The bound that docs/method.md states.
+            np.testing.assert_allclose(found, expected, 1e-3, 2**-4, err_msg=f"{seed=} {number=}")
+    assert 0.5 < np.mean(answered) < 1

@@ -1,0 +1,79 @@
+"""Each of optax's optimizers works, or is refused by name."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from optax import contrib
+
+import jrbm
+from tests import oracle
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+KEY = jax.random.key(0)
+ROWS = np.array([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]])
+
+
+def fit(optimizer, num_steps=300, **options):
+    start = jrbm.init(KEY, 6, 3, scale=0.1)
+    return jrbm.fit(KEY, start, ROWS, num_steps=num_steps, optimizer=optimizer, **options)
+
+
+def log_p(params):
+    return oracle.log_p(params)[[56, 7]].mean()
+
+
+def plateau(rate):
+    rule = contrib.reduce_on_plateau(patience=5, accumulation_size=20)
+    return optax.chain(optax.adam(rate), rule)
+
+
+WORKING = {
+    "adafactor": optax.adafactor(0.05),
+    "lion": optax.lion(0.01),
+    "muon": contrib.muon(0.05),
+    "prodigy": contrib.prodigy(),
+    "multi_steps": optax.MultiSteps(plateau(0.1), 2),
+    "inject": optax.inject_hyperparams(optax.adam)(0.05),
+    "if_finite": optax.apply_if_finite(optax.adam(0.05), 3),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WORKING)
+def test_it_learns(name):
+    assert log_p(fit(WORKING[name], method="exact").params) > -2
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "name"),
+    [(optax.lookahead(optax.adam(0.1), 3, 0.5), "lookahead"), (contrib.sophia(0.1), "sophia")],
+)
+def test_it_is_refused_by_name(optimizer, name):
+    with pytest.raises(ValueError, match=name):
+        fit(optimizer)
+
+
+def test_a_plateau_rule_waits_while_log_p_improves():
+    found, plain = (fit(x, 1500).params for x in (plateau(0.003), optax.adam(0.003)))
+    assert log_p(found) > log_p(plain) - 0.05
+
+
+def test_a_schedule_free_average_is_as_good_a_model():
+    result = fit(contrib.schedule_free_adamw(0.05), method="exact")
+    average = contrib.schedule_free_eval_params(result.state.optimizer, result.params)
+    assert log_p(average) > log_p(result.params) - 0.1 > -1.5
+
+
+def test_a_float64_option(x64):
+    assert log_p(fit(optax.adam(0.1, b1=np.float64(0.9)), method="exact").params) > -2
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.noisy_sgd(0.1, key=0), optax.adam(0.1, mu_dtype="bfloat16")]
+)
+def test_unusual_states_resume_from_disk(optimizer, tmp_path):
+    options = {"method": "cd", "checkpoint": tmp_path / "run"}
+    assert fit(optimizer, callback=lambda _: True, **options).step == 100
+    resumed, whole = fit(optimizer, **options), fit(optimizer, method="cd")
+    np.testing.assert_array_equal(resumed.params.weights, whole.params.weights)

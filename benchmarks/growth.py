@@ -1,8 +1,7 @@
-"""How memory, time and compiled programs grow with the job: `python -m benchmarks.growth`."""
+"""How memory, time and compiled programs grow with the job."""
 
 import gc
-import resource
-import time
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 import optax
 
 import jrbm
+from benchmarks import harness
 
 KEY = jax.random.key(0)
 
@@ -28,51 +28,49 @@ def count_compilations(function, *arguments):
     return sum(events)
 
 
-def peak_gigabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+def _job(count):
+    rows = np.random.default_rng(0).integers(2, size=(count, 784), dtype=np.uint8)
+    return harness.random_model(784, 20, 0.1), rows
 
 
-def mappings():
-    gc.collect()
-    return len(Path("/proc/self/maps").read_text().splitlines())
-
-
-def seconds(function, count):
-    start = time.perf_counter()
-    jax.block_until_ready(function(count))
-    return time.perf_counter() - start
-
-
-def main():
-    random = np.random.default_rng(0)
-    params = jrbm.init(KEY, 784, 20, scale=0.1)
-    rows = random.integers(2, size=(600_000, 784), dtype=np.uint8)
-    before = peak_gigabytes()
+def memory():
+    """600,000 × 784 uint8, untraced: the peak beyond the input, with a target of 1,000 MB."""
+    params, rows = _job(600_000)
+    before = harness.peak_megabytes()
     for function in (jrbm.free_energy, jrbm.log_marginal):
         function(params, rows).block_until_ready()
-    print(f"scoring 600,000 rows: {peak_gigabytes() - before:.2f} GB beyond them (target 1)")
+        yield {"function": function.__name__, "MB": harness.peak_megabytes() - before}
 
-    observed = np.ones((100_000, 784), bool)
-    np.put_along_axis(observed, random.integers(784, size=(100_000, 3)), False, 1)
-    for name, function in {
-        "impute": lambda n: jrbm.impute(params, rows[:n], observed[:n]),
-        "log_marginal": lambda n: jrbm.log_marginal(params, rows[:n], observed=observed[:n]),
-    }.items():
-        times = np.array([[seconds(function, n) for n in (10_000, 100_000)] for _ in range(4)])
-        ratio = np.median(times[1:, 1] / times[1:, 0])
-        print(f"{name} with holes, ten times the rows: {ratio:.1f} times as long (target 12)")
 
-    small = jrbm.init(KEY, 30, 5)
-    counts = [
-        count_compilations(jrbm.log_marginal, small, rows[:n, :30]) for n in range(1, 5000, 50)
-    ]
-    print(f"100 row counts: {np.count_nonzero(counts)} calls compile (target 10)")
+def holes():
+    """Three holes in each row, 100,000 rows against 10,000: the target is 12."""
+    params, rows = _job(100_000)
+    observed = np.ones(rows.shape, bool)
+    np.put_along_axis(observed, np.random.default_rng(0).integers(784, size=(len(rows), 3)), 0, 1)
+    for function in (jrbm.impute, partial(jrbm.log_marginal, log_z=0.0)):
+        calls = [partial(function, params, rows[:n], observed=observed[:n]) for n in (10**5, 10**4)]
+        many, few = harness.interleave(*calls, rounds=3)
+        name = getattr(function, "__name__", "log_marginal")
+        yield {"function": name, "seconds": many.seconds, "ratio": many.over(few)}
 
+
+def row_counts():
+    """100 untraced calls with different numbers of rows: at most 10 may compile."""
+    params, rows = _job(5000)
+    counts = [count_compilations(jrbm.log_marginal, params, rows[:n]) for n in range(1, 5000, 50)]
+    yield {"calls that compile": np.count_nonzero(counts)}
+
+
+def optimizers():
+    """Calls of `fit`, with a new Adam each and 100 rates in all, on Linux: mappings must level off."""
+    params, rows = harness.random_model(8, 4), np.eye(8)
     for call in range(1, 301):
-        jrbm.fit(KEY, small, rows[:50, :30], num_steps=2, optimizer=optax.adam(0.01))
-        if call in (10, 100, 300):
-            print(f"after {call} fits, each with a new optimizer: {mappings()} mappings")
+        jrbm.fit(KEY, params, rows, num_steps=2, optimizer=optax.adam(0.01 + 1e-5 * (call // 3)))
+        if call % 60 == 0:
+            gc.collect()
+            count = len(Path("/proc/self/maps").read_text().splitlines())
+            yield {"calls": call, "mappings": count}
 
 
 if __name__ == "__main__":
-    main()
+    harness.main(__doc__, memory, holes, row_counts, optimizers)

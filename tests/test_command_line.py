@@ -84,7 +84,7 @@ def test_tables_as_people_save_them(run, text, note):
         ("yes,no,yes\nno,no,yes\n", "row 2, column 1"),
         ("1,0,1\n0,255,1\n", "row 2, column 2: '255' is outside"),
         (",a,b,c\n0,1,0,1\n", "index=False"),
-        ("1,0,1,\n", "end of the line"),
+        ("1,0,1\n1,0,1,\n", "end of the line"),
         ("1,0,1\n0,1\n", "row 2 has 2 columns"),
         ("1,0,1\n,,\n", "--empty-rows"),
         ("a,b,c\n", "no rows"),

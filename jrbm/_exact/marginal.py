@@ -92,6 +92,8 @@ def log_marginal(
         else check_evidence(total, v, observed, max_units)
     )
     log_z = total.log_z() if log_z is None else log_z
+    if (valid := precision.check_rows(frame)) is not True:
+        log_z = nan_unless(valid, log_z)
     if observed is not None:
         return ask_rows(LogWeight(), total, frame, rows, lambda x, *_: x - log_z, context=log_z)
     return map_features(lambda _, v: _log_p(frame, log_z, v), (frame, log_z), layer, rows)

@@ -93,6 +93,19 @@ def resolved(frame: Frame) -> Frame:
     return frame._replace(params=frame.params.replace(**biases))
 
 
+@jit_once
+def _largest_mean(frame: Frame) -> jax.Array:
+    return 2 * jnp.abs(lax.stop_gradient(frame.shift)).max()
+
+
+def check_rows(frame: Frame) -> Any:
+    """A Gaussian column's values are rounded on their way in, in proportion to their mean."""
+    if frame.params.layer.num_bits < np.inf:
+        return True
+    remedy = "move a Gaussian column's mean from its bias into its loc"
+    return check_resolved(_largest_mean(frame), "A column's mean is", remedy)
+
+
 @jax.custom_jvp
 def slope_unless_blurred(size: jax.Array, value: jax.Array) -> jax.Array:
     """`value`, whose derivatives are NaN where `size` is not resolved: they are probabilities."""

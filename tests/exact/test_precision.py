@@ -17,7 +17,7 @@ def test_a_hard_constraint_is_refused_in_float32():
         with pytest.raises(ValueError, match="float64"):
             call(HARD)
     assert np.isnan(jax.jit(jrbm.log_marginal)(HARD, np.array([1, 0])))
-    assert np.isnan(jax.grad(jrbm.log_partition)(jax.tree.map(np.float32, HARD)).weights).all()
+    assert np.isnan(jax.jit(jax.grad(jrbm.log_partition))(HARD).weights).all()
 
 
 def test_a_hard_constraint_in_float64(x64):
@@ -60,8 +60,8 @@ def test_awkward_models_are_right_or_flagged(kinds):
             (jrbm.log_marginal, (rows,), {}, truth.log_p(rows)),
             (jrbm.log_marginal, (holed,), {"observed": seen}, truth.log_p(holed)),
             (jrbm.impute, (holed, seen), {}, truth.impute(holed)),
-            (lambda p: jrbm.moments(p).hidden, (), {}, truth.moments()[1]),
-            (lambda p: jrbm.expectation(abs, p, layer="hidden"), (), {}, truth.moments()[1]),
+            (lambda p: jrbm.moments(p).hidden, (), {}, truth.moments()[2]),
+            (lambda p: jrbm.expectation(abs, p, layer="hidden"), (), {}, truth.moments()[2]),
         ]
         for number, (function, arguments, options, expected) in enumerate(cases):
             try:

@@ -39,6 +39,7 @@ def _trials(estimator, params, log_z, data, num_sweeps, seeds):
     return {
         "runs": seeds,
         "RMSE": np.sqrt(np.mean(errors**2)),
+        "worst": abs(errors).max(),
         "mean stderr": runs[:, 1].mean(),
         "trusted": int(trusted.sum()),
         "trusted but wrong": int((trusted & (abs(errors) > 3 * runs[:, 1])).sum()),
@@ -69,16 +70,24 @@ def speed():
 
 
 def large():
-    """mnist_784x500_cd25 with its training data, at the default budget: RMSE at most 0.15."""
+    """mnist_784x500_cd25 with its training data, 16 seeds: RMSE at most 0.45 and 0.05."""
     params, data = _large()
-    yield _trials(_ours, params, LARGE_LOG_Z, data, 1_000_000, 16)
+    for sweeps in (100_000, 1_000_000):
+        yield {"sweeps": sweeps} | _trials(_ours, params, LARGE_LOG_Z, data, sweeps, 16)
+
+
+def grid():
+    """uai_grids_17 with no data, at the default budget: within 2 nats."""
+    params = jrbm.load(reference("uai_grids_17.safetensors"))
+    log_z = float(jrbm.log_partition(params, connections=np.asarray(params.weights) != 0))
+    yield _trials(_ours, params, log_z, None, 1_000_000, 8)
 
 
 def cost():
-    """Error against cost on mnist_784x500_cd25 with its training data."""
+    """Other estimators on mnist_784x500_cd25 with its training data."""
     params, data = _large()
-    for name, estimator in ({"jrbm": _ours} | RIVALS).items():
-        for sweeps, seeds in [(100_000, 6), (1_000_000, 3)][: 1 if name == "jrbm" else 2]:
+    for name, estimator in RIVALS.items():
+        for sweeps, seeds in [(100_000, 6), (1_000_000, 3)]:
             yield {"estimator": name, "sweeps": sweeps} | _trials(
                 estimator, params, LARGE_LOG_Z, data, sweeps, seeds
             )
@@ -92,7 +101,7 @@ def stiff():
 
 
 def coverage():
-    """The zoo at 100,000 sweeps: at most 2% of runs trusted but wrong, and 90% of easy trusted."""
+    """The zoo at 100,000 sweeps: 85% of runs trusted, and under 1% of those wrong."""
     rows = []
     for animal in zoo.build():
         for data in (animal.data, None):
@@ -113,4 +122,4 @@ def coverage():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, speed, large, cost, stiff, coverage)
+    harness.main(__doc__, speed, large, grid, cost, stiff, coverage)

@@ -229,7 +229,7 @@ def estimate(result: Estimate, *, ax: "Axes | None" = None) -> "Axes":
         )
     ax.axvline(float(result.log_z), color="black", label="estimate")
     verdict = "reliable" if result.reliable else "UNRELIABLE"
-    ax.set_title(f"log Z = {result.log_z:.2f} ± {result.stderr:.2f} ({verdict})")
+    ax.set_title(f"log Z = {result.log_z:.2f} ± {result.stderr:.2g} ({verdict})")
     ax.set(xlabel="log weight", ylabel="share of chains")
     ax.legend()
     return ax

@@ -5,7 +5,9 @@ theme: readthedocs
 nav:
   - Guide: index.md
   - Layers: layers.md
+  - Tables: tables.md
   - Exact questions: questions.md
+  - Sparse models: sparse.md
   - Training: training.md
   - Estimates: estimates.md
   - Devices and hosts: devices.md

@@ -15,6 +15,7 @@ import numpy as np
 
 import jrbm
 from jrbm._base import write_atomically
+from jrbm._exact import choose_graph
 from jrbm._io import Table, read_table
 
 # Above this, float32 keeps too few decimals of log Z to subtract it from a free energy.
@@ -75,6 +76,12 @@ def _check_output(options: argparse.Namespace) -> None:
         raise ValueError(f"--output would replace the input {output}. Choose another name.")
 
 
+def _connections(params: jrbm.RBM, max_units: int) -> np.ndarray | None:
+    """Those of a model that is mostly zeros, if it is quicker to sum along them."""
+    mask = np.asarray(params.weights) != 0
+    return mask if mask.mean() < 0.5 and choose_graph(params, mask, max_units, None) else None
+
+
 def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namespace) -> None:
     """Refuses what the library would, but at once and in the command line's terms."""
     layer, hidden, limit = params.layer, len(params.hidden_bias), options.max_units
@@ -93,12 +100,10 @@ def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namesp
         )
 
 
-def _score(params: jrbm.RBM, table: Table, log_z: float | None, max_units: int) -> np.ndarray:
+def _score(params: jrbm.RBM, table: Table, log_z: float | None, sums: dict) -> np.ndarray:
     holes = np.isnan(table.rows)
     observed = ~holes if holes.any() else None
-    found = jrbm.log_marginal(
-        params, table.rows, log_z=log_z, observed=observed, max_units=max_units
-    )
+    found = jrbm.log_marginal(params, table.rows, log_z=log_z, observed=observed, **sums)
     return np.asarray(found + table.log_jacobian)
 
 
@@ -109,7 +114,9 @@ def _run(options: argparse.Namespace) -> dict:
         table = read_table(
             options.data, params.layer, schema, header=options.header, empty_rows=options.empty_rows
         )
-    _check_sizes(params, table, options)
+    sums = {"max_units": options.max_units, "connections": _connections(params, options.max_units)}
+    if sums["connections"] is None:
+        _check_sizes(params, table, options)
 
     report: dict
     if options.estimate:
@@ -124,12 +131,12 @@ def _run(options: argparse.Namespace) -> dict:
         report = {"log_z": float(estimate.log_z), "stderr": float(estimate.stderr)}
         report |= {"reliable": bool(estimate.reliable), "verdict": str(estimate)}
     else:
-        report = {"log_z": float(jrbm.log_partition(params, max_units=options.max_units))}
+        report = {"log_z": float(jrbm.log_partition(params, **sums))}
     if table is None:
         return report
 
     precise = options.estimate or abs(report["log_z"]) < _LARGEST_PRECISE_LOG_Z
-    log_p = _score(params, table, report["log_z"] if precise else None, options.max_units)
+    log_p = _score(params, table, report["log_z"] if precise else None, sums)
     if options.output is not None:
         lines = (
             f"{number},{value!s}\n" for number, value in zip(table.numbers, log_p, strict=True)

@@ -205,3 +205,8 @@ def test_npy_headers_that_lie_or_are_cut(run):
         header = {"descr": "<i8", "fortran_order": False, "shape": (2**62, 3)}
         np.lib.format.write_array_header_1_0(file, header)
     assert_refused(run("model.safetensors", "data.npy"), "truncated")
+
+
+def test_a_sparse_model_is_summed_along_its_connections(run):
+    jrbm.save("pairs.safetensors", jrbm.RBM(np.eye(40), np.zeros(40), np.zeros(40)))
+    assert run("pairs.safetensors")[1] == f"log Z = {40 * np.log(3 + np.e):.4f}\n"

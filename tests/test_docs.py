@@ -49,13 +49,13 @@ def test_the_reference_lists_every_public_name():
     listed = re.findall(
         r"^::: jrbm\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M
     )
-    assert sorted(listed) == sorted(jrbm.__all__)
+    assert sorted(listed) == sorted([*jrbm.__all__, "sklearn"])
 
 
 def test_importing_is_light():
     script = (
         "import sys, jrbm, jax._src.xla_bridge as bridge;"
-        "late = {'matplotlib', 'sklearn', 'optax', 'jax.scipy.sparse.linalg'};"
+        "late = {'matplotlib', 'sklearn', 'narwhals', 'optax', 'jax.scipy.sparse.linalg'};"
         "print(late & set(sys.modules), bridge.backends_are_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set() False\n"

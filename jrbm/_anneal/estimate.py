@@ -43,6 +43,8 @@ _SEARCH_SHARE, _PILOT_SHARE = 0.035, 0.045
 _FULL_SHARES_UP_TO = 200_000
 # Times the fourth root of the budget: a larger budget goes mostly into longer chains.
 _CHAINS_FACTOR = 4.4
+# From here to ten times this budget their number grows faster, which keeps more families alive.
+_FEW_CHAINS_UP_TO = 100_000
 # The long run may resample between this many legs. Devices talk only there.
 _MOST_LEGS = 64
 
@@ -58,7 +60,8 @@ class _Budget(NamedTuple):
 
 
 def _divide(num_sweeps: int, num_visible: int, num_hidden: int) -> _Budget:
-    chains = 16 * math.ceil(_CHAINS_FACTOR * num_sweeps**0.25 / 16)
+    growth = num_sweeps**0.25 * min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10) ** 0.2
+    chains = 16 * math.ceil(_CHAINS_FACTOR * growth / 16)
     # Single flips pay where a few units each drive many. Two flips are charged as one sweep.
     flips = 4 if num_hidden <= 64 and num_visible >= 6 * num_hidden and num_sweeps >= 30_000 else 0
     # The choice of starts and the mean-field steps take products too.

@@ -62,7 +62,7 @@ def row_counts():
 
 
 def optimizers():
-    """Calls of `fit`, with a new Adam each and 100 rates in all, on Linux: mappings must level off."""
+    """Calls of `fit`, each with a new Adam, at 100 rates: mappings (on Linux) must level off."""
     params, rows = harness.random_model(8, 4), np.eye(8)
     for call in range(1, 301):
         jrbm.fit(KEY, params, rows, num_steps=2, optimizer=optax.adam(0.01 + 1e-5 * (call // 3)))

@@ -188,7 +188,7 @@ def history(
     names = tuple(
         field.name
         for field in dataclasses.fields(next(iter(records.values())))[1:]
-        if all(np.ndim(getattr(record, field.name, None)) for record in records.values())
+        if all(np.ndim(getattr(record, field.name, 0)) for record in records.values())
     )
     figure = figure or ("log_likelihood" if "log_likelihood" in names else "log_pseudolikelihood")
     checks.check_choice(figure, "figure", names)

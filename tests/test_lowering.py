@@ -21,6 +21,7 @@ CALLS = {
     "hessian": jax.hessian(lambda p, v: jrbm.log_partition(p)),
     "moments": lambda p, v: jrbm.moments(p),
     "holes": lambda p, v: (jrbm.impute(p, v, v), jrbm.log_marginal(p, v, observed=v, log_z=0)),
+    "sparse": lambda p, v: jrbm.moments(p, connections=np.eye(40, 24, dtype=bool)),
     "sample": lambda p, v: jrbm.sample(KEY, p, 3),
     "draws": lambda p, v: (jrbm.sample_hidden(KEY, p, v), jrbm.sample_visible(KEY, p, H)),
     "gibbs": lambda p, v: jrbm.gibbs(KEY, p, v, num_steps=3, observed=v),

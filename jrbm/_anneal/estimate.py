@@ -43,7 +43,7 @@ _SEARCH_SHARE, _PILOT_SHARE = 0.035, 0.045
 _FULL_SHARES_UP_TO = 200_000
 # Times the fourth root of the budget: a larger budget goes mostly into longer chains.
 _CHAINS_FACTOR = 4.4
-# From here to ten times this budget their number grows faster, which keeps more families alive.
+# With no data to lead them to the modes, their number grows faster from here to ten times as much.
 _FEW_CHAINS_UP_TO = 100_000
 # The long run may resample between this many legs. Devices talk only there.
 _MOST_LEGS = 64
@@ -59,8 +59,9 @@ class _Budget(NamedTuple):
     final_steps: int
 
 
-def _divide(num_sweeps: int, num_visible: int, num_hidden: int) -> _Budget:
-    growth = num_sweeps**0.25 * min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10) ** 0.2
+def _divide(num_sweeps: int, num_visible: int, num_hidden: int, has_data: bool) -> _Budget:
+    surplus = 1 if has_data else min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10)
+    growth = num_sweeps**0.25 * surplus**0.2
     chains = 16 * math.ceil(_CHAINS_FACTOR * growth / 16)
     # Single flips pay where a few units each drive many. Two flips are charged as one sweep.
     flips = 4 if num_hidden <= 64 and num_visible >= 6 * num_hidden and num_sweeps >= 30_000 else 0
@@ -276,7 +277,7 @@ def estimate_log_partition(
     swapped = params.layer.is_binary and _model.prefers_visible(params)
     params = _model.swap_layers(frame.params) if swapped else frame.params
     fixed = _model.with_finite_biases(lax.stop_gradient(params))
-    budget = _divide(num_sweeps, *params.weights.shape)
+    budget = _divide(num_sweeps, *params.weights.shape, has_data=data is not None)
 
     rows = mean = None
     if checked is not None:

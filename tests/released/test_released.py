@@ -93,6 +93,13 @@ def test_a_version_2_model_opens():
     chex.assert_trees_all_equal(jrbm.load(FILES / "model-2.safetensors"), mixed_model())
 
 
+def test_a_stored_schema_opens():
+    schema = jrbm.load_schema(FILES / "model-2-schema.safetensors")
+    frame = schema.decode([[1.158231, 1, 0]])
+    assert frame[["kind", "wet"]].to_numpy().tolist() == [["b", False]]
+    oracle.assert_close(frame["mass"], [0.135335 + 1.158231 * np.sinh(1)])
+
+
 def test_a_version_1_checkpoint_resumes(tmp_path):
     path, steps = tmp_path / "run", []
     path.write_bytes((FILES / "checkpoint-1.safetensors").read_bytes())

@@ -59,7 +59,7 @@ class _Budget(NamedTuple):
     final_steps: int
 
 
-def _divide(num_sweeps: int, num_visible: int, num_hidden: int, has_data: bool) -> _Budget:
+def _divide(num_sweeps: int, num_visible: int, num_hidden: int, *, has_data: bool) -> _Budget:
     surplus = 1 if has_data else min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10)
     growth = num_sweeps**0.25 * surplus**0.2
     chains = 16 * math.ceil(_CHAINS_FACTOR * growth / 16)

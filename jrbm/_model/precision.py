@@ -39,13 +39,16 @@ def largest_term(frame: Frame) -> jax.Array:
     frame = lax.stop_gradient(frame)
     params = with_finite_biases(frame.params)
     layer, weights, bias = params.layer, params.weights, params.hidden_bias
-    alone = layer.peak(weights.T).sum(1).max()
+
+    def coupling(inputs: jax.Array) -> jax.Array:
+        return (layer.mode(inputs) * inputs).sum(-1)
 
     def climb(_: int, h: jax.Array) -> jax.Array:
         return (hidden_input(params, layer.mode(visible_input(params, h))) > 0).astype(h.dtype)
 
     h = lax.fori_loop(0, _CLIMBS, climb, jnp.ones_like(bias))
-    summit = layer.peak(visible_input(params, h)).sum() + dot(h, jnp.maximum(bias, 0))
+    alone = coupling(weights.T).max()
+    summit = coupling(visible_input(params, h)) + dot(h, jnp.maximum(bias, 0))
     return jnp.maximum(_PARAMETER_FACTOR * _largest_parameter(frame), jnp.maximum(alone, summit))
 
 

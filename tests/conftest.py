@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,8 +12,14 @@ from tests.layers.oracle import KINDS, Truth
 
 # Otherwise the first process to use a GPU reserves most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Nearly all the time goes on making programs. These spare a third of it.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(100_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+ONE_PIECE = {"xla_cpu_parallel_codegen_split_count": 1}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -25,18 +32,17 @@ def reference():
     return Path(os.environ["JRBM_REFERENCE_DIR"]).resolve()
 
 
-@pytest.fixture
-def quick_compile(monkeypatch):
-    """Skips LLVM's optimiser, for tests of tiny models whose time goes on compiling."""
+@pytest.fixture(autouse=True)
+def quick_compile(request, monkeypatch):
+    """Skips LLVM's optimiser, except in tests that are marked `optimised`."""
     usual = compiler.get_compile_options
 
     def quick(*args, env_options_overrides=None, **options):
-        overrides = (env_options_overrides or {}) | compiling.settings_for(0)
+        overrides = (env_options_overrides or {}) | compiling.settings_for(0) | ONE_PIECE
         return usual(*args, env_options_overrides=overrides, **options)
 
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimised"):
         monkeypatch.setattr(compiler, "get_compile_options", quick)
-    return monkeypatch
 
 
 @pytest.fixture

@@ -13,8 +13,6 @@ from tests import oracle
 from tests.layers.oracle import Truth
 from tests.oracle import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 PARAMS = oracle.random_model(3, 2)
 ROWS = np.array([[1, 0, 1], [0, 0, 1]])
 LOG_P = oracle.log_p(PARAMS)[[5, 1]]
@@ -134,8 +132,8 @@ def test_a_large_model_needs_the_estimate_flag(run):
     assert_refused(run("--estimate", "--max-units", 1, text="1,0,1\n1,,\n"), "row 2 has 2 missing")
 
 
-def test_the_published_likelihood_of_a_large_model(run, reference, quick_compile):
-    quick_compile.undo()
+@pytest.mark.optimised
+def test_the_published_likelihood_of_a_large_model(run, reference):
     files = reference / "mnist_784x500_cd25.safetensors", reference / "mnist_test.npy"
     report = json.loads(run(*files, "--estimate", "--json")[1])
     assert report["reliable"]

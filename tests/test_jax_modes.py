@@ -9,7 +9,6 @@ import pytest
 import jrbm
 from tests.layers.oracle import Truth
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 KEY = jax.random.key(0)
 MODES = {"eager": jax.disable_jit, "strict": lambda: jax.numpy_dtype_promotion("strict")}
 

@@ -13,8 +13,6 @@ from tests import oracle
 from tests.layers.oracle import Truth
 from tests.oracle import M, assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 @pytest.fixture
 def ax():

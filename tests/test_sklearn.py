@@ -15,7 +15,6 @@ from jrbm.sklearn import RBMDensity
 from tests import oracle
 from tests.oracle import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 ROWS = np.array([[1, 1, 0, 0], [0, 0, 1, 0]] * 10)
 
 

@@ -39,16 +39,13 @@ def largest_term(frame: Frame) -> jax.Array:
     frame = lax.stop_gradient(frame)
     params = with_finite_biases(frame.params)
     layer, weights, bias = params.layer, params.weights, params.hidden_bias
-
-    def coupling(inputs: jax.Array) -> jax.Array:
-        return (layer.mode(inputs) * inputs).sum(-1)
+    alone = layer.peak(weights.T).sum(1).max()
 
     def climb(_: int, h: jax.Array) -> jax.Array:
         return (hidden_input(params, layer.mode(visible_input(params, h))) > 0).astype(h.dtype)
 
     h = lax.fori_loop(0, _CLIMBS, climb, jnp.ones_like(bias))
-    alone = coupling(weights.T).max()
-    summit = coupling(visible_input(params, h)) + dot(h, jnp.maximum(bias, 0))
+    summit = layer.peak(visible_input(params, h)).sum() + dot(h, jnp.maximum(bias, 0))
     return jnp.maximum(_PARAMETER_FACTOR * _largest_parameter(frame), jnp.maximum(alone, summit))
 
 
@@ -97,16 +94,19 @@ def resolved(frame: Frame) -> Frame:
 
 
 @jit_once
-def _largest_mean(frame: Frame) -> jax.Array:
-    return 2 * jnp.abs(lax.stop_gradient(frame.shift)).max()
+def _largest_row_term(frame: Frame) -> jax.Array:
+    return 2 * jnp.maximum(jnp.abs(lax.stop_gradient(frame.shift)).max(), largest_term(frame))
 
 
 def check_rows(frame: Frame) -> Any:
-    """A Gaussian column's values are rounded on their way in, in proportion to their mean."""
+    """A Gaussian column's values are rounded on their way in, in proportion to their mean.
+
+    They also meet the weights in a term twice the size of the one that the sum holds.
+    """
     if frame.params.layer.num_bits < np.inf:
         return True
-    remedy = "move a Gaussian column's mean from its bias into its loc"
-    return check_resolved(_largest_mean(frame), "A column's mean is", remedy)
+    remedy = "move a Gaussian column's mean from its bias into its loc, or use smaller weights"
+    return check_resolved(_largest_row_term(frame), "A column's mean, or a log weight, is", remedy)
 
 
 @jax.custom_jvp

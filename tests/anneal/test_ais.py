@@ -44,6 +44,7 @@ def test_jit_vmap_and_progress_agree():
     assert_close(jax.jit(jax.vmap(run))(keys)[1], run(keys[1]))
 
 
+@pytest.mark.optimised
 def test_a_long_run_loses_nothing_to_rounding():
     params = jrbm.RBM(np.zeros((1, 1)), np.zeros(1), np.full(1, 3000.0))
     result = jrbm.ais(KEY, params, num_chains=1, betas=np.linspace(0, 1, 200_000))

@@ -7,8 +7,6 @@ import jrbm
 from tests.layers.oracle import Truth, punch
 from tests.oracle import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 KEY = jax.random.key(0)
 
 

@@ -72,6 +72,7 @@ def test_an_ising_torus_with_one_phase_or_two(coupling, most_stderr):
     assert_covers(estimate(KEY, params), log_z, most_stderr)
 
 
+@pytest.mark.optimised
 def test_many_blocks_that_each_have_two_phases():
     """A base that leans toward one phase misses the other, and no mixture holds all 2^8 modes."""
     weights = 1.5 * np.random.default_rng(0).normal(size=(9, 9))
@@ -90,6 +91,7 @@ def test_the_closed_forms_that_serve_as_truth(coupling):
         assert_close(oracle.log_z(params), log_z)
 
 
+@pytest.mark.optimised
 def test_a_stiff_model_is_trusted_only_when_it_is_right(reference):
     params = jrbm.load(reference / "mnist_784x20_stiff.safetensors")
     for seed in range(3):
@@ -112,7 +114,6 @@ def test_the_gradient_is_consistent():
     oracle.assert_fields_close(mean, oracle.summed(PARAMS)[1], atol=0.05)
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_under_jit_and_vmap_a_bad_model_spoils_no_other():
     broken = dataclasses.replace(oracle.M, hidden_bias=np.float32([0, np.nan]))
     batch = jax.tree.map(lambda *leaves: np.stack(leaves), oracle.M, broken)
@@ -162,6 +163,7 @@ def test_a_barrier_is_no_matter_of_budget():
     assert "data=" not in str(result)
 
 
+@pytest.mark.optimised
 def test_the_suggested_budget_settles_a_rugged_model():
     params = solvable.grid_glass(12, 3)
     result = estimate(KEY, params, num_sweeps=10_000)

@@ -13,7 +13,6 @@ from benchmarks.growth import count_compilations
 from tests import oracle
 from tests.oracle import M, assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 KEY = jax.random.key(0)
 
 

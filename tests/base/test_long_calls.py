@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import jax
+import pytest
 
 import jrbm
 from tests import oracle
@@ -17,6 +18,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.optimised
 def test_ctrl_c_stops_the_work_and_frees_the_device():
     command = [sys.executable, "-c", INTERRUPTED]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:

@@ -11,7 +11,6 @@ from tests import oracle
 from tests.layers.oracle import MIXED, Truth, punch
 from tests.oracle import assert_close, assert_fields_close
 
-quick = pytest.mark.usefixtures("quick_compile")
 value = jax.jit(jrbm.log_partition)
 value_and_grad = jax.jit(jax.value_and_grad(jrbm.log_partition))
 KEY = jax.random.key(0)
@@ -27,6 +26,7 @@ def assert_exact(truth, found, gradient, atol):
 
 
 @wide
+@pytest.mark.optimised
 def test_every_kernel_in_float32(kinds):
     for scale in (0.01, 0.1, 0.3, 1, 3, 6, 30):
         truth = Truth(kinds, 12, scale)
@@ -35,7 +35,6 @@ def test_every_kernel_in_float32(kinds):
         )
 
 
-@quick
 @wide
 def test_every_kernel_in_float64(kinds, x64):
     for scale in (0.01, 0.3, 3, 30, 100):
@@ -51,7 +50,6 @@ def test_extreme_biases_in_the_kernels(kinds):
     assert_exact(truth, *value_and_grad(truth.params), 2e-5)
 
 
-@quick
 @wide
 def test_many_tiles_on_a_mesh_and_their_samples(kinds, monkeypatch, cpu_devices):
     monkeypatch.setenv("JRBM_TILES", "state_bits=10, product_bits=3, lanes=16")
@@ -70,7 +68,6 @@ def test_many_tiles_on_a_mesh_and_their_samples(kinds, monkeypatch, cpu_devices)
     assert_close(h.T @ h / len(h), pairs, atol=0.012)
 
 
-@quick
 @wide
 def test_vmap_over_models_that_need_different_kernels(kinds):
     truths = [Truth(kinds, 12, scale) for scale in (0.1, 30)]
@@ -78,7 +75,6 @@ def test_vmap_over_models_that_need_different_kernels(kinds):
     assert_close(jax.vmap(value)(batch), [truth.log_z() for truth in truths], rtol=2e-6)
 
 
-@quick
 @pytest.mark.parametrize(("kinds", "num_hidden"), [(MIXED, 3), ([3, "b", 1, 4], 7), ([7] * 5, 15)])
 def test_either_layer_is_listed(kinds, num_hidden):
     truth = Truth(kinds, num_hidden, 0.5)
@@ -90,7 +86,6 @@ def test_either_layer_is_listed(kinds, num_hidden):
     )
 
 
-@quick
 def test_holes_and_every_gradient(truth):
     rows, params = punch(truth.draw(12), 0.4), truth.params
     rows[0], rows[1] = np.nan, truth.draw(1)
@@ -109,7 +104,6 @@ def test_holes_and_every_gradient(truth):
         assert_close(found, expected, atol=1e-4)
 
 
-@quick
 def test_second_derivatives(truth):
     hessian = jax.hessian(
         lambda b: jrbm.log_partition(dataclasses.replace(truth.params, visible_bias=b))
@@ -118,7 +112,6 @@ def test_second_derivatives(truth):
     assert_close(jax.jit(hessian)(truth.params.visible_bias)[0], expected)
 
 
-@quick
 @pytest.mark.parametrize(
     ("kinds", "holes"),
     [([20] * 9, [0, 4, 8]), ([3, "g", 6, "b", 3] * 3, [0, 2, 3, 4, 5, 8, 9, 10])],
@@ -151,6 +144,7 @@ def test_a_real_hole_needs_the_hidden_sum():
         jrbm.log_partition(Truth("g", 40).params)
 
 
+@pytest.mark.optimised
 def test_the_protein_model(reference):
     params = jrbm.RBM(
         **np.load(reference / "categorical_27x20x20.npz"), visible=jrbm.Categorical(27, 20)
@@ -164,6 +158,7 @@ def test_the_protein_model(reference):
 
 
 @pytest.mark.parametrize(("count", "log_z"), [(24, 41.8655014887), (34, 53.9957050934)])
+@pytest.mark.optimised
 def test_the_gaussian_model(reference, count, log_z):
     file = np.load(reference / "gaussian_64x40.npz")
     fields = file["weights"][:, :count], file["visible_bias"], file["hidden_bias"][:count]
@@ -173,7 +168,6 @@ def test_the_gaussian_model(reference, count, log_z):
 
 
 @pytest.mark.parametrize("kinds", ["b" * 115, *WIDE.values()], ids=["binary", *WIDE])
-@quick
 def test_hessian_vector_products_in_both_modes(kinds):
     gradient = jax.grad(jrbm.log_partition)
 
@@ -200,7 +194,6 @@ def test_hessian_vector_products_in_both_modes(kinds):
             )
 
 
-@quick
 def test_third_derivatives():
     def log_z(bias):
         return jrbm.log_partition(jrbm.RBM(np.zeros((2, 1)), np.zeros(2), bias[None]))

@@ -32,6 +32,7 @@ def test_small_models_match_the_joint_table(shape, log_scale, seed):
 
 
 @pytest.mark.parametrize("scale", [0.01, 0.3, 1, 1.5, 2, 3, 4, 6, 30, 300])
+@pytest.mark.optimised
 def test_every_kernel_in_float32(scale):
     params = oracle.random_model(*WIDE, scale)
     expected, moments = oracle.summed(params)
@@ -68,6 +69,7 @@ def test_one_unit_with_huge_weights_among_small_ones():
     assert_fields_close(value_and_grad(params)[1], moments, 2e-5)
 
 
+@pytest.mark.optimised
 def test_many_nearly_silent_units_still_count():
     params = jrbm.RBM(np.full((4000, 9), 0.1), np.full(4000, -17.0), np.zeros(9))
     assert_close(jrbm.log_partition(params), oracle.summed(params)[0], atol=2e-6, rtol=2e-6)
@@ -84,7 +86,6 @@ def test_extreme_biases_in_the_factored_kernel():
 
 
 @pytest.mark.parametrize("method", ["auto", "direct"])
-@pytest.mark.usefixtures("quick_compile")
 def test_slopes_at_a_tie(method):
     zeros = jrbm.RBM(jnp.zeros((3, 2)), jnp.zeros(3), jnp.zeros(2))
     log_z, gradient = jax.value_and_grad(partial(jrbm.log_partition, method=method))(zeros)
@@ -106,6 +107,7 @@ def test_many_tiles_of_an_asymmetric_model(method):
         ("mnist_784x20_stiff", 277.0606995907, -134.083677),
     ],
 )
+@pytest.mark.optimised
 def test_reference_models(reference, name, log_z, mean_log_p):
     params = jrbm.load(reference / f"{name}.safetensors")
     assert_close(jrbm.log_partition(params), log_z, rtol=2e-6)
@@ -163,7 +165,6 @@ def test_new_values_compile_nothing_in_an_untraced_call(caplog):
 
 
 @pytest.mark.parametrize("function", [jrbm.log_partition, jax.grad(jrbm.log_partition)])
-@pytest.mark.usefixtures("quick_compile")
 def test_memory_is_bounded_at_2_to_the_32_states(function):
     compiled = jax.jit(function).lower(oracle.random_model(784, 32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < (

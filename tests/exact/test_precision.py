@@ -8,7 +8,6 @@ import jrbm
 from tests.layers.oracle import Truth
 from tests.oracle import M, assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 HARD = M.replace(weights=np.array([[1e7, -2], [0.5, 3]], np.float32))
 
 

@@ -25,14 +25,12 @@ def fields(moments):
 
 @either_way
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.usefixtures("quick_compile")
 def test_moments(shape, wrap):
     params = oracle.random_model(*shape)
     params.visible_bias[:2], params.hidden_bias[:2] = [9, -np.inf], [8, 1e9]
     oracle.assert_fields_close(fields(wrap(jrbm.moments)(params)), oracle.moments(params))
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_moments_under_vmap_and_grad():
     params = oracle.random_model(4, 3)
     batch = jax.tree.map(lambda x: np.stack([x, 0 * x]), params)
@@ -44,7 +42,6 @@ def test_moments_under_vmap_and_grad():
 
 @either_way
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.usefixtures("quick_compile")
 def test_every_mask(shape, wrap):
     params, masks = oracle.random_model(*shape, 1.5), oracle.states(shape[0]) == 1
     params.visible_bias[0] = 9
@@ -54,7 +51,6 @@ def test_every_mask(shape, wrap):
     assert_close(wrap(jrbm.impute)(params, rows, masks), means)
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_nothing_everything_and_one_unit_summed_out():
     params, v = oracle.random_model(7, 3), oracle.states(7)
     assert_close(jrbm.log_marginal(params, v, observed=False), 0)
@@ -64,7 +60,6 @@ def test_nothing_everything_and_one_unit_summed_out():
     assert_close(logsumexp(both, axis=1), without)
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_masks_broadcast_and_vmap():
     v, masks = oracle.states(2), np.array([[True, False], [False, True]])
     expected = [[oracle.given(M, row, mask)[0] for row in v] for mask in masks]
@@ -73,7 +68,6 @@ def test_masks_broadcast_and_vmap():
     assert jrbm.impute(M, v[:0], masks[0]).shape == (0, 2)
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_a_masked_value_poisons_nothing():
     frame = pd.DataFrame([[1, pd.NA]], dtype="Int64")
     assert_close(jrbm.log_marginal(M, frame, observed=frame.notna()), [-0.92935658])
@@ -82,7 +76,6 @@ def test_a_masked_value_poisons_nothing():
     chex.assert_tree_all_finite(slopes)
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_the_gradient_with_holes():
     params, masks = oracle.random_model(7, 3), np.random.default_rng(0).random((300, 7)) < 0.6
     gradient = jax.grad(lambda p: jrbm.log_marginal(p, np.ones(7), observed=masks).mean())(params)
@@ -122,6 +115,7 @@ def test_rows_that_share_a_mask_among_rows_that_do_not(one_by_one, monkeypatch):
     assert_close(jrbm.log_marginal(params, rows, observed=masks, log_z=0), expected, rtol=2e-6)
 
 
+@pytest.mark.optimised
 def test_half_of_each_digit_under_the_stiff_model(reference):
     params = jrbm.load(reference / "mnist_784x20_stiff.safetensors")
     digits, top = np.load(reference / "mnist_test.npy")[:100], np.arange(784) < 392
@@ -158,7 +152,6 @@ def test_new_masks_compile_nothing(caplog):
     assert "Compiling" not in caplog.text
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_an_impossible_row_spoils_no_other():
     params = dataclasses.replace(M, visible_bias=[-np.inf, 0])
     log_p = jrbm.log_marginal(params, [[1, 0], [0, 1], [1, 1]], observed=[[1, 0], [1, 0], [0, 1]])
@@ -179,7 +172,6 @@ def test_bad_masks(observed, message):
         jrbm.impute(M, [1, np.nan], observed)
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_bad_traced_rows_are_nan():
     v, masks = np.array([[1, 0], [1, 0], [3, 0]]), np.array([[1, 0], [2, 2], [1, 0]])
     assert np.isnan(jax.jit(jrbm.log_marginal)(M, v, observed=masks)).tolist() == [0, 1, 1]

@@ -11,7 +11,6 @@ from tests import oracle
 from tests.layers.oracle import Truth, punch
 from tests.oracle import assert_close, assert_fields_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 KEY = jax.random.key(0)
 
 
@@ -128,8 +127,8 @@ def test_large_models_in_any_numbering(make, width):
     )
 
 
-def test_the_published_grid(reference, quick_compile):
-    quick_compile.undo()
+@pytest.mark.optimised
+def test_the_published_grid(reference):
     params = jrbm.load(reference / "uai_grids_17.safetensors")
     found = jrbm.log_partition(params, connections=params.weights != 0, max_units=20)
     assert_close(found, 2998.72, 0.02)

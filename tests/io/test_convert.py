@@ -10,8 +10,6 @@ import jrbm
 from tests import oracle
 from tests.oracle import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 PARAMS = oracle.random_model(5, 3)
 V = oracle.states(5)
 

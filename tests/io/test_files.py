@@ -11,8 +11,6 @@ from safetensors.numpy import save_file
 import jrbm
 from tests import oracle
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 PARAMS = oracle.random_model(5, 3)
 
 

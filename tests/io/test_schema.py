@@ -16,7 +16,6 @@ from jrbm.__main__ import main
 from tests.layers.oracle import Truth
 from tests.oracle import M, assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 COLUMNS = {"size": [1.5, None, -2.0], "land": ["NA", "DE", "=1+1"], "wet": [True, False, None]}
 TRUTH = Truth(["g", 3, "b"], 3)
 STATES = np.array([[1.5, 2, 1], [np.nan, 1, 0], [-2, 0, np.nan]])

@@ -13,8 +13,6 @@ from tests import oracle
 from tests.layers.oracle import MIXED, Truth
 from tests.oracle import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 KEY = jax.random.key(0)
 TRUTH = Truth(MIXED, 3, 0.7)
 ROW = TRUTH.draw(1)[0]

@@ -1,14 +1,11 @@
 import jax
 import numpy as np
-import pytest
 from scipy.special import logsumexp, softmax
 
 import jrbm
 from tests import oracle
 from tests.layers.oracle import MIXED, Truth, punch
 from tests.oracle import assert_close
-
-pytestmark = pytest.mark.usefixtures("quick_compile")
 
 KEY = jax.random.key(0)
 H = oracle.states(3)

@@ -11,8 +11,6 @@ import jrbm
 from tests import oracle
 from tests.oracle import M, assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 PARAMS = oracle.random_model(5, 3)
 V, H = oracle.states(5), oracle.states(3)
 

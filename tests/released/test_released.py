@@ -23,8 +23,6 @@ from tests.released.runs import (
     train,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 SIGNATURES = json.loads((FILES / "signatures.json").read_text())
 
 

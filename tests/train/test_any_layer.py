@@ -7,8 +7,6 @@ from tests.layers.oracle import MIXED, Truth, punch
 from tests.oracle import assert_close
 from tests.train.test_fit import spy
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 KEY = jax.random.key(0)
 
 

@@ -12,8 +12,6 @@ import jrbm
 from tests import oracle
 from tests.oracle import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 KEY = jax.random.key(0)
 TRUTH = oracle.random_model(4, 2, 1.5, seed=3)
 V, P = oracle.states(4), np.exp(oracle.log_p(TRUTH))
@@ -48,8 +46,8 @@ def test_defaults_learn_a_small_distribution(method):
         assert_close(history.log_likelihood[-1], P @ np.log(P), atol=0.06)
 
 
-def test_a_long_run_on_separate_modes_stays_good(quick_compile):
-    quick_compile.undo()  # Its time goes on running.
+@pytest.mark.optimised
+def test_a_long_run_on_separate_modes_stays_good():
     stripes = np.repeat(V[:, :, None], 4, axis=2)
     bars = np.concatenate([stripes, stripes.transpose(0, 2, 1)]).reshape(32, 16)
     params = fit(jrbm.init(KEY, 16, 16, data=bars), bars, num_steps=8000).params

@@ -37,7 +37,6 @@ def test_a_collapse_is_reported_with_its_remedy(rows):
     assert "collapsed=True" in repr(result)
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_a_traced_run_says_so_in_its_result():
     batch = jax.tree.map(lambda *leaves: np.stack(leaves), two_phases(0), two_phases(-12))
     result = jax.vmap(lambda params: jrbm.fit(KEY, params, BOTH, **STILL))(batch)
@@ -45,6 +44,7 @@ def test_a_traced_run_says_so_in_its_result():
 
 
 @pytest.mark.parametrize("options", [{"method": "exact"}, {}], ids=["exact", "default"])
+@pytest.mark.optimised
 def test_a_cold_ising_torus_keeps_both_phases(options):
     v, log_p = solvable.ising_table(4, 1.5)
     data = v[np.random.default_rng(0).choice(len(v), 20_000, p=np.exp(log_p))]
@@ -55,7 +55,6 @@ def test_a_cold_ising_torus_keeps_both_phases(options):
         assert np.exp(log_p) @ (log_p - logs + logsumexp(logs)) < 0.15
 
 
-@pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize(("num_hidden", "is_exact"), [(8, True), (30, False)])
 def test_the_default_enumerates_only_where_that_is_cheap(num_hidden, is_exact):
     start = jrbm.init(KEY, 40, num_hidden)

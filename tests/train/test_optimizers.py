@@ -9,7 +9,6 @@ from optax import contrib
 import jrbm
 from tests import oracle
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 KEY = jax.random.key(0)
 ROWS = np.array([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]])
 

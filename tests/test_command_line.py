@@ -41,6 +41,7 @@ def assert_refused(outcome, *parts):
     assert all(part in err for part in parts), err
 
 
+@pytest.mark.slow
 def test_the_built_in_example(tmp_path):
     out = subprocess.check_output(
         [sys.executable, "-m", "jrbm"],
@@ -133,6 +134,7 @@ def test_a_large_model_needs_the_estimate_flag(run):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_published_likelihood_of_a_large_model(run, reference):
     files = reference / "mnist_784x500_cd25.safetensors", reference / "mnist_test.npy"
     report = json.loads(run(*files, "--estimate", "--json")[1])

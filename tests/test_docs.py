@@ -12,6 +12,7 @@ from nbclient import NotebookClient
 import jrbm
 from benchmarks import hosts
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

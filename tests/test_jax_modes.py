@@ -9,6 +9,7 @@ import pytest
 import jrbm
 from tests.layers.oracle import Truth
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 MODES = {"eager": jax.disable_jit, "strict": lambda: jax.numpy_dtype_promotion("strict")}
 
@@ -51,19 +52,16 @@ def assert_same(mode, call, *arguments):
         np.testing.assert_allclose(a, b, atol=1e-3, rtol=1e-4, equal_nan=False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_strict_promotion(name):
     assert_same("strict", CALLS[name], *inputs(["g", 3, "b"]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gradient", "sample", "fit", "ais"])
 def test_with_jit_disabled(name):
     assert_same("eager", CALLS[name], *inputs("bbb"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_the_factored_kernel(mode):
     assert_same(mode, jrbm.log_partition, inputs("b" * 70, 12)[0])

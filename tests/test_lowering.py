@@ -10,6 +10,7 @@ import jrbm
 from tests import oracle
 from tests.layers.oracle import Truth
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 PARAMS = oracle.random_model(40, 24)
 V, H = np.ones((4, 40), np.float32), np.ones((4, 24), np.float32)

@@ -15,6 +15,7 @@ from jrbm.sklearn import RBMDensity
 from tests import oracle
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
 ROWS = np.array([[1, 1, 0, 0], [0, 0, 1, 0]] * 10)
 
 
@@ -35,7 +36,6 @@ def model(frame):
     return RBMDensity(3, random_state=0, num_steps=600, ignore=["id"]).fit(frame)
 
 
-@pytest.mark.slow
 def test_scikit_learns_own_checks():
     results = check_estimator(RBMDensity(2, num_steps=2), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 40
@@ -85,7 +85,6 @@ def test_a_search_over_a_pipeline_prefers_the_trained_model():
     assert_close(search.transform(scipy.sparse.csr_array(ROWS)), means)
 
 
-@pytest.mark.slow
 def test_an_unreliable_estimate_warns():
     model = RBMDensity(2, random_state=0, num_steps=5, max_units=1, num_sweeps=10_000).fit(ROWS)
     assert_close(model.score_samples(ROWS[:1]), oracle.log_p(model.params_)[[12]], atol=0.1)

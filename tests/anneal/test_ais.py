@@ -9,6 +9,7 @@ import jrbm
 from tests import oracle
 from tests.oracle import M, assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 
 

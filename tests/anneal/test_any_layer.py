@@ -7,6 +7,7 @@ import jrbm
 from tests.layers.oracle import Truth, punch
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 
 

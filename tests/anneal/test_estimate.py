@@ -12,6 +12,7 @@ from jrbm._anneal import path, verdict
 from tests import oracle
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 estimate = partial(jrbm.estimate_log_partition, num_sweeps=100_000)
 # Wide enough for the single flips.
@@ -33,6 +34,7 @@ def assert_covers(result, log_z, most_stderr):
     assert abs(result.log_z - log_z) < 3.5 * result.stderr < 3.5 * most_stderr, result
 
 
+@pytest.mark.optimised
 def test_error_bars_have_the_right_size():
     results = [estimate(jax.random.key(seed), PARAMS) for seed in range(20)]
     errors = [(result.log_z - oracle.summed(PARAMS)[0]) / result.stderr for result in results]
@@ -105,6 +107,7 @@ def test_progress_changes_nothing():
     np.testing.assert_array_equal(quiet.log_weights, shown.log_weights)
 
 
+@pytest.mark.optimised
 def test_the_gradient_is_consistent():
     gradients = [
         jax.grad(lambda params, key=key: estimate(key, params).log_z)(PARAMS)

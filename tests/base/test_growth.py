@@ -13,6 +13,7 @@ from benchmarks.growth import count_compilations
 from tests import oracle
 from tests.oracle import M, assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 
 

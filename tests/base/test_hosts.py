@@ -8,6 +8,8 @@ from benchmarks import hosts
 from tests import oracle
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_processes_sum_together():
     if not hosts.host_name_is_loopback():

@@ -8,6 +8,7 @@ import pytest
 import jrbm
 from tests import oracle
 
+pytestmark = pytest.mark.slow
 INTERRUPTED = """
 import signal, jax, jrbm
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -15,7 +15,7 @@ from tests import oracle
 from tests.layers.oracle import MIXED, Truth
 from tests.oracle import assert_close, assert_fields_close
 
-pytestmark = pytest.mark.usefixtures("cpu_devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_devices")]
 
 KEY = jax.random.key(0)
 PARAMS = oracle.random_model(9, 7)

@@ -13,7 +13,7 @@ import jrbm
 from jrbm._base import nan_unless
 from tests import oracle
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 KEY = jax.random.key(0)
 PARAMS = oracle.random_model(4, 3)
 ROWS = np.array([[1, 0, 1, 1], [0, 0, 0, 0]])

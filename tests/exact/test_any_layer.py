@@ -11,6 +11,7 @@ from tests import oracle
 from tests.layers.oracle import MIXED, Truth, punch
 from tests.oracle import assert_close, assert_fields_close
 
+pytestmark = pytest.mark.slow
 value = jax.jit(jrbm.log_partition)
 value_and_grad = jax.jit(jax.value_and_grad(jrbm.log_partition))
 KEY = jax.random.key(0)

@@ -33,6 +33,7 @@ def test_small_models_match_the_joint_table(shape, log_scale, seed):
 
 @pytest.mark.parametrize("scale", [0.01, 0.3, 1, 1.5, 2, 3, 4, 6, 30, 300])
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_every_kernel_in_float32(scale):
     params = oracle.random_model(*WIDE, scale)
     expected, moments = oracle.summed(params)
@@ -41,6 +42,7 @@ def test_every_kernel_in_float32(scale):
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, 10, 20, 40, 300])
+@pytest.mark.slow
 def test_every_kernel_in_float64(scale, x64):
     params = oracle.random_model(*WIDE, scale, dtype=np.float64)
     expected, moments = oracle.summed(params)
@@ -70,6 +72,7 @@ def test_one_unit_with_huge_weights_among_small_ones():
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_many_nearly_silent_units_still_count():
     params = jrbm.RBM(np.full((4000, 9), 0.1), np.full(4000, -17.0), np.zeros(9))
     assert_close(jrbm.log_partition(params), oracle.summed(params)[0], atol=2e-6, rtol=2e-6)
@@ -94,6 +97,7 @@ def test_slopes_at_a_tie(method):
 
 
 @pytest.mark.parametrize("method", ["auto", "direct"])
+@pytest.mark.slow
 def test_many_tiles_of_an_asymmetric_model(method):
     parts = [oracle.random_model(11, 12, seed=1), oracle.random_model(10, 11, seed=2)]
     log_z = jrbm.log_partition(join(parts), method=method)
@@ -108,6 +112,7 @@ def test_many_tiles_of_an_asymmetric_model(method):
     ],
 )
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_reference_models(reference, name, log_z, mean_log_p):
     params = jrbm.load(reference / f"{name}.safetensors")
     assert_close(jrbm.log_partition(params), log_z, rtol=2e-6)
@@ -115,6 +120,7 @@ def test_reference_models(reference, name, log_z, mean_log_p):
     assert_close(np.mean(np.float64(log_p)), mean_log_p, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_vmap_over_models_that_need_different_kernels():
     models = [oracle.random_model(*WIDE, scale) for scale in (0.1, 3, 50)]
     broken = dataclasses.replace(models[0], hidden_bias=np.full(12, np.nan, np.float32))
@@ -129,6 +135,7 @@ def test_vmap_over_models_that_need_different_kernels():
 
 @pytest.mark.parametrize("second", [jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))])
 @pytest.mark.parametrize("shape", [(3, 4), WIDE])
+@pytest.mark.slow
 def test_second_derivatives(second, shape):
     params = oracle.random_model(*shape, 0.3)
 
@@ -143,6 +150,7 @@ def test_second_derivatives(second, shape):
     assert_close(hessian(params.hidden_bias), expected)
 
 
+@pytest.mark.slow
 def test_forward_mode():
     params = oracle.random_model(3, 5)
     assert_fields_close(jax.jacfwd(jrbm.log_partition)(params), oracle.moments(params))
@@ -165,6 +173,7 @@ def test_new_values_compile_nothing_in_an_untraced_call(caplog):
 
 
 @pytest.mark.parametrize("function", [jrbm.log_partition, jax.grad(jrbm.log_partition)])
+@pytest.mark.slow
 def test_memory_is_bounded_at_2_to_the_32_states(function):
     compiled = jax.jit(function).lower(oracle.random_model(784, 32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < (

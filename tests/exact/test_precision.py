@@ -8,6 +8,7 @@ import jrbm
 from tests.layers.oracle import Truth
 from tests.oracle import M, assert_close
 
+pytestmark = pytest.mark.slow
 HARD = M.replace(weights=np.array([[1e7, -2], [0.5, 3]], np.float32))
 
 
@@ -44,7 +45,6 @@ def awkward(kinds, seed):
     return truth
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kinds", ["bbbb", [3, 3], "ggg", ["g", 3, "b"]], ids=str)
 def test_awkward_models_are_right_or_flagged(kinds):
     answered = []

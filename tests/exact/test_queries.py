@@ -14,6 +14,7 @@ from jrbm._exact import holes
 from tests import oracle
 from tests.oracle import M, assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 SHAPES = [(7, 3), (4, 6)]
 either_way = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])

@@ -15,6 +15,7 @@ from tests.layers.oracle import MIXED, Truth, punch
 from tests.model.test_any_layer import assert_drawn_from
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 DISCRETE = [3, "b", "b", 2]
 

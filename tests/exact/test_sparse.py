@@ -11,6 +11,7 @@ from tests import oracle
 from tests.layers.oracle import Truth, punch
 from tests.oracle import assert_close, assert_fields_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 
 

@@ -14,6 +14,8 @@ from jrbm._layers import Binary
 from tests import oracle
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def plan_for(params, limits=tiles.CPU):
     model = Sides(*jax.tree.leaves(params), *map(Binary, params.weights.shape))
@@ -30,6 +32,7 @@ def test_the_running_sum_keeps_growing():
 
 
 @pytest.mark.parametrize("num_units", [40, 50])
+@pytest.mark.optimised
 def test_tiles_at_the_far_end_of_a_huge_range(num_units):
     params = oracle.random_model(50, num_units, 0.2)
     plan = plan_for(params)

@@ -10,7 +10,10 @@ from tests.layers.oracle import KINDS, Truth
 from tests.oracle import assert_close
 
 LAYERS = [jrbm.Binary(3), *(Truth(kinds, 1).params.visible for kinds in KINDS.values())]
-pytestmark = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__),
+]
 
 
 def inputs(layer, seed=0):

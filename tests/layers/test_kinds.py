@@ -13,6 +13,7 @@ from tests import oracle
 from tests.layers.oracle import MIXED, Truth
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 TRUTH = Truth(MIXED, 3, 0.7)
 ROW = TRUTH.draw(1)[0]

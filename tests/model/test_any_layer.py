@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from scipy.special import logsumexp, softmax
 
 import jrbm
@@ -7,6 +8,7 @@ from tests import oracle
 from tests.layers.oracle import MIXED, Truth, punch
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 H = oracle.states(3)
 

@@ -37,6 +37,7 @@ def test_chains_from_one_start_use_their_own_random_numbers():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jax.jit(f, static_argnames="num_steps")])
+@pytest.mark.slow
 def test_observed_units_stay_clamped(wrap):
     row, observed = np.array([1, np.nan, 0, np.nan, 1]), np.array([1, 0, 1, 0, 0], bool)
     v = wrap(jrbm.gibbs)(KEY, PARAMS, np.tile(row, (40_000, 1)), num_steps=30, observed=observed)

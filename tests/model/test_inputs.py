@@ -47,6 +47,7 @@ def test_narrow_parameters_are_computed_in_float32(dtype):
         assert_close(function(params), oracle.log_z(params), rtol=2e-6)
 
 
+@pytest.mark.slow
 def test_the_parameters_set_the_dtype(x64):
     assert jrbm.log_marginal(PARAMS, ROWS.astype(float)).dtype == np.float32
     assert jrbm.log_marginal(oracle.random_model(4, 3, dtype=float), ROWS).dtype == np.float64
@@ -104,6 +105,7 @@ def test_bad_shapes_raise_at_trace_time_too(change, message):
         ("hidden_bias", np.inf),
     ],
 )
+@pytest.mark.slow
 def test_bad_parameters_raise_or_give_nan(field, value):
     params = oracle.random_model(4, 3)
     getattr(params, field).flat[1] = value

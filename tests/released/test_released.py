@@ -98,6 +98,7 @@ def test_a_stored_schema_opens():
     oracle.assert_close(frame["mass"], [0.135335 + 1.158231 * np.sinh(1)])
 
 
+@pytest.mark.slow
 def test_a_version_1_checkpoint_resumes(tmp_path):
     path, steps = tmp_path / "run", []
     path.write_bytes((FILES / "checkpoint-1.safetensors").read_bytes())
@@ -116,6 +117,7 @@ def test_pickled_results_open(results):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_state_kept_by_the_documented_recipe_resumes(name, results):
     blank = train(name, num_steps=0)
     with np.load(FILES / f"run-{name}.npz") as file:

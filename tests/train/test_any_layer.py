@@ -7,6 +7,7 @@ from tests.layers.oracle import MIXED, Truth, punch
 from tests.oracle import assert_close
 from tests.train.test_fit import spy
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 
 

@@ -12,6 +12,7 @@ import jrbm
 from tests import oracle
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 TRUTH = oracle.random_model(4, 2, 1.5, seed=3)
 V, P = oracle.states(4), np.exp(oracle.log_p(TRUTH))

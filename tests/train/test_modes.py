@@ -11,6 +11,7 @@ from tests import oracle
 from tests.oracle import assert_close
 from tests.train.test_fit import spy
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 BOTH = np.repeat([[0], [1]], 16, axis=1)
 STILL = {"num_steps": 200, "optimizer": spy(), "center": False, "num_chains": 100, "gibbs_steps": 2}

@@ -9,6 +9,7 @@ from optax import contrib
 import jrbm
 from tests import oracle
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 ROWS = np.array([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]])
 
@@ -38,7 +39,6 @@ WORKING = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", WORKING)
 def test_it_learns(name):
     assert log_p(fit(WORKING[name], method="exact").params) > -2

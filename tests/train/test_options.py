@@ -14,6 +14,7 @@ from tests import oracle
 from tests.layers.oracle import Truth, punch
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 TRUTH = Truth("b" * 8, 2, 1.5)
 FEW, HELD_OUT = TRUTH.draw(12), TRUTH.draw(300, seed=1)

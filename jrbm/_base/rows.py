@@ -19,6 +19,8 @@ from jrbm._base.sparse import dense, is_sparse
 
 _NUMBERS_AT_ONCE = 2**22
 _SIZES = (1, 4, 16, 64, 256, 1024, 4096)
+# About what the dispatch of one more piece costs.
+_ROWS_PER_CALL = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,8 @@ def _flat(table: Any, batch: tuple[int, ...]) -> Any:
 def _piece_size(count: int, width: int, padding: str) -> int:
     sizes = [size for size in _SIZES if size == 1 or size * width <= _NUMBERS_AT_ONCE]
     if padding == "paid":
-        return max(size for size in sizes if size <= 2 * count)
+        fitting = (size for size in sizes if size <= 2 * count)
+        return min(fitting, key=lambda size: math.ceil(count / size) * (size + _ROWS_PER_CALL))
     if padding == "skipped":
         return min((size for size in sizes[2:] if size >= count), default=sizes[-1])
     return min(count, sizes[-1])

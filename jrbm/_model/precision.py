@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jrbm._base import concrete, dot, jit_once, nan_unless, per_row
+from jrbm._base import concrete, dot, jit_light, nan_unless, per_row
 from jrbm._model.energies import hidden_input, visible_input
 from jrbm._model.frame import Frame, with_finite_biases
 
@@ -30,7 +30,7 @@ def _largest_parameter(frame: Frame) -> jax.Array:
     return jnp.maximum(weight, jnp.maximum(params.visible_bias.max(), params.hidden_bias.max()))
 
 
-@jit_once
+@jit_light
 def largest_term(frame: Frame) -> jax.Array:
     """About the size of the largest term that a likely state's log weight holds.
 
@@ -93,7 +93,7 @@ def resolved(frame: Frame) -> Frame:
     return frame._replace(params=frame.params.replace(**biases))
 
 
-@jit_once
+@jit_light
 def _largest_row_term(frame: Frame) -> jax.Array:
     return 2 * jnp.maximum(jnp.abs(lax.stop_gradient(frame.shift)).max(), largest_term(frame))
 

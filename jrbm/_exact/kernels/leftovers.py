@@ -64,9 +64,10 @@ def _sums(left: Leftovers, high: jax.Array, weights: jax.Array) -> jax.Array:
 def make_leftovers(columns: Columns, chosen: jax.Array) -> Leftovers:
     count, width, dtype = len(chosen), int(columns.layer.widths[0]), columns.bias.dtype
     size = max(1, _FEATURES_PER_BLOCK // width)
-    # The last block is filled with a blank column.
+    # Blank columns fill the end. XLA would move a lone block's work out of the loop, and do it even
+    # when the loop has no turns, so there are at least two.
     places = jnp.sort(jnp.where(chosen, jnp.arange(count), count))
-    places = jnp.pad(places, (0, -count % size), constant_values=count)
+    places = jnp.pad(places, (0, max(-count % size, 2 * size - count)), constant_values=count)
     blocks = (places[:, None] * width + jnp.arange(width)[None]).reshape(-1, size * width)
     num_blocks = (chosen.sum() + size - 1) // size
     return Leftovers(columns.padded(count + 1), blocks.astype(dtype), num_blocks.astype(dtype))

@@ -92,7 +92,7 @@ def test_bad_options(options, message):
 
 
 class TestCheckpoints:
-    call = partial(fit, num_steps=90, method="cd", validation=HELD_OUT, max_units=0)
+    call = staticmethod(partial(fit, num_steps=90, method="cd", validation=HELD_OUT, max_units=0))
 
     def test_the_same_call_goes_on_after_a_kill(self, tmp_path):
         path, copies, seen = tmp_path / "run.safetensors", [], []

@@ -29,7 +29,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         exec(compile(example, page.name, "exec"), namespace)
 
 
-def test_the_cluster_example(tmp_path):
+@pytest.mark.runs_long
+def test_the_cluster_example(tmp_path, quick_children):
     if not hosts.host_name_is_loopback():
         pytest.skip("the host name does not resolve to loopback, so the processes would leave it")
     (example,) = examples(ROOT / "docs/devices.md", 'python title="cluster.py"')
@@ -39,7 +40,8 @@ def test_the_cluster_example(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_notebooks_run_and_keep_their_pictures(path):
+@pytest.mark.runs_long
+def test_notebooks_run_and_keep_their_pictures(path, quick_children):
     notebook = nbformat.read(path, as_version=4)
     assert "image/png" in str(notebook)
     NotebookClient(notebook, resources={"metadata": {"path": ROOT}}).execute()

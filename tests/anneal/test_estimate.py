@@ -34,7 +34,7 @@ def assert_covers(result, log_z, most_stderr):
     assert abs(result.log_z - log_z) < 3.5 * result.stderr < 3.5 * most_stderr, result
 
 
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_error_bars_have_the_right_size():
     results = [estimate(jax.random.key(seed), PARAMS) for seed in range(20)]
     errors = [(result.log_z - oracle.summed(PARAMS)[0]) / result.stderr for result in results]
@@ -74,7 +74,7 @@ def test_an_ising_torus_with_one_phase_or_two(coupling, most_stderr):
     assert_covers(estimate(KEY, params), log_z, most_stderr)
 
 
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_many_blocks_that_each_have_two_phases():
     """A base that leans toward one phase misses the other, and no mixture holds all 2^8 modes."""
     weights = 1.5 * np.random.default_rng(0).normal(size=(9, 9))
@@ -93,7 +93,7 @@ def test_the_closed_forms_that_serve_as_truth(coupling):
         assert_close(oracle.log_z(params), log_z)
 
 
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_a_stiff_model_is_trusted_only_when_it_is_right(reference):
     params = jrbm.load(reference / "mnist_784x20_stiff.safetensors")
     for seed in range(3):
@@ -107,7 +107,7 @@ def test_progress_changes_nothing():
     np.testing.assert_array_equal(quiet.log_weights, shown.log_weights)
 
 
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_the_gradient_is_consistent():
     gradients = [
         jax.grad(lambda params, key=key: estimate(key, params).log_z)(PARAMS)
@@ -166,7 +166,7 @@ def test_a_barrier_is_no_matter_of_budget():
     assert "data=" not in str(result)
 
 
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_the_suggested_budget_settles_a_rugged_model():
     params = solvable.grid_glass(12, 3)
     result = estimate(KEY, params, num_sweeps=10_000)

@@ -1,21 +1,16 @@
 """What each process of test_hosts.py runs."""
 
 import json
-import os
 from functools import partial
 
 import jax
 
 import jrbm
 from benchmarks import hosts
-from jrbm._base import compiling
 from tests import oracle
 
 
 def main():
-    os.environ["XLA_FLAGS"] += "".join(
-        f" --{name}={str(value).lower()}" for name, value in compiling.settings_for(0).items()
-    )
     mesh = hosts.join()
     params = oracle.random_model(12, 9)
     log_partition = partial(jrbm.log_partition, mesh=mesh)

@@ -116,7 +116,7 @@ def test_rows_that_share_a_mask_among_rows_that_do_not(one_by_one, monkeypatch):
     assert_close(jrbm.log_marginal(params, rows, observed=masks, log_z=0), expected, rtol=2e-6)
 
 
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_half_of_each_digit_under_the_stiff_model(reference):
     params = jrbm.load(reference / "mnist_784x20_stiff.safetensors")
     digits, top = np.load(reference / "mnist_test.npy")[:100], np.arange(784) < 392

@@ -128,7 +128,7 @@ def test_large_models_in_any_numbering(make, width):
     )
 
 
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_the_published_grid(reference):
     params = jrbm.load(reference / "uai_grids_17.safetensors")
     found = jrbm.log_partition(params, connections=params.weights != 0, max_units=20)

@@ -32,7 +32,7 @@ def test_the_running_sum_keeps_growing():
 
 
 @pytest.mark.parametrize("num_units", [40, 50])
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_tiles_at_the_far_end_of_a_huge_range(num_units):
     params = oracle.random_model(50, num_units, 0.2)
     plan = plan_for(params)

@@ -47,7 +47,7 @@ def test_defaults_learn_a_small_distribution(method):
         assert_close(history.log_likelihood[-1], P @ np.log(P), atol=0.06)
 
 
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_a_long_run_on_separate_modes_stays_good():
     stripes = np.repeat(V[:, :, None], 4, axis=2)
     bars = np.concatenate([stripes, stripes.transpose(0, 2, 1)]).reshape(32, 16)

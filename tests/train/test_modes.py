@@ -45,7 +45,7 @@ def test_a_traced_run_says_so_in_its_result():
 
 
 @pytest.mark.parametrize("options", [{"method": "exact"}, {}], ids=["exact", "default"])
-@pytest.mark.optimised
+@pytest.mark.runs_long
 def test_a_cold_ising_torus_keeps_both_phases(options):
     v, log_p = solvable.ising_table(4, 1.5)
     data = v[np.random.default_rng(0).choice(len(v), 20_000, p=np.exp(log_p))]

@@ -73,3 +73,83 @@ def write_second():
     """The formats that came with layers and checkpoints."""
     jrbm.save(FILES / "model-2.safetensors", mixed_model())
     checkpointed(FILES / "checkpoint-1.safetensors", callback=lambda result: True)
+
+
+def table(make):
+    """Skewed, far from 0, labelled, flagged and constant columns, with holes."""
+    random = np.random.default_rng(0)
+    kind = random.integers(3, size=60)
+    columns = {
+        "mass": np.exp(kind + random.normal(0, 0.5, 60)).round(3).tolist(),
+        "clock": (1.7e9 + random.integers(100, size=60)).tolist(),
+        "count": random.poisson(3, 60).tolist(),
+        "kind": [["elm", "oak", "=A1"][code] for code in kind],
+        "wet": (kind == 1).tolist(),
+        "year": [2024.0] * 60,
+    }
+    columns["mass"][1] = columns["kind"][2] = None
+    return make(columns)
+
+
+REAL_ROWS = np.array([[171.3, 0], [np.nan, 1], [160.1, 1], [182.7, np.nan]])
+REAL_RUNS = {
+    "default": {},
+    "adam": {"optimizer": optax.adam(0.01), "sample_weight": [1, 2, 3, 4.5]},
+    "prodigy": {"optimizer": optax.contrib.prodigy(), "method": "exact"},
+}
+
+
+def train_real(name, params=None, **options):
+    params = mixed_model() if params is None else params
+    options |= {"observed": ~np.isnan(REAL_ROWS), "validation": REAL_ROWS[::2], "patience": 5}
+    return jrbm.fit(
+        jax.random.key(0), params, REAL_ROWS, callback_every=10, **REAL_RUNS[name], **options
+    )
+
+
+def write_third():
+    """Run at commit 740d180: a pickle of each public class, and files of real-valued columns."""
+    import pandas as pd
+    import polars as pl
+
+    from jrbm.sklearn import RBMDensity
+
+    key, model, frame = jax.random.key(0), mixed_model(), table(pd.DataFrame)
+    estimators = {
+        "pandas": RBMDensity(2, random_state=0, num_steps=200).fit(frame),
+        "polars": RBMDensity(2, random_state=0, num_steps=200).fit(table(pl.DataFrame)),
+        "estimated": RBMDensity(2, random_state=0, num_steps=20, max_units=1, num_sweeps=20_000),
+    }
+    estimators["estimated"].fit(DATA)
+    fitted = estimators["pandas"]
+    jrbm.save(FILES / "model-2-warped.safetensors", fitted.params_, schema=fitted.schema_)
+    for name in REAL_RUNS:
+        path = FILES / f"checkpoint-1-{name}.safetensors"
+        train_real(name, num_steps=30, checkpoint=path, callback=lambda result: True)
+    objects = {
+        "layers": [jrbm.Binary(2), jrbm.Categorical(2, 3), jrbm.Gaussian(1, loc=[3]), model.layer],
+        "model": model,
+        "moments": jrbm.moments(model),
+        "likeliest": jrbm.most_probable(model, k=2),
+        "ais": jrbm.ais(key, model, num_chains=2, betas=[0, 1]),
+        "runs": {name: train_real(name, num_steps=20) for name in ("default", "adam")},
+        "methods": [train(name, num_steps=2) for name in RUNS],
+        "schemas": [jrbm.Schema.infer(frame, warp=warp) for warp in (False, True)],
+        "estimators": estimators,
+        "scores": {
+            name: estimator.score_samples(DATA if name == "estimated" else frame)
+            for name, estimator in estimators.items()
+        },
+        "encoded": fitted.schema_.encode(frame)[0],
+    }
+    (FILES / "classes.pickle").write_bytes(pickle.dumps(objects))
+    names = {name: getattr(jrbm, name) for name in jrbm.__all__ if name != "plot"}
+    names |= {f"plot.{name}": getattr(jrbm.plot, name) for name in jrbm.plot.__all__}
+    names |= {f"Schema.{n}": getattr(jrbm.Schema, n) for n in SCHEMA_METHODS}
+    names |= {f"sklearn.RBMDensity.{n}": getattr(RBMDensity, n) for n in ESTIMATOR_METHODS}
+    lines = [f"{json.dumps(n)}: {json.dumps(parameters(f))}" for n, f in names.items()]
+    (FILES / "signatures-2.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+SCHEMA_METHODS = ["infer", "labels", "encode", "decode", "log_jacobian"]
+ESTIMATOR_METHODS = ["__init__", "fit", "score", "sample", "impute", "predict_column"]

@@ -9,6 +9,8 @@ from jrbm._exact import (
     covariance,
     entropy,
     expectation,
+    free_energy,
+    hidden_mean,
     impute,
     kl_divergence,
     log_marginal,
@@ -18,29 +20,29 @@ from jrbm._exact import (
     sample,
 )
 from jrbm._io import Schema, from_sklearn, from_spins, load, load_schema, save, to_sklearn, to_spins
-from jrbm._layers import Binary, Categorical, Gaussian, Mixed
+from jrbm._layers import Binary, Categorical, DoubleRectified, Gaussian, Mixed, Rectified
 from jrbm._model import (
     RBM,
     Moments,
     conditionals,
+    couplings,
     energy,
-    free_energy,
     gibbs,
-    hidden_mean,
     init,
+    log_pseudolikelihood,
     sample_hidden,
     sample_visible,
     transpose,
     visible_mean,
 )
-from jrbm._train import FitResult, FitState, History, contrastive_loss, fit, log_pseudolikelihood
+from jrbm._train import FitResult, FitState, History, contrastive_loss, fit
 
 # A pickle names the module of each class, and released ones name these.
 _sys.modules.update(
     dict.fromkeys(["jrbm._params", "jrbm._kernels"], _model)
     | dict.fromkeys(["jrbm._ais", "jrbm._verdict"], _anneal)
     | dict.fromkeys(["jrbm._fit", "jrbm._update"], _train)
-    | {"jrbm._history": _train.history}
+    | dict.fromkeys(["jrbm._history", "jrbm._train.history"], _train.results)
 )
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "AISResult",
     "Binary",
     "Categorical",
+    "DoubleRectified",
     "Estimate",
     "FitResult",
     "FitState",
@@ -56,10 +59,12 @@ __all__ = [
     "Mixed",
     "Moments",
     "MostProbable",
+    "Rectified",
     "Schema",
     "ais",
     "conditionals",
     "contrastive_loss",
+    "couplings",
     "covariance",
     "energy",
     "entropy",

@@ -87,12 +87,15 @@ def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namesp
     layer, hidden, limit = params.layer, len(params.hidden_bias), options.max_units
     if hidden <= limit:
         return
-    if not options.estimate and layer.num_bits > limit:
+    if not options.estimate and layer.layout.num_bits > limit:
         raise ValueError(
             f"A {layer.num_columns}×{hidden} model is too large to sum exactly with --max-units "
             f"{limit}. Pass --estimate, or raise that limit (each unit doubles the time)."
         )
-    if table is not None and (bits := layer.missing_bits(~np.isnan(table.rows))).max() > limit:
+    if (
+        table is not None
+        and (bits := layer.layout.missing_bits(~np.isnan(table.rows))).max() > limit
+    ):
         count = np.isnan(table.rows[bits.argmax()]).sum()
         raise ValueError(
             f"{options.data}: row {table.numbers[bits.argmax()]} has {count} missing "

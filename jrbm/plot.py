@@ -68,7 +68,7 @@ def _logos(weights: np.ndarray, alphabet: Sequence[str] | None, ax: "Axes | None
 def _names(layer: Layer, schema: Schema | None) -> list[list[str]]:
     if schema is None:
         return [[str(column)] for column in range(layer.num_columns)]
-    pairs = zip(check_schema(schema, layer).names, layer.widths, strict=True)
+    pairs = zip(check_schema(schema, layer).names, layer.layout.widths, strict=True)
     return [[str(n), *map(str, schema.labels(n) if width > 1 else ())] for n, width in pairs]
 
 
@@ -97,7 +97,7 @@ def filters(
         ax: The axes to draw on.
     """
     params = check_params(params)
-    widths, (count, num_hidden) = params.layer.widths, params.weights.shape
+    widths, (count, num_hidden) = params.layer.layout.widths, params.weights.shape
     chosen = list(range(num_hidden) if units is None else units)
     if not chosen or not set(chosen) <= set(range(num_hidden)):
         raise ValueError(f"units is {units}. List some of the units from 0 to {num_hidden - 1}.")
@@ -147,13 +147,13 @@ def samples(
 def distribution(params: RBM, *, ax: "Axes | None" = None) -> "Axes":
     """The exact probability of every visible state, for a discrete layer with up to 256."""
     layer = check_params(params).layer
-    if layer.num_bits > _MOST_UNITS:
+    if layer.layout.num_bits > _MOST_UNITS:
         raise ValueError(
             f"The states of {layer} are too many to draw; the limit is {2**_MOST_UNITS}. "
             "Use jrbm.plot.samples on draws from jrbm.sample."
         )
-    width, gap = layer.num_columns, " " * int(layer.sizes.max() > 10)
-    states = list(itertools.product(*(range(int(size)) for size in layer.sizes)))
+    width, gap = layer.num_columns, " " * int(layer.layout.sizes.max() > 10)
+    states = list(itertools.product(*(range(int(size)) for size in layer.layout.sizes)))
     ax, every = _axes(ax), max(1, len(states) // _MOST_LABELS)
     ax.bar(range(len(states)), np.exp(log_marginal(params, states)))
     labels = [gap.join(map(str, state)) for state in states[::every]]

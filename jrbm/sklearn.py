@@ -9,7 +9,7 @@ import numpy as np
 import jrbm
 from jrbm import _io
 from jrbm._base import checks, dense, import_extra, is_sparse
-from jrbm._exact import hidden_mean_given
+from jrbm._layers import to_states
 
 import_extra("sklearn", "sklearn")
 
@@ -113,7 +113,7 @@ class RBMDensity(
         result = jrbm.fit(keys[1], start, v, observed=observed, **steps)
         self.params_, self.history_, self._n_features_out = result.params, result.history, size
         self._chains_, self.estimate_ = result.state.chains, None
-        if min(size, layer.num_bits) <= self.max_units:
+        if min(size, layer.layout.num_bits) <= self.max_units:
             self.log_z_ = float(jrbm.log_partition(self.params_, max_units=self.max_units))
         else:
             self.estimate_ = jrbm.estimate_log_partition(
@@ -144,9 +144,8 @@ class RBMDensity(
     def transform(self, X: Any) -> np.ndarray:
         """The mean of each hidden unit, given each row's known cells."""
         v, observed = self._encode(self._table(X))
-        if observed is None:
-            return np.asarray(jrbm.hidden_mean(self.params_, v), float)
-        return np.asarray(hidden_mean_given(self.params_, v, observed, self.max_units), float)
+        means = jrbm.hidden_mean(self.params_, v, observed=observed, max_units=self.max_units)
+        return np.asarray(means, float)
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
         """New rows, in a table like the one it was fitted on. The default seed is the estimator's.
@@ -161,7 +160,7 @@ class RBMDensity(
                 jrbm.sample(key, self.params_, count, max_units=self.max_units)
             )
         assert self._chains_ is not None
-        chains = np.asarray(self.params_.layer.states(self._chains_))
+        chains = np.asarray(to_states(self.params_.layer, self._chains_))
         starts = chains[np.arange(count) % len(chains)]
         return self.schema_.decode(jrbm.gibbs(key, self.params_, starts, num_steps=_BURN_IN_SWEEPS))
 
@@ -188,7 +187,7 @@ class RBMDensity(
             )
         rows = _io.encode_without(self.schema_, table, column)
         means = np.asarray(jrbm.impute(self.params_, *rows, max_units=self.max_units), float)
-        parts = np.split(means, np.cumsum(self.schema_.layer.widths), axis=1)
+        parts = np.split(means, np.cumsum(self.schema_.layer.layout.widths), axis=1)
         means = parts[self.schema_.names.index(column)]
         shares = means if means.shape[1] == len(labels) else np.hstack([1 - means, means])
         return shares.clip(0) / shares.clip(0).sum(1, keepdims=True)

@@ -5,10 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
-from jax._src import compiler
-from jax._src.lib import _jax
 
-from jrbm._base import compiling
 from tests.layers.oracle import KINDS, Truth
 
 # Otherwise the first process to use a GPU reserves most of it.
@@ -17,7 +14,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # and with no traceback kept for each operation.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000, 20, 100)
-_jax.set_tracebacks_enabled(False)
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
     os.sched_setaffinity(0, cores[int(worker[2:]) :: count] or cores)
@@ -37,26 +33,17 @@ def reference():
 
 
 @pytest.fixture(autouse=True)
-def quick_compile(request, monkeypatch):
-    """Skips LLVM's optimiser, or most of it in a test that `runs_long`, unless `optimised`."""
-    usual, marked = compiler.get_compile_options, request.node.get_closest_marker
-    chosen = {} if marked("optimised") else compiling.settings_for(1 if marked("runs_long") else 0)
-    chosen |= {"xla_cpu_parallel_codegen_split_count": 1}
-
-    def quick(*args, env_options_overrides=None, **options):
-        overrides = (env_options_overrides or {}) | chosen
-        return usual(*args, env_options_overrides=overrides, **options)
-
-    if jax.default_backend() == "cpu":
-        monkeypatch.setattr(compiler, "get_compile_options", quick)
-    return chosen
+def quick_compile(request):
+    """Skips LLVM's optimiser, unless a test is `optimised` or `runs_long`."""
+    marked = request.node.get_closest_marker
+    jax.config.update("jax_disable_most_optimizations", not (marked("optimised") or marked("runs_long")))
 
 
 @pytest.fixture
-def quick_children(quick_compile, monkeypatch):
+def quick_children(monkeypatch):
     """The same for the processes that a test starts."""
-    flags = [f"--{name}={str(value).lower()}" for name, value in quick_compile.items()]
-    monkeypatch.setenv("XLA_FLAGS", " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip())
+    is_quick = jax.config.read("jax_disable_most_optimizations")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
 
 
 @pytest.fixture

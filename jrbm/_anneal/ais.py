@@ -1,26 +1,38 @@
 """Annealed importance sampling, as in Salakhutdinov and Murray (2008)."""
 
 import dataclasses
-import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.tree_util import Partial
 
 from jrbm._base import (
     ROUNDING,
+    Array,
     ArrayLike,
     Progress,
     as_array,
     checks,
     concrete,
+    entry,
+    host_or_jit,
+    localised,
     nan_unless,
     random,
     run,
+    suits_host,
+    xp,
 )
-from jrbm._model import RBM, check_params, check_room, log_weight, tempered, with_finite_biases
+from jrbm._layers import to_states
+from jrbm._model import (
+    RBM,
+    check_params,
+    check_room,
+    log_weight,
+    tempered,
+    terms_per_row,
+    with_finite_biases,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -38,19 +50,20 @@ class AISResult:
     visible: jax.Array
 
 
-def with_gradient(log_weights: jax.Array, params: RBM, v: jax.Array) -> jax.Array:
+@host_or_jit
+def with_gradient(log_weights: Array, params: RBM, v: Array) -> Array:
     """Gives each log weight the derivative of `-F` at its chain's last state.
 
     The gradient of their logmeanexp is then the importance-weighted moments. Differentiating the
     chains themselves would ignore how the parameters move the draws, and never converge.
     """
-    at_end = log_weight(params, lax.stop_gradient(v))
-    change = jnp.where(jnp.isneginf(at_end), 0, at_end - lax.stop_gradient(at_end))
-    return lax.stop_gradient(log_weights) + change
+    at_end = log_weight(params, xp.stop_gradient(v))
+    change = xp.where(xp.isneginf(at_end), 0, at_end - xp.stop_gradient(at_end))
+    return xp.stop_gradient(log_weights) + change
 
 
-def _check_betas(betas: ArrayLike, dtype: np.dtype) -> jax.Array:
-    array = as_array(betas, "betas")
+def _check_betas(betas: ArrayLike, dtype: np.dtype) -> Array:
+    array = localised(as_array(betas, "betas"))
     remedy = "For example, use jnp.linspace(0, 1, 1000)."
     if array.ndim != 1 or len(array) < 2:
         raise ValueError(f"betas has shape {array.shape}, but must list two or more. {remedy}")
@@ -65,14 +78,14 @@ def _check_betas(betas: ArrayLike, dtype: np.dtype) -> jax.Array:
             f"{path[-1]:g} and have a least step of {np.diff(path).min():g}. {remedy}"
         )
     return nan_unless(
-        jnp.asarray(valid), jnp.clip(jnp.asarray(array, dtype), 0, 1).at[0].set(0).at[-1].set(1)
+        valid, xp.pad(xp.clip(array[1:-1].astype(dtype), 0, 1), 1, constant_values=(0, 1))
     )
 
 
-def _check_base(base_logits: ArrayLike | None, params: RBM) -> jax.Array:
+def _check_base(base_logits: ArrayLike | None, params: RBM) -> Array:
     if base_logits is None:
-        return jnp.zeros_like(params.visible_bias)
-    array = as_array(base_logits, "base_logits")
+        return xp.zeros_like(params.visible_bias)
+    array = localised(as_array(base_logits, "base_logits"))
     if array.shape != params.visible_bias.shape:
         raise ValueError(
             f"base_logits has shape {array.shape}, but needs one logit for each visible feature: "
@@ -86,19 +99,19 @@ def _check_base(base_logits: ArrayLike | None, params: RBM) -> jax.Array:
                 "base_logits holds NaN or infinity, but the base must reach every state of the "
                 "model. Clip means to [0.001, 0.999] before taking their logits."
             )
-    base = jnp.asarray(array, params.weights.dtype)
-    valid = jnp.isfinite(base) | (jnp.isneginf(base) & jnp.isneginf(params.visible_bias))
+    base = array.astype(params.weights.dtype)
+    valid = xp.isfinite(base) | (xp.isneginf(base) & xp.isneginf(params.visible_bias))
     return nan_unless(valid.all(), base)
 
 
 def _step(
-    seeds: jax.Array,
+    seeds: Array,
     params: RBM,
-    base: jax.Array,
-    betas: jax.Array,
-    index: jax.Array,
-    carry: tuple[jax.Array, jax.Array, jax.Array],
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    base: Array,
+    betas: Array,
+    index: Array,
+    carry: tuple[Array, Array, Array],
+) -> tuple[Array, Array, Array]:
     v, log_weights, rounding = carry
     before, after = (tempered.between(betas[index + turn], base) for turn in (0, 1))
     moved = tempered.sweep(random.fold(seeds, index + 1), params, v, after)
@@ -108,6 +121,7 @@ def _step(
     return moved.visible, total, gain - (total - log_weights)
 
 
+@entry
 def ais(
     key: jax.Array,
     params: RBM,
@@ -120,7 +134,7 @@ def ais(
     """Textbook annealed importance sampling, from independent units to the model.
 
     At inverse temperature β the log weight of `v` is
-    `base(v) + ((1 - β)·base_logits + β·b)·φ(v) + Σ_j softplus(β·(c + φ(v)·W)_j)`. Each step adds
+    `base(v) + ((1 - β)·base_logits + β·b)·φ(v) + Σ normaliser(β·(c + φ(v)·W))`. Each step adds
     the change in that to a chain's weight, and then takes one Gibbs sweep. The result does not say
     when it is wrong: `estimate_log_partition` does, and needs no tuning.
 
@@ -142,19 +156,21 @@ def ais(
         >>> print(f"{jax.nn.logsumexp(result.log_weights, b=1 / 9000):.0f}")
         4
     """
-    key, params = checks.check_key(key), check_params(params)
+    seed, params = random.seed_from(key), check_params(params)
     check_room(params, num_chains := checks.check_count(num_chains, "num_chains"), "num_chains")
-    seeds = random.make_seeds(key, (num_chains,))
+    seeds = random.spawn(seed, num_chains)
     betas, base = _check_betas(betas, params.weights.dtype), _check_base(base_logits, params)
     # A unit that is never on stays off from the start, or almost every weight would be zero.
-    base = jnp.where(jnp.isneginf(params.visible_bias), -jnp.inf, base)
+    base = xp.where(xp.isneginf(params.visible_bias), -np.inf, base)
     start = with_finite_biases(params.replace(visible_bias=base))
-    fixed, base, betas = lax.stop_gradient((with_finite_biases(params), start.visible_bias, betas))
+    fixed, base, betas = xp.stop_gradient((with_finite_biases(params), start.visible_bias, betas))
 
-    v = fixed.layer.draw(random.fold(seeds, 0), jnp.broadcast_to(base, (len(seeds), len(base))))
-    zeros = jnp.zeros_like(v[:, 0])
+    v = fixed.layer.draw(random.fold(seeds, 0), xp.broadcast_to(base, (len(seeds), len(base))))
+    zeros = xp.zeros_like(v[:, 0])
     step = Partial(_step, seeds, fixed, base, betas)
+    on_host = suits_host(3 * num_chains * terms_per_row(params), len(betas))
     with Progress("Annealing", len(betas) - 1, progress) as bar:
-        v, gains, _ = run(step, (v, zeros, zeros), len(betas) - 1, bar)
-    base_log_z = fixed.layer.normaliser(base).sum() + len(params.hidden_bias) * math.log(2)
-    return AISResult(with_gradient(base_log_z + gains, params, v), fixed.layer.states(v))
+        v, gains, _ = run(step, (v, zeros, zeros), len(betas) - 1, bar, on_host)
+    hidden = fixed.hidden_layer.normaliser(xp.zeros_like(fixed.hidden_bias))
+    base_log_z = fixed.layer.normaliser(base).sum() + hidden.sum()
+    return AISResult(with_gradient(base_log_z + gains, params, v), to_states(fixed.layer, v))

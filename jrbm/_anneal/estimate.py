@@ -4,32 +4,34 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from jrbm import _model
 from jrbm._anneal import bases, modes, path, pilots, population
 from jrbm._anneal.ais import with_gradient
-from jrbm._anneal.modes import Sightings
+from jrbm._anneal.modes import MeanFields
 from jrbm._anneal.path import STAGES, Chains, Mixture
-from jrbm._anneal.pilots import NUM_PILOTS, Knowledge, Lesson
-from jrbm._anneal.verdict import PEAKS_IN_REVERSE, Estimate, Evidence, judge
+from jrbm._anneal.pilots import NUM_PILOTS, Knowledge, PilotSummary
+from jrbm._anneal.verdict import PEAKS_IN_REVERSE, Estimate, Record, judge
 from jrbm._base import (
+    Array,
     ArrayLike,
     Progress,
     checks,
+    choice,
     dot,
+    entry,
+    host_or_jit,
     is_traced,
-    jit_once,
-    loop,
     meshes,
     nan_unless,
     random,
     run,
-    sigmoid,
+    suits_host,
+    to_device,
+    xp,
 )
 from jrbm._model import RBM, Data, Frame
 
@@ -47,6 +49,7 @@ _CHAINS_FACTOR = 4.4
 _FEW_CHAINS_UP_TO = 100_000
 # The long run may resample between this many legs. Devices talk only there.
 _MOST_LEGS = 64
+_PILOT_LEEWAY = 4
 
 
 class _Budget(NamedTuple):
@@ -59,12 +62,16 @@ class _Budget(NamedTuple):
     final_steps: int
 
 
-def _divide(num_sweeps: int, num_visible: int, num_hidden: int, *, has_data: bool) -> _Budget:
+def _divide(num_sweeps: int, params: RBM, *, has_data: bool) -> _Budget:
+    num_visible, num_hidden = params.weights.shape
     surplus = 1 if has_data else min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10)
     growth = num_sweeps**0.25 * surplus**0.2
     chains = 16 * math.ceil(_CHAINS_FACTOR * growth / 16)
     # Single flips pay where a few units each drive many. Two flips are charged as one sweep.
-    flips = 4 if num_hidden <= 64 and num_visible >= 6 * num_hidden and num_sweeps >= 30_000 else 0
+    drives_many = params.hidden_layer.layout.is_binary and 6 * num_hidden <= min(
+        num_visible, 6 * 64
+    )
+    flips = 4 if drives_many and num_sweeps >= 30_000 else 0
     # The choice of starts and the mean-field steps take products too.
     overhead = 9 * chains + min(_ROWS_FOR_HIDDEN_MEANS, num_sweeps // 50)
     steps = (num_sweeps - overhead) // (chains * (1 + flips // 2))
@@ -73,70 +80,70 @@ def _divide(num_sweeps: int, num_visible: int, num_hidden: int, *, has_data: boo
     return _Budget(chains, flips, search, pilot, steps - 2 * search - NUM_PILOTS * pilot)
 
 
-@jit_once(static_argnames="count")
+@host_or_jit(static_argnums=3)
 def _draw_rows(
-    seed: jax.Array, data: Data, frame: Frame, count: int
-) -> tuple[list[jax.Array], list[jax.Array]]:
+    seed: Array, data: Data, frame: Frame, count: int
+) -> tuple[list[Array], list[Array]]:
     """Rows with their holes filled, and the means, each for both layers of the recentred model."""
     params = _model.with_finite_biases(frame.params)
     means = _model.column_means(params.layer, data, params.weights.dtype)
-    index = data.pick(seed, count)
-    rows = frame.enter(data.take_filled(params.layer, index, means))
-    hidden = sigmoid(_model.hidden_input(params, rows))
-    return [rows, hidden], [frame.enter(means), hidden.mean(0)]
-
-
-@jit_once
-def _split(seed: jax.Array) -> tuple[jax.Array, ...]:
-    """Two seeds from one, or from a key. JAX's generator is slow to compile, so it runs once."""
-    return tuple(random.spawn(seed if seed.ndim else random.make_seeds(seed, ()), 2))
+    rows = frame.visible.enter(data.draw(seed, count, params.layer, means))
+    hidden = _model.hidden_means(params, rows)
+    return [rows, hidden], [frame.visible.enter(means), hidden.mean(0)]
 
 
 class _Annealer:
     """The runs of one estimate."""
 
     def __init__(
-        self, seed: jax.Array, params: RBM, budget: _Budget, mesh: Mesh | None, bar: Progress
+        self, seed: Array, params: RBM, budget: _Budget, mesh: Mesh | None, bar: Progress
     ) -> None:
         self.seed, self.params, self.budget, self.mesh, self.bar = seed, params, budget, mesh, bar
         self.uniform = bases.uniform_base(params)
 
-    def next_seed(self) -> jax.Array:
-        self.seed, seed = _split(self.seed)
+    def next_seed(self) -> Array:
+        self.seed, seed = random.spawn(self.seed, 2)
         return seed
 
     def anneal(
-        self, base: Mixture, schedule: jax.Array, v: jax.Array, steps: int, most_legs: int = 1
+        self, base: Mixture, schedule: Array, v: Array, steps: int, most_legs: int = 1
     ) -> Chains:
         length = math.ceil(steps / most_legs)
         legs, flips = steps // length, self.budget.flips_per_step
+        terms = 2 * len(v) * (1 + flips) * _model.terms_per_row(self.params)
+        # Only one pilot may need a mixture's program, so a short one does without.
+        on_host = suits_host(terms, steps, _PILOT_LEEWAY if most_legs == 1 else 1)
+        is_product = choice(base.log_shares[0] == 0)
 
         def leg(number: Any, chains: Chains) -> Chains:
             chains = population.resample(chains, number) if legs > 1 else chains
             own = path.Path(self.params, base, legs * length, number * length, flips)
+            step = Partial(path.step, own, is_product)
             if self.mesh is None:
-                return run(Partial(path.step, own), chains, length, self.bar)
-            return meshes.run_chains(self.mesh, Partial(path.step, own), chains, length, self.bar)
+                return run(step, chains, length, self.bar, on_host)
+            return meshes.run_chains(self.mesh, step, chains, length, self.bar)
 
         chains = path.start_chains(self.next_seed(), self.params, base, schedule, v)
         if is_traced(chains) and legs > 1:
-            return loop(0, legs, leg, chains)
+            return xp.loop(0, legs, leg, to_device(chains))
         for number in range(legs):
             chains = leg(number, chains)
         return chains
 
-    def search(self, rows: jax.Array | None) -> Sightings:
+    def search(self, rows: Array | None) -> MeanFields:
         budget = self.budget
         schedule, v = modes.search_starts(self.next_seed(), self.params, rows, budget.num_chains)
         chains = self.anneal(self.uniform, schedule, v, budget.search_steps)
-        return modes.sight(self.params, chains.visible)
+        return modes.mean_fields(self.params, chains.visible)
 
-    def pilot(self, peaks: Sightings, base: Mixture, schedule: ArrayLike) -> tuple[Chains, Lesson]:
+    def pilot(
+        self, peaks: MeanFields, base: Mixture, schedule: ArrayLike
+    ) -> tuple[Chains, PilotSummary]:
         schedules, v = _pilot_starts(schedule, peaks, self.budget.num_chains)
         chains = self.anneal(base, schedules, v, self.budget.pilot_steps)
         return chains, pilots.assess(chains, peaks)
 
-    def fit_base(self, known: Knowledge) -> tuple[Knowledge, Mixture, jax.Array]:
+    def fit_base(self, known: Knowledge) -> tuple[Knowledge, Mixture, Array]:
         """Runs the pilots, and returns what they found, the best base and its schedule."""
         params, ramp = self.params, np.linspace(0, 1, STAGES + 1)
         even, slowing = (betas.astype(known.mean.dtype) for betas in (ramp, ramp * (2 - ramp)))
@@ -147,7 +154,7 @@ class _Annealer:
         chains, mixture = self.pilot(known.peaks, base, slowing)
         known = pilots.learn(params, known, chains, 1)
         _, uniform = self.pilot(known.peaks, self.uniform, path.cooling(params, even))
-        known = known._replace(log_z=jnp.maximum(known.log_z, uniform.log_z))
+        known = known._replace(log_z=xp.maximum(known.log_z, uniform.log_z))
 
         options = [
             bases.bent_base(params, known),
@@ -157,9 +164,7 @@ class _Annealer:
         base, schedule = pilots.choose(options, [product, mixture, uniform])
         return known, base, schedule
 
-    def estimate(
-        self, rows: jax.Array | None, mean: jax.Array | None
-    ) -> tuple[jax.Array, Evidence]:
+    def estimate(self, rows: Array | None, mean: Array | None) -> tuple[Array, Record]:
         """The last states of the forward chains, and what `judge` needs."""
         params, count, half = self.params, self.budget.num_chains, self.budget.num_chains // 2
         # Reverse chains start from a search of their own, to which the base was not fitted.
@@ -168,48 +173,50 @@ class _Annealer:
         known, base, schedule = self.fit_base(pilots.first_knowledge(found, held_out, mean))
         schedules, v, bounds = _final_starts(self.next_seed(), schedule, held_out, known.peaks)
         chains = self.anneal(base, schedules, v, self.budget.final_steps, _MOST_LEGS)
-        return _evidence(params, chains, bounds, known)
+        return _record(params, chains, bounds, known)
 
 
-def _both_ways(schedule: jax.Array, v: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def _both_ways(schedule: Array, v: Array, count: int) -> tuple[Array, Array]:
     """Schedules and states for `count` chains, of which the first run in reverse from `v`."""
-    backwards = jnp.arange(count)[:, None] < len(v)
-    schedules = jnp.where(backwards, schedule[None, ::-1], schedule[None])
-    return schedules, jnp.pad(v, ((0, count - len(v)), (0, 0)))
+    backwards = np.arange(count)[:, None] < len(v)
+    schedules = xp.where(backwards, schedule[None, ::-1], schedule[None])
+    return schedules, xp.pad(v, ((0, count - len(v)), (0, 0)))
 
 
-@jit_once(static_argnames="count")
-def _pilot_starts(schedule: jax.Array, peaks: Sightings, count: int) -> tuple[jax.Array, jax.Array]:
+@host_or_jit(static_argnums=2)
+def _pilot_starts(schedule: Array, peaks: MeanFields, count: int) -> tuple[Array, Array]:
     return _both_ways(schedule, peaks.visible[:PEAKS_IN_REVERSE], count)
 
 
-@jit_once
+@host_or_jit
 def _final_starts(
-    seed: jax.Array, schedule: jax.Array, held_out: Sightings, peaks: Sightings
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    seed: Array, schedule: Array, held_out: MeanFields, peaks: MeanFields
+) -> tuple[Array, Array, Array]:
     """Reverse chains start from the best peaks, and then from the better half of a search."""
     count = len(held_out.bounds)
-    better = jnp.argsort(-held_out.bounds)[: count // 2]
-    chosen = better[jnp.argsort(random.uniform(seed, len(better), np.float32))[: count // 16 + 4]]
+    better = xp.argsort(-held_out.bounds)[: count // 2]
+    chosen = xp.take(
+        better, xp.argsort(random.uniform(seed, len(better), np.float32))[: count // 16 + 4]
+    )
     starts = modes.pool(
         jax.tree.map(lambda field: field[:PEAKS_IN_REVERSE], peaks),
-        jax.tree.map(lambda field: field[chosen], held_out),
+        jax.tree.map(lambda field: xp.rows_at(field, chosen), held_out),
     )
     return *_both_ways(schedule, starts.visible, count), starts.bounds
 
 
-@jit_once
-def _evidence(
-    params: RBM, chains: Chains, start_bounds: jax.Array, known: Knowledge
-) -> tuple[jax.Array, Evidence]:
+@host_or_jit
+def _record(
+    params: RBM, chains: Chains, start_bounds: Array, known: Knowledge
+) -> tuple[Array, Record]:
     num_reverse = len(start_bounds)
-    reverse, forward = jnp.split(population.log_weights(chains), [num_reverse])
+    reverse, forward = xp.split(population.log_weights(chains), [num_reverse])
     v = chains.visible[num_reverse:]
     # A start counts only if it is about as good as the states where forward chains end.
-    bounds = modes.sight(params, v).bounds
+    bounds = modes.mean_fields(params, v).bounds
     shares = modes.tempered_shares(forward, pilots.EFFECTIVE_SHARE)
-    at_peak = jnp.arange(num_reverse) < PEAKS_IN_REVERSE
-    return v, Evidence(
+    at_peak = np.arange(num_reverse) < PEAKS_IN_REVERSE
+    return v, Record(
         forward=forward,
         families=population.family_shares(forward, chains.family[num_reverse:] - num_reverse),
         lineages=chains.gains[num_reverse:].sum(1),
@@ -217,18 +224,17 @@ def _evidence(
         start_bounds=start_bounds,
         typical=~at_peak & modes.plausible(start_bounds, bounds, shares, 2),
         heavy=start_bounds >= dot(shares, bounds),
-        lower_bound=jnp.maximum(known.peaks.bounds[0], known.log_z - _PILOT_SLACK),
+        lower_bound=xp.maximum(known.peaks.bounds[0], known.log_z - _PILOT_SLACK),
     )
 
 
-@jit_once
-def _conclude(
-    evidence: Evidence, params: RBM, v: jax.Array, valid: jax.Array, *context: Any
-) -> Estimate:
-    forward = nan_unless(valid, with_gradient(evidence.forward, params, v))
-    return judge(evidence._replace(forward=forward), *context)
+@host_or_jit
+def _conclude(record: Record, params: RBM, v: Array, valid: Array, *context: Any) -> Estimate:
+    forward = nan_unless(valid, with_gradient(record.forward, params, v))
+    return judge(record._replace(forward=forward), *context)
 
 
+@entry
 def estimate_log_partition(
     key: jax.Array,
     params: RBM,
@@ -266,28 +272,29 @@ def estimate_log_partition(
         True True
     """
     meshes.check_mesh(mesh)
-    key, params = checks.check_key(key), _model.check_params(meshes.replicated(params))
+    seed, params = random.seed_from(key), _model.check_params(meshes.replicated(params))
     num_sweeps = checks.check_count(
         num_sweeps, "num_sweeps", minimum=_LEAST_SWEEPS, maximum=_MOST_SWEEPS
     )
-    checked = _model.check_data(params.layer, data, sample_weight, observed)
-    rows_seed, seed = _split(key)
+    checked = _model.check_data(params.layer, params.weights.dtype, data, sample_weight, observed)
+    rows_seed, seed = random.spawn(seed, 2)
     frame = meshes.agreed(mesh, (seed, params, checked and checked[:3]), _model.recentre(params))
     # Single flips and the search work best with the smaller layer as the hidden one.
-    swapped = params.layer.is_binary and _model.prefers_visible(params)
+    are_binary = params.layer.layout.is_binary and params.hidden_layer.layout.is_binary
+    swapped = are_binary and _model.prefers_visible(params)
     params = _model.swap_layers(frame.params) if swapped else frame.params
-    fixed = _model.with_finite_biases(lax.stop_gradient(params))
-    budget = _divide(num_sweeps, *params.weights.shape, has_data=data is not None)
+    fixed = _model.with_finite_biases(xp.stop_gradient(params))
+    budget = _divide(num_sweeps, params, has_data=data is not None)
 
     rows = mean = None
     if checked is not None:
         count = max(budget.num_chains, min(_ROWS_FOR_HIDDEN_MEANS, num_sweeps // 50))
-        layers, means = _draw_rows(rows_seed, *lax.stop_gradient((checked, frame)), count)
-        rows, mean = layers[swapped], jnp.concatenate(means[::-1] if swapped else means)
+        layers, means = _draw_rows(rows_seed, *xp.stop_gradient((checked, frame)), count)
+        rows, mean = layers[swapped], xp.concatenate(means[::-1] if swapped else means)
 
     steps = 2 * budget.search_steps + NUM_PILOTS * budget.pilot_steps + budget.final_steps
     with Progress("Annealing", steps, progress) as bar:
-        v, evidence = _Annealer(seed, fixed, budget, mesh, bar).estimate(rows, mean)
-    v, evidence = meshes.agreed(mesh, None, (v, evidence))
+        v, record = _Annealer(seed, fixed, budget, mesh, bar).estimate(rows, mean)
+    v, record = meshes.agreed(mesh, None, (v, record))
     valid: ArrayLike = True if checked is None else checked.valid
-    return _conclude(evidence, params, v, valid, frame.offset, float(num_sweeps), data is not None)
+    return _conclude(record, params, v, valid, frame.offset, float(num_sweeps), data is not None)

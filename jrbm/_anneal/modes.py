@@ -3,13 +3,18 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jrbm._anneal.path import STAGES, cooling
-from jrbm._base import dot, jit_once, random, sigmoid
-from jrbm._model import RBM, hidden_input, log_weight, visible_input
+from jrbm._base import (
+    Array,
+    dot,
+    host_or_jit,
+    random,
+    softmax,
+    xp,
+)
+from jrbm._model import RBM, hidden_means, log_weight, visible_input
 
 NUM_PEAKS = 8
 # Enough to turn noise into one of the weights' strong patterns, and not always the strongest.
@@ -20,18 +25,16 @@ _COOLING = 0.2, 1.35
 _NOISE_LOGIT = 5.0
 
 
-class Sightings(NamedTuple):
+class MeanFields(NamedTuple):
     """States of chains, each with the product distribution that fits the model around it."""
 
-    visible: jax.Array
-    means: jax.Array  # of both layers, side by side
-    bounds: jax.Array  # the lower bound on log Z that each distribution gives
+    visible: Array
+    means: Array  # of both layers, side by side
+    bounds: Array  # the lower bound on log Z that each distribution gives
 
 
-@jit_once(static_argnames="count")
-def search_starts(
-    seed: jax.Array, params: RBM, rows: jax.Array | None, count: int
-) -> tuple[jax.Array, jax.Array]:
+@host_or_jit(static_argnums=3)
+def search_starts(seed: Array, params: RBM, rows: Array | None, count: int) -> tuple[Array, Array]:
     """Schedules and states that lead to many modes, for a count that is a multiple of 16.
 
     A quarter are random, from all off to all on. A quarter follow the weights' strongest patterns,
@@ -39,62 +42,63 @@ def search_starts(
     are annealed from a high temperature, or are rows of data if there are any.
     """
     layer, weights, dtype = params.layer, params.weights, params.weights.dtype
-    quarter, centre = count // 4, layer.mean(jnp.zeros_like(params.visible_bias))[None]
-    density = jnp.tile(jnp.linspace(0, 1, quarter, dtype=dtype), 3)[:, None]
-    logits = jnp.clip(jnp.log(density / (1 - density)), -_NOISE_LOGIT, _NOISE_LOGIT)
+    quarter, centre = count // 4, layer.mean(xp.zeros_like(params.visible_bias))[None]
+    density = xp.tile(np.linspace(0, 1, quarter, dtype=dtype), 3)[:, None]
+    logits = xp.clip(xp.log(density / (1 - density)), -_NOISE_LOGIT, _NOISE_LOGIT)
     noise = layer.draw(
-        random.spawn(random.fold(seed, 0), 3 * quarter), jnp.tile(logits, len(weights))
+        random.spawn(random.fold(seed, 0), 3 * quarter), xp.tile(logits, len(weights))
     )
     pull = (
         random.uniform(random.spawn(random.fold(seed, 1), quarter // 2), len(weights), dtype) - 0.5
     )
 
-    def sharpen(_: int, pull: jax.Array) -> jax.Array:
-        return dot(jnp.sign(dot(layer.mode(pull) - centre, weights)), weights.T)
+    def sharpen(_: int, pull: Array) -> Array:
+        return dot(xp.sign(dot(layer.mode(pull) - centre, weights)), weights.T)
 
-    pull = lax.fori_loop(0, _POWER_STEPS, sharpen, pull)
-    v = jnp.concatenate([layer.mode(pull), layer.mode(-pull), noise])
-    annealed = jnp.arange(count) >= 2 * quarter
+    pull = xp.loop(0, _POWER_STEPS, sharpen, pull)
+    v = xp.concatenate([layer.mode(pull), layer.mode(-pull), noise])
+    annealed = np.arange(count) >= 2 * quarter
     if rows is not None:
-        v = v.at[2 * quarter :].set(rows)
-        annealed &= jnp.arange(count) % 4 == 0
-    schedule = cooling(params, jnp.linspace(*_COOLING, STAGES + 1, dtype=dtype))
-    return jnp.where(annealed[:, None], schedule[None], 1), v
+        v = xp.concatenate([v[: 2 * quarter], rows])
+        annealed &= np.arange(count) % 4 == 0
+    schedule = cooling(params, np.linspace(*_COOLING, STAGES + 1, dtype=dtype))
+    return xp.where(annealed[:, None], schedule[None], 1), v
 
 
-@jit_once
-def sight(params: RBM, v: jax.Array) -> Sightings:
+@host_or_jit
+def mean_fields(params: RBM, v: Array) -> MeanFields:
     """One mean-field step from each state."""
-    logits = visible_input(params, sigmoid(hidden_input(params, v)))
-    mean, entropy = params.layer.mean(logits), params.layer.entropy(logits).sum(1)
-    means = jnp.concatenate([mean, sigmoid(hidden_input(params, mean))], axis=1)
-    return Sightings(v, means, log_weight(params, mean) + entropy)
+    logits = visible_input(params, hidden_means(params, v))
+    mean = params.layer.mean(logits)
+    entropy = params.layer.normaliser(logits).sum(1) - (logits * mean).sum(1)  # with the mean base
+    means = xp.concatenate([mean, hidden_means(params, mean)], axis=1)
+    return MeanFields(v, means, log_weight(params, mean) + entropy)
 
 
-def pool(*groups: Sightings) -> Sightings:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *groups)
+def pool(*groups: MeanFields) -> MeanFields:
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), *groups)
 
 
-def find_peaks(seen: Sightings) -> Sightings:
-    """The best sighting, then the best that is not near it, and so on."""
+def find_peaks(seen: MeanFields) -> MeanFields:
+    """The best mean field, then the best that is not near it, and so on."""
 
-    def take(bounds: jax.Array, _: None) -> tuple[jax.Array, Sightings]:
-        best = jnp.argmax(bounds)
+    def take(bounds: Array, _: Array) -> tuple[Array, MeanFields]:
+        best = xp.argmax(bounds)
         mean = seen.means[best]
-        near = jnp.abs(seen.means - mean[None]).sum(1) <= jnp.maximum(1, (mean * (1 - mean)).sum())
-        return jnp.where(near, -jnp.inf, bounds), Sightings(seen.visible[best], mean, bounds[best])
+        near = abs(seen.means - mean[None]).sum(1) <= xp.maximum(1, (mean * (1 - mean)).sum())
+        return xp.where(near, -np.inf, bounds), MeanFields(seen.visible[best], mean, bounds[best])
 
-    return lax.scan(take, seen.bounds, length=NUM_PEAKS)[1]
+    return xp.scan(take, seen.bounds, np.arange(NUM_PEAKS))[1]
 
 
-def tempered_shares(log_weights: jax.Array, least_fraction: float) -> jax.Array:
+def tempered_shares(log_weights: Array, least_fraction: float) -> Array:
     """Normalised weights, flattened until that fraction of them is effective."""
-    powers = jnp.append(2 ** -np.arange(0, 16, 0.25), 0.0).astype(log_weights.dtype)
-    shares = jax.nn.softmax(jnp.outer(powers, log_weights))
-    return shares[jnp.argmax(1 / jnp.square(shares).sum(1) >= least_fraction * len(log_weights))]
+    powers = xp.append(2 ** -np.arange(0, 16, 0.25), 0.0).astype(log_weights.dtype)
+    shares = softmax(powers[:, None] * log_weights[None])
+    return shares[xp.argmax(1 / xp.square(shares).sum(1) >= least_fraction * len(log_weights))]
 
 
-def plausible(bounds: jax.Array, usual: jax.Array, shares: jax.Array, slack: float) -> jax.Array:
+def plausible(bounds: Array, usual: Array, shares: Array, slack: float) -> Array:
     """Which bounds are within `slack` standard deviations of some weighted usual ones."""
     centre = dot(shares, usual)
-    return bounds >= centre - slack * (jnp.sqrt(dot(shares, jnp.square(usual - centre))) + 0.5)
+    return bounds >= centre - slack * (xp.sqrt(dot(shares, xp.square(usual - centre))) + 0.5)

@@ -11,14 +11,20 @@ The bend is a field that runs linearly from an early one to a late one.
 
 import dataclasses
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jrbm._base import dot, jit_once, loop, random, softplus
-from jrbm._layers import BINARY
+from jrbm._base import (
+    Array,
+    dot,
+    host_or_jit,
+    log_softmax,
+    logsumexp,
+    random,
+    xp,
+)
 from jrbm._model import RBM, hidden_input, tempered, visible_input
 
 # A schedule is linear within each of this many stages, which have equal numbers of steps.
@@ -28,10 +34,10 @@ _FREEZING_INPUT = 2.0
 
 
 class Mixture(NamedTuple):
-    log_shares: jax.Array  # (K,)
-    visible: jax.Array  # (K, V) logits
-    hidden: jax.Array  # (K, H) logits
-    bend: jax.Array  # (2, V + H) fields that act only on the way: near its start, and near its end
+    log_shares: Array  # (K,)
+    visible: Array  # (K, V) logits
+    hidden: Array  # (K, H) logits
+    bend: Array  # (2, V + H) fields that act only on the way: near its start, and near its end
 
 
 @jax.tree_util.register_dataclass
@@ -49,60 +55,61 @@ class Path:
 class Chains(NamedTuple):
     """What each chain has of its own, on a leading axis."""
 
-    seeds: jax.Array
-    schedule: jax.Array  # β at the STAGES + 1 ends of the stages; it may rise, fall or stay
-    visible: jax.Array
-    hidden: jax.Array
-    visible_input: jax.Array
-    gains: jax.Array  # the log weight gathered in each stage, by the chain and its ancestors
-    credit: jax.Array  # what resampling has added to that
-    family: jax.Array  # the number of its first ancestor
+    seeds: Array
+    schedule: Array  # β at the STAGES + 1 ends of the stages; it may rise, fall or stay
+    visible: Array
+    hidden: Array
+    visible_input: Array
+    gains: Array  # the log weight gathered in each stage, by the chain and its ancestors
+    credit: Array  # what resampling has added to that
+    family: Array  # the number of its first ancestor
 
 
-@jit_once
-def cooling(params: RBM, ramp: jax.Array) -> jax.Array:
+@host_or_jit
+def cooling(params: RBM, ramp: Array) -> Array:
     """β from a uniform base, along a ramp from 0 to 1.
 
     It is even while inputs are small, and then geometric: strong weights freeze at a low β.
     """
-    spread = jnp.sqrt(jnp.square(params.weights).sum() / (2 * sum(params.weights.shape)))
-    decades = jnp.log1p(spread / _FREEZING_INPUT) + 1e-3
-    return jnp.where(ramp < 1, jnp.expm1(ramp * decades) / jnp.expm1(decades), 1)
+    spread = xp.sqrt(xp.square(params.weights).sum() / (2 * sum(params.weights.shape)))
+    decades = xp.log1p(spread / _FREEZING_INPUT) + 1e-3
+    return xp.where(ramp < 1, xp.expm1(ramp * decades) / xp.expm1(decades), 1)
 
 
-@jit_once
-def start_chains(
-    seed: jax.Array, params: RBM, base: Mixture, schedule: jax.Array, v: jax.Array
-) -> Chains:
+@host_or_jit
+def start_chains(seed: Array, params: RBM, base: Mixture, schedule: Array, v: Array) -> Chains:
     """Chains whose schedule starts at 0 are drawn from the base. The others start from `v`."""
     seeds, own = random.spawn(seed, 2 * len(v)).reshape(2, -1, 2)
-    k = random.choose(random.fold(own, 0), jnp.tile(base.log_shares, (len(v), 1)))
+    k = random.choose(random.fold(own, 0), xp.tile(base.log_shares, (len(v), 1)))
     from_base = schedule[:, :1] == 0
-    h = BINARY.draw(
-        random.fold(own, 1), jnp.where(from_base, base.hidden[k], hidden_input(params, v))
+    h = params.hidden_layer.draw(
+        random.fold(own, 1),
+        xp.where(from_base, xp.rows_at(base.hidden, k), hidden_input(params, v)),
     )
-    v = jnp.where(from_base, params.layer.draw(random.fold(own, 2), base.visible[k]), v)
-    gains, family = jnp.zeros_like(schedule[:, 1:]), jnp.arange(len(v))
+    v = xp.where(from_base, params.layer.draw(random.fold(own, 2), xp.rows_at(base.visible, k)), v)
+    gains, family = xp.zeros_like(schedule[:, 1:]), np.arange(len(v), dtype=np.int32)
     return Chains(seeds, schedule, v, h, visible_input(params, h), gains, gains[:, 0], family)
 
 
-def _position(path: Path, schedule: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _position(path: Path, schedule: Array, index: Array) -> tuple[Array, Array]:
     """The stage that a step is in, and each chain's β there, as a column."""
-    position = index.astype(schedule.dtype) / jnp.asarray(path.num_steps, schedule.dtype) * STAGES
-    stage = jnp.minimum(position.astype(int), STAGES - 1)
+    position = (
+        index.astype(schedule.dtype) / xp.asarray(path.num_steps).astype(schedule.dtype) * STAGES
+    )
+    stage = xp.minimum(position.astype(np.int32), STAGES - 1)
     part = position - stage.astype(position.dtype)
     beta = (1 - part) * schedule[:, stage] + part * schedule[:, stage + 1]
-    return stage, jnp.where(index == path.num_steps, schedule[:, -1], beta)[:, None]
+    return stage, xp.where(index == path.num_steps, schedule[:, -1], beta)[:, None]
 
 
 def _flip_units(
     path: Path,
-    seeds: jax.Array,
-    index: jax.Array,
+    seeds: Array,
+    index: Array,
     at: tempered.Temperature,
-    h: jax.Array,
-    inputs: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+    h: Array,
+    inputs: Array,
+) -> tuple[Array, Array]:
     """Metropolis flips of a few hidden units in turn, with the visible layer summed out.
 
     Where one hidden unit drives many visible ones, they in turn hold it fixed, and block Gibbs
@@ -111,43 +118,47 @@ def _flip_units(
     params, count = path.params, path.flips_per_step
     if not count:
         return h, inputs
-    thresholds = jnp.log(random.uniform(random.fold(seeds, 3), count, h.dtype))
+    thresholds = xp.log(random.uniform(random.fold(seeds, 3), count, h.dtype))
     biases = at.hidden(params.hidden_bias[None])
 
-    def flip(turn: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def flip(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         h, inputs = state
         unit = (index % h.shape[1] * count + turn) % h.shape[1]
         sign = 1 - 2 * h[:, unit]
-        moved = inputs + jnp.outer(sign, params.weights[:, unit])
+        moved = inputs + xp.outer(sign, params.weights[:, unit])
         gain = params.layer.normaliser_change(at.visible(inputs), at.visible(moved)).sum(1)
         taken = thresholds[:, turn] < gain + sign * biases[:, unit]
-        return h.at[:, unit].add(taken * sign), jnp.where(taken[:, None], moved, inputs)
+        return xp.put(h, (slice(None), unit), h[:, unit] + xp.where(taken, sign, 0)), xp.where(
+            taken[:, None], moved, inputs
+        )
 
-    return loop(0, count, flip, (h, inputs))
+    return xp.loop(0, count, flip, (h, inputs))
 
 
-def _temperature(base: Mixture, k: jax.Array, beta: jax.Array) -> tempered.Temperature:
+def _temperature(base: Mixture, k: Array, beta: Array) -> tempered.Temperature:
     bend = beta * ((1 - beta) * base.bend[:1] + beta * base.bend[1:])
-    visible_bend, hidden_bend = jnp.split(bend, [base.visible.shape[1]], axis=1)
+    visible_bend, hidden_bend = xp.split(bend, [base.visible.shape[1]], axis=1)
     return tempered.between(beta, base.visible[k] + visible_bend, base.hidden[k] + hidden_bend)
 
 
-def _normalisers(path: Path) -> jax.Array:
+def _normalisers(path: Path) -> Array:
     base = path.base
-    return path.params.layer.normaliser(base.visible).sum(1) + softplus(base.hidden).sum(1)
+    return path.params.layer.normaliser(base.visible).sum(1) + path.params.hidden_layer.normaliser(
+        base.hidden
+    ).sum(1)
 
 
 def _step_from_mixture(
-    path: Path, index: jax.Array, chains: Chains, before: jax.Array, after: jax.Array
-) -> tuple[tempered.Sweep, jax.Array]:
+    path: Path, index: Array, chains: Chains, before: Array, after: Array
+) -> tuple[tempered.Sweep, Array]:
     """Adds the change of β to the weights with `k` summed out, and then moves the chains."""
     params, base, seeds = path.params, path.base, random.fold(chains.seeds, index)
     v, h = chains.visible, chains.hidden
     log_q = dot(v, base.visible.T) + dot(h, base.hidden.T) - _normalisers(path)[None]
-    components = jax.nn.log_softmax(base.log_shares[None] + (1 - before) * log_q)
+    components = log_softmax(base.log_shares[None] + (1 - before) * log_q)
     components -= (after - before) * log_q
-    log_p = tempered.slope(params, v, h, chains.visible_input)
-    gain = (after - before)[:, 0] * log_p + jax.nn.logsumexp(components, axis=1)
+    log_p = tempered.coupled_terms(params, v, h, chains.visible_input)
+    gain = (after - before)[:, 0] * log_p + logsumexp(components)
 
     at = _temperature(base, random.choose(random.fold(seeds, 2), components), after)
     revise = partial(_flip_units, path, seeds, index, at)
@@ -155,15 +166,15 @@ def _step_from_mixture(
 
 
 def _step_from_product(
-    path: Path, index: jax.Array, chains: Chains, before: jax.Array, after: jax.Array
-) -> tuple[tempered.Sweep, jax.Array]:
+    path: Path, index: Array, chains: Chains, before: Array, after: Array
+) -> tuple[tempered.Sweep, Array]:
     """Changes β in two halves, each with the layer that is drawn next summed out.
 
     That keeps the noise of the draws out of the weights. A mixture would pay for it `K` times.
     """
     params, seeds, middle = path.params, random.fold(chains.seeds, index), (before + after) / 2
     first, mid, last = (
-        _temperature(path.base, jnp.zeros(1, int), b) for b in (before, middle, after)
+        _temperature(path.base, np.zeros(1, np.int32), b) for b in (before, middle, after)
     )
     revise = partial(_flip_units, path, seeds, index, mid)
     moved = tempered.sweep(seeds, params, chains.visible, mid, last, revise)
@@ -172,17 +183,18 @@ def _step_from_product(
     return moved, gain + (after - before)[:, 0] * _normalisers(path)[0]
 
 
-def step(path: Path, index: jax.Array, chains: Chains) -> Chains:
-    index += path.first_step
+def step(path: Path, is_product: Any, index: Array, chains: Chains) -> Chains:
+    index = index + path.first_step
     stage, before = _position(path, chains.schedule, index)
     _, after = _position(path, chains.schedule, index + 1)
-    is_product = path.base.log_shares[0] == 0
-    moved, gain = lax.cond(
-        is_product, _step_from_product, _step_from_mixture, path, index, chains, before, after
-    )
+    steps = [
+        partial(x, path, index, chains, before, after)
+        for x in (_step_from_mixture, _step_from_product)
+    ]
+    moved, gain = xp.switch(is_product, steps)
     return chains._replace(
         visible=moved.visible,
         hidden=moved.hidden,
         visible_input=moved.visible_input,
-        gains=chains.gains.at[:, stage].add(gain),
+        gains=xp.put(chains.gains, (slice(None), stage), chains.gains[:, stage] + gain),
     )

@@ -1,17 +1,20 @@
 """What short runs teach about a model: its modes, its means, and which base suits it."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from jrbm._anneal import modes
-from jrbm._anneal.modes import Sightings
+from jrbm._anneal.modes import MeanFields
 from jrbm._anneal.path import STAGES, Chains, Mixture
 from jrbm._anneal.verdict import PEAKS_IN_REVERSE, effective_size, logmeanexp, missed_mass
-from jrbm._base import dot, jit_once
+from jrbm._base import (
+    Array,
+    dot,
+    host_or_jit,
+    xp,
+)
 from jrbm._model import RBM
 
 NUM_PILOTS = 3
@@ -28,37 +31,37 @@ _MEAN_RATE = 0.4
 
 
 class Knowledge(NamedTuple):
-    seen: Sightings
-    shares: jax.Array  # how much each sighting counts
-    mean: jax.Array  # of both layers, side by side
-    peaks: Sightings
-    log_z: jax.Array  # the highest of the pilots' estimates
-    has_data: jax.Array
+    seen: MeanFields
+    shares: Array  # how much each mean field counts
+    mean: Array  # of both layers, side by side
+    peaks: MeanFields
+    log_z: Array  # the highest of the pilots' estimates
+    has_data: Array
 
 
-class Lesson(NamedTuple):
+class PilotSummary(NamedTuple):
     """What one pilot shows about its own base."""
 
-    schedule: jax.Array
-    effective_share: jax.Array
-    missed: jax.Array
-    log_z: jax.Array
-    spread: jax.Array  # of the forward log weights
+    schedule: Array
+    effective_share: Array
+    missed: Array
+    log_z: Array
+    spread: Array  # of the forward log weights
 
 
-@jit_once
-def first_knowledge(found: Sightings, held_out: Sightings, mean: jax.Array | None) -> Knowledge:
-    count, has_data = len(found.bounds), jnp.asarray(mean is not None)
+@host_or_jit
+def first_knowledge(found: MeanFields, held_out: MeanFields, mean: Array | None) -> Knowledge:
+    count, has_data = len(found.bounds), np.bool_(mean is not None)
     shares = (1 / count + modes.tempered_shares(found.bounds, EFFECTIVE_SHARE)) / 2
     mean = dot(shares, found.means) if mean is None else mean
     # The last parts hold places for the pilots, so that no shape changes.
     seen = modes.pool(held_out, *[found] * (1 + _NUM_FITTED_PILOTS))
-    shares = jnp.pad(shares, (count, _NUM_FITTED_PILOTS * count))
-    log_z = jnp.full_like(mean[0], -jnp.inf)
+    shares = xp.pad(shares, (count, _NUM_FITTED_PILOTS * count))
+    log_z = xp.full_like(mean[0], -np.inf)
     return Knowledge(seen, shares, mean, modes.find_peaks(seen), log_z, has_data)
 
 
-def _adapt_schedule(schedule: jax.Array, gains: jax.Array, shares: jax.Array) -> jax.Array:
+def _adapt_schedule(schedule: Array, gains: Array, shares: Array) -> Array:
     """Gives each stage steps in proportion to the spread of its gains.
 
     That minimises the variance of the log weights. Covariance with nearby stages counts too: it is
@@ -67,25 +70,26 @@ def _adapt_schedule(schedule: jax.Array, gains: jax.Array, shares: jax.Array) ->
     """
     deviations = gains - dot(shares, gains)[None]
     covariance = dot(shares[None] * deviations.T, deviations)
-    nearby = jnp.triu(jnp.tril(covariance, 2), -2).sum(1)
-    own = jnp.diag(covariance) + 1e-18
-    repeated = jnp.pad(jnp.square(jnp.diag(covariance, 1) / jnp.sqrt(own[1:])) / own[:-1], (1, 0))
-    spread = jnp.sqrt(jnp.maximum(nearby, own) * jnp.maximum(1 - repeated, 1e-3))
-    ends = jnp.cumsum(_ADAPTED_SHARE * spread / spread.sum() + (1 - _ADAPTED_SHARE) / STAGES)
-    even = jnp.linspace(0, 1, STAGES + 1, dtype=schedule.dtype)
-    return jnp.interp(even, jnp.pad(ends, (1, 0)), schedule).at[0].set(0).at[-1].set(1)
+    nearby = xp.triu(xp.tril(covariance, 2), -2).sum(1)
+    own = xp.diag(covariance) + 1e-18
+    repeated = xp.pad(xp.square(xp.diag(covariance, 1) / xp.sqrt(own[1:])) / own[:-1], (1, 0))
+    spread = xp.sqrt(xp.maximum(nearby, own) * xp.maximum(1 - repeated, 1e-3))
+    ends = xp.cumsum(_ADAPTED_SHARE * spread / spread.sum() + (1 - _ADAPTED_SHARE) / STAGES)
+    even = np.linspace(0, 1, STAGES + 1, dtype=schedule.dtype)
+    inner = xp.interp(even[1:-1], xp.pad(ends, (1, 0)), schedule).astype(schedule.dtype)
+    return xp.pad(inner, 1, constant_values=(0, 1))
 
 
-def _split(pilot: Chains) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _split(pilot: Chains) -> tuple[Array, Array, Array]:
     """Log weights, reverse and forward, and the forward shares. The first chains ran in reverse."""
-    reverse, forward = jnp.split(pilot.gains.sum(1), [PEAKS_IN_REVERSE])
+    reverse, forward = xp.split(pilot.gains.sum(1), [PEAKS_IN_REVERSE])
     return -reverse, forward, modes.tempered_shares(forward, EFFECTIVE_SHARE)
 
 
-@jit_once
-def assess(pilot: Chains, peaks: Sightings) -> Lesson:
+@host_or_jit
+def assess(pilot: Chains, peaks: MeanFields) -> PilotSummary:
     reverse, forward, shares = _split(pilot)
-    return Lesson(
+    return PilotSummary(
         schedule=_adapt_schedule(pilot.schedule[-1], pilot.gains[PEAKS_IN_REVERSE:], shares),
         effective_share=effective_size(forward) / len(forward),
         missed=missed_mass(
@@ -96,28 +100,31 @@ def assess(pilot: Chains, peaks: Sightings) -> Lesson:
     )
 
 
-@jit_once
+@host_or_jit(static_argnums=3)
 def learn(params: RBM, known: Knowledge, pilot: Chains, number: int) -> Knowledge:
     """Moves what is known toward the last states of a pilot."""
     _, forward, shares = _split(pilot)
-    new = modes.sight(params, pilot.visible[PEAKS_IN_REVERSE:])
+    new = modes.mean_fields(params, pilot.visible[PEAKS_IN_REVERSE:])
     slot = (2 + number) * len(pilot.visible)
-    put = partial(lax.dynamic_update_slice_in_dim, start_index=slot, axis=0)
+
+    def put(whole: Array, part: Array) -> Array:
+        return xp.put(whole, slice(slot, slot + len(part)), part)
+
     seen = jax.tree.map(put, known.seen, new)
-    quality = jnp.minimum(effective_size(forward) / len(forward) / EFFECTIVE_SHARE, 1)
-    rate = _MEAN_RATE * jnp.where(known.has_data, jnp.square(quality), 1)
+    quality = xp.minimum(effective_size(forward) / len(forward) / EFFECTIVE_SHARE, 1)
+    rate = _MEAN_RATE * xp.where(known.has_data, xp.square(quality), 1)
     return Knowledge(
         seen,
         put(0.5 * known.shares, 0.5 * shares),
         known.mean + rate * (dot(shares, new.means) - known.mean),
         modes.find_peaks(seen),
-        jnp.maximum(known.log_z, logmeanexp(forward)),
+        xp.maximum(known.log_z, logmeanexp(forward)),
         known.has_data,
     )
 
 
-@jit_once
-def choose(bases: list[Mixture], lessons: list[Lesson]) -> tuple[Mixture, jax.Array]:
+@host_or_jit
+def choose(bases: list[Mixture], summaries: list[PilotSummary]) -> tuple[Mixture, Array]:
     """Picks the long run's base and schedule from a fitted product, a mixture and a uniform base.
 
     The product is the most accurate, unless there are modes that it never reaches. A mixture gains
@@ -125,10 +132,10 @@ def choose(bases: list[Mixture], lessons: list[Lesson]) -> tuple[Mixture, jax.Ar
     uniform base favours no valley of a rugged model, so it is taken where its weights are no more
     spread than the product's, and its estimate is within reach.
     """
-    product, mixture, uniform = lessons
+    product, mixture, uniform = summaries
     lead = (mixture.effective_share - mixture.missed) - (product.effective_share - product.missed)
     mixes = (mixture.effective_share > _MIXTURE_SHARE) & (lead > _MIXTURE_LEAD)
     is_close = uniform.log_z + 2 * uniform.spread > product.log_z
-    choice = jnp.where(mixes, 1, jnp.where((uniform.spread < product.spread) & is_close, 2, 0))
-    options = [(base, lesson.schedule) for base, lesson in zip(bases, lessons, strict=True)]
-    return jax.tree.map(lambda *fields: lax.select_n(choice, *fields), *options)
+    chosen = xp.where(mixes, 1, xp.where((uniform.spread < product.spread) & is_close, 2, 0))
+    options = [(base, summary.schedule) for base, summary in zip(bases, summaries, strict=True)]
+    return jax.tree.map(lambda *fields: xp.take(xp.stack(fields), chosen, 0), *options)

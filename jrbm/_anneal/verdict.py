@@ -5,10 +5,17 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jrbm._base import concrete
+from jrbm._base import (
+    Array,
+    concrete,
+    host_or_jit,
+    logsumexp,
+    sigmoid,
+    softmax,
+    xp,
+)
 
 PEAKS_IN_REVERSE = 4
 # With fewer, the spread of the weights says little about their mean.
@@ -66,7 +73,7 @@ class Estimate:
     def __repr__(self) -> str:
         log_z = self.log_z
         if (
-            not isinstance(log_z, jax.Array)
+            not isinstance(log_z, jax.Array | np.generic | np.ndarray)
             or log_z.ndim
             or concrete(self.stderr) is None
             or concrete(log_z) is None
@@ -76,8 +83,8 @@ class Estimate:
         chains = f"{self.effective_sample_size:.0f} of {len(self.log_weights)} chains effective"
         if self.reliable:
             reverse = f", reverse estimate {self.reverse_log_z:.2f}"
-            return f"{found} (reliable: {chains}{'' if jnp.isnan(self.reverse_log_z) else reverse})"
-        if not jnp.isfinite(log_z):
+            return f"{found} (reliable: {chains}{'' if np.isnan(self.reverse_log_z) else reverse})"
+        if not np.isfinite(log_z):
             return f"{found} (UNRELIABLE: an input was invalid; call it outside jit to see which)"
         if _below_bound(self):
             cause = f"log Z is known to be at least {self.lower_bound:.2f}"
@@ -102,29 +109,29 @@ def _advice(estimate: Estimate) -> str:
     return advice if estimate.used_data else f"{advice}; pass data= if you have any"
 
 
-def _below_bound(estimate: Estimate) -> jax.Array:
+def _below_bound(estimate: Estimate) -> Array:
     return estimate.log_z + 3 * estimate.stderr < estimate.lower_bound
 
 
-def logmeanexp(values: jax.Array) -> jax.Array:
-    return jax.nn.logsumexp(values) - math.log(len(values))
+def logmeanexp(values: Array) -> Array:
+    return logsumexp(values) - math.log(len(values))
 
 
-def effective_size(log_weights: jax.Array) -> jax.Array:
-    return 1 / jnp.square(jax.nn.softmax(log_weights)).sum()
+def effective_size(log_weights: Array) -> Array:
+    return 1 / xp.square(softmax(log_weights)).sum()
 
 
-def missed_mass(log_z: jax.Array, excess: jax.Array, start_bounds: jax.Array) -> jax.Array:
+def missed_mass(log_z: Array, excess: Array, start_bounds: Array) -> Array:
     """The least share of Z in the modes that reverse chains show to be missed.
 
     The first chains start at different peaks, whose masses add. Any others may share a mode.
     """
-    bounds = jnp.where(excess > _PEAK_EXCESS, start_bounds, -jnp.inf)
-    mass = jnp.maximum(jax.nn.logsumexp(bounds[:PEAKS_IN_REVERSE]), bounds.max())
-    return jax.nn.sigmoid(mass - log_z)
+    bounds = xp.where(excess > _PEAK_EXCESS, start_bounds, -np.inf)
+    mass = xp.maximum(logsumexp(bounds[:PEAKS_IN_REVERSE]), bounds.max())
+    return sigmoid(mass - log_z)
 
 
-class Evidence(NamedTuple):
+class Record(NamedTuple):
     """The log weights of a run, and what is known of the start of each reverse chain.
 
     A reverse chain's log weight is about log Z plus the log of how much more often the model
@@ -132,49 +139,50 @@ class Evidence(NamedTuple):
     a region that they miss, which the spread of their own weights cannot show.
     """
 
-    forward: jax.Array
-    families: jax.Array  # the share of the weight that descends from each first forward chain
-    lineages: jax.Array  # what each forward chain and its ancestors gained, resampling apart
-    reverse: jax.Array
-    start_bounds: jax.Array  # the least log weight of the mode around the start
-    typical: jax.Array
-    heavy: jax.Array
-    lower_bound: jax.Array
+    forward: Array
+    families: Array  # the share of the weight that descends from each first forward chain
+    lineages: Array  # what each forward chain and its ancestors gained, resampling apart
+    reverse: Array
+    start_bounds: Array  # the least log weight of the mode around the start
+    typical: Array
+    heavy: Array
+    lower_bound: Array
 
 
-def _rise_in_budget(lineages: jax.Array, effective: jax.Array, gap: jax.Array) -> jax.Array:
+def _rise_in_budget(lineages: Array, effective: Array, gap: Array) -> Array:
     """The variance of the log weights falls as the budget rises, and should be about 1."""
     variance = lineages.var()
-    wanted = jnp.maximum(jnp.maximum(variance, gap), 2 * _LEAST_EFFECTIVE_CHAINS / effective)
+    wanted = xp.maximum(xp.maximum(variance, gap), 2 * _LEAST_EFFECTIVE_CHAINS / effective)
     is_barred = (gap > _BARRIER + variance) & (effective >= _LEAST_EFFECTIVE_CHAINS)
-    return jnp.where(is_barred, jnp.inf, jnp.clip(wanted, _LEAST_RISE, _MOST_RISE))
+    return xp.where(is_barred, np.inf, xp.clip(wanted, _LEAST_RISE, _MOST_RISE))
 
 
-def judge(evidence: Evidence, offset: jax.Array, num_sweeps: float, used_data: bool) -> Estimate:
+@host_or_jit
+def judge(record: Record, offset: Array, num_sweeps: float, used_data: bool) -> Estimate:
     """`offset` is added to every log weight, but only at the end, since it may be huge."""
-    log_z = logmeanexp(evidence.forward) + offset
-    evidence, offset = lax.stop_gradient((evidence, offset))
-    forward, shares, lineages, reverse, start_bounds, typical, heavy, lower_bound = evidence
-    effective, excess = 1 / jnp.square(shares).sum(), reverse - lineages.max()
-    num_typical = jnp.maximum(typical.sum(), 1).astype(forward.dtype)
-    missed = jnp.maximum(
+    log_z = logmeanexp(record.forward) + offset
+    record, offset = xp.stop_gradient((record, offset))
+    forward, shares, lineages, reverse, start_bounds, typical, heavy, lower_bound = record
+    effective, excess = 1 / xp.square(shares).sum(), reverse - lineages.max()
+    num_typical = xp.maximum(typical.sum(), 1).astype(forward.dtype)
+    missed = xp.maximum(
         (typical & (excess > _TYPICAL_EXCESS)).sum(dtype=forward.dtype) / num_typical,
         missed_mass(logmeanexp(forward), excess, start_bounds),
     )
     variance = len(shares) * shares.var(ddof=1) * (1 + _SMALL_SAMPLE_EXCESS / effective)
-    rounding = 16 * jnp.finfo(forward.dtype).eps * (1 + jnp.abs(forward.max() + offset))
-    backwards = jnp.log(num_typical) - jax.nn.logsumexp(-reverse, where=typical)
+    rounding = 16 * np.finfo(forward.dtype).eps * (1 + abs(forward.max() + offset))
+    backwards = xp.log(num_typical) - logsumexp(xp.where(typical, -reverse, -np.inf))
     estimate = Estimate(
         log_z=log_z,
-        stderr=jnp.sqrt(variance + jnp.square(missed) + jnp.square(rounding)),
-        reliable=jnp.array(False),
+        stderr=xp.sqrt(variance + xp.square(missed) + xp.square(rounding)),
+        reliable=np.False_,
         effective_sample_size=effective,
-        reverse_log_z=jnp.where(typical.any(), offset + backwards, jnp.nan),
+        reverse_log_z=xp.where(typical.any(), offset + backwards, np.nan),
         missed_share=missed,
         lower_bound=offset + lower_bound,
         log_weights=offset + forward,
         reverse_log_weights=offset + reverse,
-        used_data=jnp.asarray(used_data),
+        used_data=xp.asarray(used_data),
     )
     reliable = (
         (effective >= _LEAST_EFFECTIVE_CHAINS)
@@ -182,6 +190,6 @@ def judge(evidence: Evidence, offset: jax.Array, num_sweeps: float, used_data: b
         & ~(heavy & (excess > _HEAVY_EXCESS)).any()
         & ~_below_bound(estimate)
     )
-    gap = jnp.maximum(jnp.where(heavy, excess, 0).max(), lower_bound - logmeanexp(forward))
-    rise = jnp.where(reliable, 1, _rise_in_budget(lineages, effective, gap))
+    gap = xp.maximum(xp.where(heavy, excess, 0).max(), lower_bound - logmeanexp(forward))
+    rise = xp.where(reliable, 1, _rise_in_budget(lineages, effective, gap))
     return dataclasses.replace(estimate, reliable=reliable, suggested_sweeps=rise * num_sweeps)

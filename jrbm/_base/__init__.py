@@ -1,15 +1,42 @@
-"""Checks, random numbers, long loops and meshes. Nothing here knows of RBMs."""
+"""Arrays, checks, random numbers, programs, long loops and meshes. Nothing here knows of RBMs."""
 
-from jrbm._base import checks, labels, meshes, random, tally
-from jrbm._base.blocks import Progress, blocks, closes_over_tracers, is_traced, loop, run, run_whole
-from jrbm._base.checks import AnyArray, ArrayLike, as_array, concrete, first_index, nan_unless
-from jrbm._base.closures import Closure, close, largest_array
-from jrbm._base.compiling import jit_light, jit_once
-from jrbm._base.extras import import_extra
+from jrbm._base import checks, labels, machine, meshes, random, tally, xp
+from jrbm._base.arrays import (
+    Array,
+    ArrayLike,
+    SparseRows,
+    as_array,
+    as_table,
+    concrete,
+    dense,
+    is_key,
+    is_sparse,
+    is_spread,
+    key_words,
+    localised,
+    select,
+)
+from jrbm._base.checks import first_index, import_extra, nan_unless
+from jrbm._base.closures import Closure, close, largest_array, structure_of
+from jrbm._base.compiling import entry, host_or_jit, is_traced, jit, suits_host, to_device, to_host
 from jrbm._base.files import write_atomically
-from jrbm._base.linear import linear_map
-from jrbm._base.maths import ROUNDING, add_bias, bias_term, dot, per_row, sigmoid, softplus
-from jrbm._base.rows import Piece, map_rows
-from jrbm._base.sparse import SparseRows, as_table, dense, is_sparse
+from jrbm._base.loops import Progress, blocks, run, run_whole
+from jrbm._base.machine import check_memory
+from jrbm._base.maths import (
+    ROUNDING,
+    add_bias,
+    bias_term,
+    cholesky,
+    dot,
+    invert_triangle,
+    log_softmax,
+    logsumexp,
+    per_row,
+    sigmoid,
+    softmax,
+    softplus,
+)
+from jrbm._base.primitives import linear_map, per_platform
+from jrbm._base.rows import Piece, compiled, map_rows, padded_count
 from jrbm._base.tally import Tally
-from jrbm._base.trees import register_leaves
+from jrbm._base.trees import bind, choice, register_leaves

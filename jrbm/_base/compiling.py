@@ -1,17 +1,66 @@
-"""Programs that take longer to compile than they will ever run."""
+"""Where a function runs: in NumPy, or as a program that is compiled with some effort."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jaxlib.version
+import numpy as np
 
-from jrbm._base.blocks import is_traced
-from jrbm._base.programs import bounded_jit
+from jrbm._base import xp
+from jrbm._base.arrays import concrete, is_spread
+from jrbm._base.machine import default_device
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+# JAX keeps thousands for each function. Each holds memory mappings, of which a process may have
+# only about 65,000.
+_PROGRAMS_KEPT = 48
+# NumPy takes about 10 ms for so many exponentials, and the least program 100 ms to compile.
+_MOST_TERMS_ON_HOST = 2**21
+# What the Python around one step of a loop costs, in those terms.
+_TERMS_PER_STEP = 2**15
 
 
-def settings_for(level: int) -> dict[str, Any]:
+def is_traced(*trees: Any) -> bool:
+    """Whether a program on `trees` would be traced, as it is inside `jit` even for constants."""
+    return xp.has_tracers(trees) or xp.has_tracers(jax.device_put(np.False_))
+
+
+def suits_host(terms: float, steps: int = 1, leeway: float = 1) -> bool:
+    """Whether some steps, of so many terms each, are too little work to compile.
+
+    A small part of a long call may have some times the usual `leeway`.
+    """
+    return steps * (terms + _TERMS_PER_STEP) <= leeway * _MOST_TERMS_ON_HOST
+
+
+def to_host(tree: Any) -> Any:
+    """`tree`, with each array in NumPy unless it is traced or split among devices."""
+
+    def fetch(leaf: Any) -> Any:
+        values = concrete(leaf) if hasattr(leaf, "aval") and not is_spread(leaf) else None
+        return leaf if values is None else values
+
+    return jax.tree.map(fetch, tree)
+
+
+def _bounded_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    @functools.lru_cache(maxsize=_PROGRAMS_KEPT)
+    def jitted(*_: Any) -> Callable[..., Any]:
+        # JAX's caches hold a function weakly, so a program goes when its own copy does.
+        return jax.jit(functools.wraps(function)(lambda *args: function(*args)), **options)
+
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        return jitted(structure, *(getattr(x, "shape", ()) for x in leaves))(*args)
+
+    return call
+
+
+def _settings(level: int) -> dict[str, Any]:
     """XLA's options for a CPU, at that level of LLVM's optimiser."""
     settings: dict[str, Any] = {"xla_backend_optimization_level": level}
     # The older code generator takes half the time. Later releases refuse even its name.
@@ -20,22 +69,57 @@ def settings_for(level: int) -> dict[str, Any]:
     return settings
 
 
-def _jit_with_effort(level: int, function: Callable[..., Any] | None = None, **options: Any) -> Any:
-    if function is None:
-        return functools.partial(_jit_with_effort, level, **options)
-    usual = bounded_jit(function, **options)
-    quick = bounded_jit(function, compiler_options=settings_for(level), **options)
+def jit(function: Callable[..., Any], level: int = 1, **options: Any) -> Callable[..., Any]:
+    """As `jax.jit`, with few programs kept, and compiled twice as fast on a CPU.
+
+    At level 0 it compiles faster again, and its loops run several times as slowly.
+    """
+    usual = _bounded_jit(function, **options)
+    quick = _bounded_jit(function, compiler_options=_settings(level), **options)
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any) -> Any:
         # Only a whole program can have options.
-        is_own = not is_traced(args, kwargs) and jax.default_backend() == "cpu"
-        return (quick if is_own else usual)(*args, **kwargs)
+        is_whole = not is_traced(args) and default_device().platform == "cpu"
+        return (quick if is_whole else usual)(*args)
 
     return call
 
 
-# As `jax.jit`. On a CPU the first compiles five times as fast and runs three times as slowly: it
-# is for bookkeeping around a long loop. The second compiles twice as fast, and loses little speed.
-jit_once = functools.partial(_jit_with_effort, 0)
-jit_light = functools.partial(_jit_with_effort, 1)
+def host_or_jit(function: Any = None, **options: Any) -> Any:
+    """For a little work, written with `xp`: NumPy if all is concrete, and otherwise one program."""
+    if function is None:
+        return functools.partial(host_or_jit, **options)
+    compiled = _bounded_jit(function, **options)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        if xp.has_tracers(args) or not xp.is_host(args := to_host(args)):
+            return compiled(*args)
+        with np.errstate(all="ignore"):
+            return function(*args)
+
+    return call
+
+
+def entry(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a public function. It runs where its arguments are committed, and returns JAX arrays."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        leaves = jax.tree.leaves((args, options), is_leaf=lambda x: isinstance(x, list))
+        arrays = [x for x in leaves if isinstance(x, jax.Array) and not xp.has_tracers(x)]
+        devices = set().union(*(x.devices() for x in arrays if x.committed))
+        device = devices.pop() if len(devices) == 1 else None
+        placed = contextlib.nullcontext() if device is None else jax.default_device(device)
+        with placed, np.errstate(all="ignore"):
+            return to_device(function(*args, **options), device)
+
+    return call
+
+
+def to_device(tree: Any, device: Any = None) -> Any:
+    def place(leaf: Any) -> Any:
+        return jax.device_put(leaf, device) if isinstance(leaf, np.ndarray | np.generic) else leaf
+
+    return jax.tree.map(place, tree)

@@ -5,7 +5,11 @@ import os
 import secrets
 import stat
 import sys
+import time
 from pathlib import Path
+
+# In seconds. On Windows, a virus scanner or a reader holds a file for a moment.
+_PAUSES = (0.01, 0.05, 0.2, 0.75)
 
 
 def _open_stream(path: Path) -> int | None:
@@ -25,7 +29,17 @@ def _copy_access(old: os.stat_result, path: Path) -> None:
             with contextlib.suppress(OSError):
                 os.chown(path, owner, group)
     strangers = stat.S_IRWXG if path.stat().st_gid != old.st_gid else 0
-    path.chmod(stat.S_IMODE(old.st_mode) & ~strangers)
+    with contextlib.suppress(OSError):  # Some file systems keep no modes.
+        path.chmod(stat.S_IMODE(old.st_mode) & ~strangers)
+
+
+def _replace(source: Path, target: Path) -> None:
+    for pause in _PAUSES:
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(pause)
+    os.replace(source, target)
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -51,7 +65,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
             os.fsync(file.fileno())
         if old is not None:
             _copy_access(old, temporary)
-        os.replace(temporary, target)
+        _replace(temporary, target)
     except OSError as error:
         # Name the caller's file, not the temporary one.
         raise type(error)(error.errno, error.strerror or str(error), os.fspath(path)) from error

@@ -5,8 +5,9 @@ what goes in and comes out is the same on every device. So the rest of the libra
 whether a mesh's axes are Auto or Explicit.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,9 +19,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import Partial
 
-from jrbm._base.blocks import Progress, is_traced, run
+from jrbm._base import xp
 from jrbm._base.checks import nan_unless
+from jrbm._base.compiling import is_traced
+from jrbm._base.loops import Progress, run
 from jrbm._base.random import fingerprint
+from jrbm._base.trees import bind
 
 Tree = TypeVar("Tree")
 
@@ -107,6 +111,13 @@ def _from_first_device(mesh: Mesh, _: None, tree: Tree) -> Tree:
     return jax.tree.map(send, tree)
 
 
+@contextlib.contextmanager
+def _on_mesh(mesh: Mesh) -> Iterator[None]:
+    """For concrete work. `set_mesh` refuses even the context of a rule for derivatives."""
+    with jax.core.eval_context(), jax.set_mesh(mesh):
+        yield
+
+
 def _spread(mesh: Mesh, work: Callable[..., Any], *trees: Any) -> Any:
     """Calls `work(mesh, *trees)` on the mesh, where all hosts have the first one's values.
 
@@ -121,10 +132,9 @@ def _spread(mesh: Mesh, work: Callable[..., Any], *trees: Any) -> Any:
 
     if is_traced(trees):
         return call(_usable(mesh, trees), trees)
-    with jax.set_mesh(mesh):
-        result = jax.tree.map(np.asarray, call(mesh, _publish(mesh, trees)))
-    # Tied to no device, the result combines with the caller's arrays wherever they are.
-    return jax.tree.map(jnp.asarray, result)
+    with _on_mesh(mesh):
+        # On the host, the result combines with the caller's arrays wherever they are.
+        return jax.tree.map(np.asarray, call(mesh, _publish(mesh, trees)))
 
 
 def agreed(mesh: Mesh | None, inputs: Any, derived: Tree) -> Tree:
@@ -135,7 +145,7 @@ def agreed(mesh: Mesh | None, inputs: Any, derived: Tree) -> Tree:
     if is_traced(inputs, word):
         same = _on_devices(_all_equal, _usable(mesh, inputs), (False, False), None, word)
     else:
-        with jax.set_mesh(mesh):
+        with _on_mesh(mesh):
             same = bool(_on_devices(_all_equal, mesh, (False, False), None, _publish(mesh, word)))
         if not same:
             raise ValueError(
@@ -162,14 +172,8 @@ def _merge(mesh: Mesh, merge: Partial, carries: Tree) -> Tree:
     return merge(jax.tree.map(lambda leaf: leaf[0], carries), mesh.axis_names)
 
 
-@jax.tree_util.register_static
-class _Static(tuple[Any, ...]):
-    """Values that a `Partial` should treat as constants."""
-
-
-def _turn(static: _Static, shared: tuple[Any, ...], index: jax.Array, parts: Tree) -> Tree:
+def _turn(shared: tuple[Any, ...], index: jax.Array, parts: Tree, *, move: Any, mesh: Mesh) -> Tree:
     """One step of a loop, in which each device moves its own part."""
-    move, mesh = static
     return _on_devices(move, mesh, (True, True), (*shared, index), parts)
 
 
@@ -185,7 +189,7 @@ def deal_steps(
 
     def loop(mesh: Mesh, step: Partial, carry: Tree) -> Tree:
         carries = _on_devices(_copy_for_device, mesh, (False, True), None, carry)
-        turn = Partial(_turn, _Static([_take_own_step, mesh]), (step, num_steps))
+        turn = bind(_turn, (step, num_steps), move=_take_own_step, mesh=mesh)
         carries = run(turn, carries, -(-num_steps // mesh.size), bar)
         return _on_devices(_merge, mesh, (True, False), Partial(merge), carries)
 
@@ -216,7 +220,7 @@ def run_chains(mesh: Mesh, step: Partial, chains: Tree, num_steps: int, bar: Pro
 
     def loop(mesh: Mesh, step: Partial, chains: Tree) -> Tree:
         parts = _on_devices(_own_chains, mesh, (False, True), None, chains)
-        turn = Partial(_turn, _Static([_move_own_chains, mesh]), (step,))
+        turn = bind(_turn, (step,), move=_move_own_chains, mesh=mesh)
         parts = run(turn, parts, num_steps, bar)
         gathered = _on_devices(_all_chains, mesh, (True, False), None, parts)
         return jax.tree.map(lambda new, old: new[: len(old)], gathered, chains)
@@ -235,54 +239,49 @@ class RowSplit(NamedTuple):
     def size(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
-    def own_index(self) -> Any:
-        """In a step of `run`: which share this device has."""
-        return lax.axis_index(self.axes) if self.axes else 0
-
     def run(self, step: Partial, rows: Tree, num_steps: int, bar: Progress) -> Tree:
-        """As `run`, where each device's step sees its own rows."""
-        if self.is_in_place:
-            return run(Partial(_in_place, _Static(self), step), rows, num_steps, bar)
+        """As `run`, for `step(share, index, rows)`, where each device sees its own rows."""
         if self.mesh is None:
-            return run(step, rows, num_steps, bar)
-        return run_chains(self.mesh, step, rows, num_steps, bar)
+            return run(Partial(_on_one_device, step), rows, num_steps, bar)
+        if self.is_in_place:
+            return run(bind(_in_place, step, split=self), rows, num_steps, bar)
+        return run_chains(self.mesh, bind(_on_share, step, axes=self.axes), rows, num_steps, bar)
 
 
-def _in_place(split: _Static, step: Partial, index: jax.Array, rows: Tree) -> Tree:
+def _on_one_device(step: Partial, index: jax.Array, rows: Tree) -> Tree:
+    return step(0, index, rows)
+
+
+def _on_share(step: Partial, index: jax.Array, rows: Tree, *, axes: tuple[str, ...]) -> Tree:
+    return step(lax.axis_index(axes), index, rows)
+
+
+def _in_place(step: Partial, index: jax.Array, rows: Tree, *, split: RowSplit) -> Tree:
     mesh, axes, _ = split
+    has_devices = isinstance(mesh, Mesh) or not jax.sharding.get_abstract_mesh().empty
+    if not has_devices and not mesh.explicit_axes:
+        # A `jit` that only closes over its sharded arrays runs on one device, where `shard_map`
+        # fails. A tracer does not show which it is, so XLA is left to split the shares.
+        shares = jax.tree.map(lambda x: x.reshape(split.size, -1, *x.shape[1:]), rows)
+        moved = jax.vmap(step, (0, None, 0))(jnp.arange(split.size), index, shares)
+        return jax.tree.map(lambda new, old: new.reshape(old.shape), moved, rows)
 
     def move(shared: tuple[Partial, jax.Array], rows: Tree) -> Tree:
-        step, index = lax.pcast(shared, axes, to="varying")
-        return step(index, rows)
+        return _on_share(*lax.pcast(shared, axes, to="varying"), rows, axes=axes)
 
-    return jax.shard_map(move, mesh=mesh, in_specs=(P(), P(axes)), out_specs=P(axes))(
-        (step, index), rows
-    )
-
-
-def _with_devices(mesh: Any) -> Any:
-    """The real mesh behind a tracer's, where that is clear.
-
-    A `jit` that only closes over its sharded arrays learns of their devices in no other way.
-    """
-    if isinstance(mesh, Mesh) or mesh.empty or not jax.sharding.get_abstract_mesh().empty:
-        return mesh
-    known = {x.sharding.mesh for x in jax.live_arrays() if isinstance(x.sharding, NamedSharding)}
-    matching = [each for each in known if each.abstract_mesh == mesh]
-    return matching[0] if len(matching) == 1 else mesh
+    mapped = jax.shard_map(move, mesh=mesh, in_specs=(P(), P(axes)), out_specs=P(axes))
+    return mapped((step, index), rows)
 
 
 def split_rows(states: Any, mesh: Mesh | None) -> RowSplit:
     """The split of a batch that is sharded along its first axis alone, or else one over `mesh`."""
-    is_hidden = isinstance(states, jax.core.Tracer)
+    is_hidden = xp.has_tracers(states)
     sharding = getattr(jax.typeof(states) if is_hidden else states, "sharding", None)
     if isinstance(sharding, NamedSharding) and not sharding.mesh.manual_axes and states.ndim > 1:
         first, *others = (*sharding.spec, None)
         # A traced array does not show how it lies on Auto axes.
         axes = first or (sharding.mesh.auto_axes if is_hidden and not mesh else ())
-        split = RowSplit(
-            _with_devices(sharding.mesh), (axes,) if isinstance(axes, str) else axes, True
-        )
+        split = RowSplit(sharding.mesh, (axes,) if isinstance(axes, str) else axes, True)
         if split.size > 1 and len(states) % split.size == 0 and not any(others):
             return split
     return RowSplit() if mesh is None else RowSplit(mesh, mesh.axis_names)

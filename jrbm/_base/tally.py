@@ -3,8 +3,11 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
+
+from jrbm._base import xp
+from jrbm._base.arrays import Array
 
 
 class Tally(NamedTuple):
@@ -14,29 +17,29 @@ class Tally(NamedTuple):
     about 2**24 terms.
     """
 
-    scale: jax.Array
+    scale: Array
     sums: Any
     errors: Any
 
 
 def empty(zeros: Any) -> Tally:
     dtype = jax.tree.leaves(zeros)[0].dtype
-    return Tally(jnp.full((), jnp.finfo(dtype).min, dtype), zeros, zeros)
+    return Tally(np.full((), np.finfo(dtype).min, dtype), zeros, zeros)
 
 
-def weigh(tally: Tally, log_weights: jax.Array) -> tuple[Tally, jax.Array]:
+def weigh(tally: Tally, log_weights: Array) -> tuple[Tally, Array]:
     """Moves `tally` to a scale that suits some new weights too, and gives those on it."""
     # A whole number seldom changes, and only a change rounds the sums.
-    scale = jnp.maximum(tally.scale, jnp.ceil(lax.stop_gradient(log_weights).max()))
-    shrink = jnp.exp(tally.scale - scale)
+    scale = xp.maximum(tally.scale, xp.ceil(xp.stop_gradient(log_weights).max()))
+    shrink = xp.exp(tally.scale - scale)
     sums, errors = jax.tree.map(lambda leaf: leaf * shrink, (tally.sums, tally.errors))
-    return Tally(scale, sums, errors), jnp.exp(log_weights - scale)
+    return Tally(scale, sums, errors), xp.exp(log_weights - scale)
 
 
 def add(tally: Tally, terms: Any) -> Tally:
     """Kahan's compensated sum."""
-    terms = jax.tree.map(jnp.add, terms, tally.errors)
-    sums = jax.tree.map(jnp.add, tally.sums, terms)
+    terms = jax.tree.map(xp.add, terms, tally.errors)
+    sums = jax.tree.map(xp.add, tally.sums, terms)
     errors = jax.tree.map(lambda term, new, old: term - (new - old), terms, sums, tally.sums)
     return Tally(tally.scale, sums, errors)
 
@@ -45,6 +48,6 @@ def merge(tally: Tally, axes: tuple[str, ...]) -> Tally:
     """Inside `shard_map`: the tallies of all devices, as one."""
     scale = lax.pmax(lax.stop_gradient(tally.scale), axes)
     parts = jax.tree.map(
-        lambda leaf: leaf * jnp.exp(tally.scale - scale), (tally.sums, tally.errors)
+        lambda leaf: leaf * xp.exp(tally.scale - scale), (tally.sums, tally.errors)
     )
     return Tally(scale, *lax.psum(parts, axes))

@@ -1,11 +1,11 @@
-"""Dataclasses as pytrees."""
+"""Dataclasses, constants and partial functions as pytrees."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.tree_util import GetAttrKey
+from jax.tree_util import GetAttrKey, Partial
 
 Class = TypeVar("Class", bound=type)
 
@@ -34,3 +34,27 @@ def register_leaves(*names: str) -> Callable[[Class], Class]:
         return cls
 
     return register
+
+
+@jax.tree_util.register_static
+class Choice(int):
+    """A branch that was chosen on the host, and so is part of a program's identity."""
+
+
+def choice(index: Any) -> Any:
+    """For `xp.switch`, in a pytree that will pass through `jit`."""
+    return index if isinstance(index, jax.Array) else Choice(index)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bound:
+    function: Callable[..., Any]
+    constants: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args, **dict(self.constants))
+
+
+def bind(function: Callable[..., Any], *arrays: Any, **constants: Any) -> Partial:
+    """A `Partial` whose keywords are static. Equal ones share their compiled programs."""
+    return Partial(_Bound(function, tuple(constants.items())), *arrays)

@@ -5,125 +5,137 @@ weights. So it can sum its terms in the best way, as by a matrix product.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax.tree_util import Partial
 
-from jrbm._base import Closure, Tally, close, jit_once, linear_map, tally
+from jrbm._base import Array, Closure, Tally, linear_map, tally, xp
 from jrbm._exact.kernels import Plan, Sides
-from jrbm._exact.sums import Options, sum_tiles, with_plan, zero
+from jrbm._exact.sums import Options, read_means, sum_tiles, with_plan
 
 # Small enough for the cache, and large enough to hide the loop around it.
 _NUMBERS_PER_CHUNK = 2**20
 
 
-def make_reducer(add_up: Callable[..., jax.Array], model: Sides, size: int) -> Closure:
-    """For `add_up(states, weights)`, which needs about `size` numbers for each state."""
-    layer, dtype = model.listed, model.weights.dtype
-    bits = min((_NUMBERS_PER_CHUNK // max(size, layer.num_features)).bit_length(), layer.num_bits)
-    shapes = (2 ** int(bits), layer.num_columns), (2 ** int(bits),)
-    return close(add_up, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Reducer:
+    add_up: Closure
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    chunk: int = dataclasses.field(metadata={"static": True})  # the states that it takes at once
+    terms: float = dataclasses.field(metadata={"static": True})
+
+    def with_floats(self, floats: Any) -> "Reducer":
+        return dataclasses.replace(self, add_up=dataclasses.replace(self.add_up, floats=floats))
+
+
+def make_reducer(
+    add_up: Partial, model: Sides, shape: tuple[int, ...], size: int, terms: float = math.inf
+) -> Reducer:
+    """For `add_up(states, weights)`, which holds about `size` numbers for each state.
+
+    If it is written with `xp`, `terms` is its work for each state.
+    """
+    layer = model.listed
+    bits = (_NUMBERS_PER_CHUNK // max(size, layer.num_features)).bit_length()
+    return Reducer(Closure.of(add_up), shape, 2 ** int(min(bits, layer.layout.num_bits)), terms)
 
 
 def _over_chunks(
-    step: Callable[..., Any], start: Any, plan: Plan, tile: jax.Array, weights: jax.Array, size: int
+    step: Callable[..., Any], start: Any, plan: Plan, tile: Array, weights: Array, size: int
 ) -> Any:
     """Scans `step(carry, states, weights)` over a tile. Spare places have a weight of 0."""
     low, high = plan.states(tile)
-    chunks = jnp.pad(weights.ravel(), (0, -weights.size % size)).reshape(-1, size)
+    chunks = xp.pad(weights.ravel(), (0, -weights.size % size)).reshape(-1, size)
 
-    @jax.checkpoint
-    def body(carry: Any, chunk: tuple[jax.Array, jax.Array]) -> Any:
+    @xp.checkpoint
+    def body(carry: Any, chunk: tuple[Array, Array]) -> Any:
         if size % len(low) == 0 == weights.size % size:
-            rows = lax.dynamic_slice_in_dim(high, chunk[0] * (size // len(low)), size // len(low))
+            count = size // len(low)
+            rows = xp.rows_at(high, chunk[0] * count + np.arange(count, dtype=np.int32))
             return step(carry, (rows[:, None] + low[None]).reshape(size, -1), chunk[1])
-        rows, columns = jnp.divmod(chunk[0] * size + jnp.arange(size), len(low))
-        return step(carry, high.at[rows].get(mode="clip") + low[columns], chunk[1])
+        rows, columns = xp.divmod(chunk[0] * size + np.arange(size, dtype=np.int32), len(low))
+        return step(carry, xp.rows_at(high, rows) + xp.rows_at(low, columns), chunk[1])
 
-    return lax.scan(body, start, (jnp.arange(len(chunks)), chunks))
+    return xp.scan(body, start, (np.arange(len(chunks), dtype=np.int32), chunks))
 
 
-@jax.checkpoint
-def _add_terms(plan: Plan, reducer: Closure, tile: jax.Array, total: Tally) -> Tally:
-    def step(total: Tally, states: jax.Array, weights: jax.Array) -> tuple[Tally, None]:
-        return tally.add(total, (weights.sum(), reducer(states, weights))), None
+@xp.checkpoint
+def _add_terms(plan: Plan, reducer: Reducer, tile: Array, total: Tally) -> Tally:
+    def step(total: Tally, states: Array, weights: Array) -> tuple[Tally, None]:
+        return tally.add(total, (weights.sum(), reducer.add_up(states, weights))), None
 
     total, weights = tally.weigh(total, plan.log_weights(tile))
-    return _over_chunks(step, total, plan, tile, weights, reducer.takes[1].size)[0]
+    return _over_chunks(step, total, plan, tile, weights, reducer.chunk)[0]
 
 
-@jit_once
-def _read_mean(total: Tally) -> jax.Array:
-    return total.sums[1] / total.sums[0]
-
-
-def _sum_mean(plan: Plan, options: Options, reducer: Closure) -> jax.Array:
-    zeros = zero(plan), jnp.zeros(reducer.gives.shape, reducer.gives.dtype)
-    return _read_mean(sum_tiles(_add_terms, plan, zeros, options, reducer))
+def _sum_mean(plan: Plan, options: Options, reducer: Reducer) -> Array:
+    tiling, zeros = plan.tiling, np.zeros(reducer.shape, plan.dtype)
+    terms = reducer.terms * math.prod(tiling.sizes[: tiling.low + tiling.high])
+    return read_means(sum_tiles(Partial(_add_terms, plan, reducer), plan, zeros, options, terms))[1]
 
 
 def _add_slopes(
-    plan: Plan, reducer: Closure, value: jax.Array, pull: jax.Array, tile: jax.Array, total: Tally
+    plan: Plan, reducer: Reducer, value: Array, pull: Array, tile: Array, total: Tally
 ) -> Tally:
     """∇(pull · mean) = Σ p · pull · ((term - mean) · ∇ log weight + ∇ term)"""
 
-    def step(sums: Any, states: jax.Array, weights: jax.Array) -> tuple[Any, jax.Array]:
-        def terms(floats: Any, weights: jax.Array) -> jax.Array:
-            return (
-                dataclasses.replace(reducer, floats=floats)(states, weights) - weights.sum() * value
-            )
+    def step(sums: Any, states: Array, weights: Array) -> tuple[Any, Array]:
+        def terms(floats: Any, weights: Array) -> Array:
+            return reducer.with_floats(floats).add_up(states, weights) - weights.sum() * value
 
-        own, excess = jax.vjp(terms, reducer.floats, weights)[1](pull)
-        return jax.tree.map(jnp.add, sums, own), weights * excess
+        own, excess = jax.vjp(terms, reducer.add_up.floats, weights)[1](pull)
+        return jax.tree.map(xp.add, sums, own), weights * excess
 
     total, weights = tally.weigh(total, plan.log_weights(tile))
-    start = jax.tree.map(jnp.zeros_like, total.sums[2])
-    own, signed = _over_chunks(step, start, plan, tile, weights, reducer.takes[1].size)
+    start = jax.tree.map(xp.zeros_like, total.sums[1][1])
+    own, signed = _over_chunks(step, start, plan, tile, weights, reducer.chunk)
     # A kernel's range allows for weights of up to 1.
-    scale = jnp.maximum(jnp.abs(signed).max(), jnp.finfo(signed.dtype).tiny)
+    scale = xp.maximum(abs(signed).max(), np.finfo(signed.dtype).tiny)
     sums = plan.sums(tile, signed.ravel()[: weights.size].reshape(weights.shape) / scale)
-    return tally.add(total, (weights.sum(), jax.tree.map(lambda x: scale * x, sums), own))
+    return tally.add(total, (weights.sum(), (jax.tree.map(lambda x: scale * x, sums), own)))
 
 
-def _sum_slopes(plan: Plan, options: Options, reducer: Closure, *point: jax.Array) -> list[Any]:
-    zeros = zero(plan), plan.no_sums(), jax.tree.map(jnp.zeros_like, reducer.floats)
-    weight, sums, own = sum_tiles(_add_slopes, plan, zeros, options, reducer, *point).sums
-    sums, own = jax.tree.map(lambda leaf: leaf / weight, (sums, own))
+def _sum_slopes(plan: Plan, options: Options, reducer: Reducer, *point: Array) -> list[Any]:
+    zeros = plan.no_sums(), jax.tree.map(xp.zeros_like, reducer.add_up.floats)
+    total = sum_tiles(Partial(_add_slopes, plan, reducer, *point), plan, zeros, options, math.inf)
+    sums, own = read_means(total)[1]
     return jax.tree.leaves((plan.gradient(sums), own))
 
 
-def _mean(model: Sides, reducer: Closure, options: Options, method: str = "states") -> jax.Array:
-    return with_plan(_sum_mean, model, dataclasses.replace(options, method=method), reducer)
+def _mean(model: Sides, reducer: Reducer, options: Options, method: str = "states") -> Array:
+    return with_plan(_sum_mean, model, options.replace(method=method), reducer)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def mean(model: Sides, reducer: Closure, options: Options) -> jax.Array:
+@partial(xp.custom_jvp, nondiff_argnums=(2,))
+def mean(model: Sides, reducer: Reducer, options: Options) -> Array:
     return _mean(model, reducer, options)
 
 
 @mean.defjvp
-def _mean_jvp(options: Options, primals: tuple[Sides, Closure], tangents: Any) -> Any:
+def _mean_jvp(options: Options, primals: tuple[Sides, Reducer], tangents: Any) -> Any:
     value = mean(*primals, options)
     constants, structure = jax.tree.flatten((*primals, value))
-    vector, changes = jax.tree.flatten((tangents[0], tangents[1].floats))
+    vector, changes = jax.tree.flatten((tangents[0], tangents[1].add_up.floats))
     count = len(constants)
 
-    def forward(method: str, *arrays: jax.Array) -> list[jax.Array]:
-        model, reducer, _ = jax.tree.unflatten(structure, arrays[:count])
+    def forward(method: str, *arrays: Array) -> list[Array]:
+        model, reducer, _ = structure.unflatten(arrays[:count])
 
-        def function(model: Sides, floats: Any) -> jax.Array:
-            return _mean(model, dataclasses.replace(reducer, floats=floats), options, method)
+        def function(model: Sides, floats: Any) -> Array:
+            return _mean(model, reducer.with_floats(floats), options, method)
 
-        change = jax.tree.unflatten(changes, arrays[count:])
-        return [jax.jvp(function, (model, reducer.floats), change)[1]]
+        point, change = (model, reducer.add_up.floats), changes.unflatten(arrays[count:])
+        return [jax.jvp(function, point, change)[1]]
 
-    def backward(*arrays: jax.Array) -> list[jax.Array]:
-        model, *others = jax.tree.unflatten(structure, arrays[:count])
-        each = dataclasses.replace(options, method="states")
+    def backward(*arrays: Array) -> list[Array]:
+        model, *others = structure.unflatten(arrays[:count])
+        each = options.replace(method="states")
         return with_plan(_sum_slopes, model, each, *others, arrays[count])
 
     fast, plain = partial(forward, "states"), partial(forward, "direct")

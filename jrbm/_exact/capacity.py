@@ -1,76 +1,91 @@
-"""Which compiled program sums out a row's holes. Rows with about as many holes share one."""
+"""How many holes a compiled program has room for. Rows with about as many share one."""
 
 import dataclasses
+import functools
 import math
 
-import jax
 import numpy as np
 
-from jrbm._exact.graphs import Graph
-from jrbm._layers import Group, Layer
+from jrbm._exact.sums import Options
+from jrbm._layers import Binary, Group, Layer, Layout, Mixed, Run, units
 
 # Where the holes are listed, spare places multiply the work. So counts are rounded up only as far
-# as is cheap: to at least so many columns of each kind, by so many bits, up to so many in all.
-_ROUNDINGS = (1, 4, 10), (0, 4, 8), (0, 2, 16)
+# as is cheap: to at least so many columns of each kind, by so many bits, up to so many terms.
+_ROUNDINGS = (1, 8, 2**13), (1, 4, 2**15), (0, 4, 2**17), (0, 2, 2**25)
 # Where the hidden layer is listed, spare places only add to it, and a few sizes serve all rows.
-_NUM_SIZES, _LEAST_SIZE = 7, 16
+_NUM_SIZES, _LEAST_SIZE = 7, 32
+# If room for every column costs no more, all rows take that.
+_NEGLIGIBLE_TERMS = 2**14
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Capacity:
-    """The most holes that a row may have in each of `layer.groups(padded)`."""
+    """The most holes that a row may have in each of the layer's `groups(padded)`.
 
-    counts: tuple[int, ...]
+    With no counts it may have any number, and is summed along the whole graph.
+    """
+
+    counts: tuple[int, ...] | None
     padded: bool
-    bits: float  # log2 of the states of so many holes
-    num_features: int
-    graph: Graph | None = None  # with one, any number: the row is a sum along the whole graph
+    runs: tuple[Run, ...]  # of the holes
+    terms: float  # the work for one row
+    lists_hidden: bool
 
-    def terms(self, num_hidden: int) -> int:
-        """The work for one row."""
-        if self.graph is not None:
-            return self.graph.terms
-        return max(self.num_features, num_hidden) << math.ceil(min(self.bits, num_hidden))
+    @functools.cached_property
+    def layer(self) -> Layer:
+        layers = [run.layer() for run in self.runs] or [Binary(1)]
+        return units.without_units(layers[0] if len(layers) == 1 else Mixed(*layers))
 
 
-def _capacity(layer: Layer, padded: bool, counts: list[int]) -> Capacity:
-    groups = layer.groups(padded)
+def _capacity(
+    visible: Layout, hidden: Layout, listed: str | None, padded: bool, counts: list[int]
+) -> Capacity:
+    groups = visible.groups(padded)
     counts = [min(int(n), len(group.columns)) for n, group in zip(counts, groups, strict=True)]
-    used = [group.layer.resized(n) for n, group in zip(counts, groups, strict=True) if n]
-    bits, num_features = sum(x.num_bits for x in used), sum(x.num_features for x in used)
-    return Capacity(tuple(counts), padded, bits, num_features)
+    used = [(n, group.layer) for n, group in zip(counts, groups, strict=True) if n]
+    runs = tuple(layer.runs[0]._replace(num_columns=n) for n, layer in used)
+    bits = sum(n * math.log2(layer.layout.sizes[0]) for n, layer in used)
+    lists_hidden = bits >= hidden.num_bits if listed is None else listed == "hidden"
+    width = max(hidden.num_features, sum(run.num_columns * run.width for run in runs))
+    terms = width * 2.0 ** min(hidden.num_bits if lists_hidden else bits, 99)
+    return Capacity(tuple(counts), padded, runs, terms, lists_hidden)
 
 
 def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def capacity_for(
-    layer: Layer, padded: list[int], exact: list[int], num_hidden: int, graph: Graph | None
+def _capacity_for(
+    visible: Layout, hidden: Layout, options: Options, padded: list[int], exact: list[int]
 ) -> Capacity:
     """For a row with so many holes in each padded group, and in each group that is not."""
-    snug = _capacity(layer, False, exact)
-    if graph is not None and min(snug.bits, num_hidden) > graph.width:
-        return Capacity((), False, 0, layer.num_features, graph)
-    if snug.bits >= num_hidden:
-        unit = max(_LEAST_SIZE, math.ceil(layer.num_columns / _NUM_SIZES))
-        return _capacity(layer, True, [_round_up(max(padded), unit)] * len(padded))
-    sizes = [max(2, group.layer.sizes[0]) for group in layer.groups()]
-    for least, spare_bits, most_bits in _ROUNDINGS:
+    capacity, count = (
+        functools.partial(_capacity, visible, hidden, options.listed),
+        len(visible.sizes),
+    )
+    snug, graph = capacity(False, exact), options.graph
+    if graph is not None and snug.terms > hidden.num_features << graph.width:
+        return Capacity(None, False, (), graph.terms, False)
+    if (whole := capacity(True, [count] * len(padded))).terms <= _NEGLIGIBLE_TERMS:
+        return whole
+    sizes = [max(2, group.layer.layout.sizes[0]) for group in visible.groups()]
+    for least, spare_bits, most_terms in () if snug.lists_hidden else _ROUNDINGS:
         counts = [
-            _round_up(max(count, least), max(1, int(spare_bits / math.log2(size))))
-            if size < math.inf
-            else 0
-            for count, size in zip(padded, sizes, strict=True)
+            _round_up(max(own, least), max(1, int(spare_bits / math.log2(size))))
+            * (size < math.inf)
+            for own, size in zip(padded, sizes, strict=True)
         ]
-        if (rounded := _capacity(layer, True, counts)).bits <= most_bits:
-            return rounded
-    return snug
+        if (rounded := capacity(True, counts)).terms <= most_terms:
+            snug = rounded
+            break
+    if not snug.lists_hidden:
+        return snug
+    unit = max(_LEAST_SIZE, math.ceil(count / _NUM_SIZES))
+    return capacity(True, [_round_up(max(1, *padded), unit)] * len(padded))
 
 
 def capacities(
-    layer: Layer, observed: np.ndarray | int, num_hidden: int, graph: Graph | None
+    visible: Layout, hidden: Layout, options: Options, observed: np.ndarray | int
 ) -> tuple[list[Capacity], np.ndarray]:
     """Some capacities, and which of them each row of a mask takes.
 
@@ -79,14 +94,14 @@ def capacities(
 
     def count(group: Group) -> np.ndarray:
         if isinstance(observed, int):
-            return np.full(1, observed)
+            return np.full(1, min(observed, len(group.columns)))
         return len(group.columns) - observed.take(group.columns, axis=1).sum(1)
 
-    groups = layer.groups()
-    counts = np.stack([count(group) for group in groups + layer.groups(False)], axis=1)
+    groups = visible.groups()
+    counts = np.stack([count(group) for group in groups + visible.groups(False)], axis=1)
     kinds, places = np.unique(counts, axis=0, return_inverse=True)
     found = [
-        capacity_for(layer, kind[: len(groups)], kind[len(groups) :], num_hidden, graph)
+        _capacity_for(visible, hidden, options, kind[: len(groups)], kind[len(groups) :])
         for kind in kinds.tolist()
     ]
     distinct = list(dict.fromkeys(found))

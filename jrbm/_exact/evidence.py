@@ -1,16 +1,13 @@
-"""The door for rows with holes: their checks, and their way to the devices and back."""
+"""Rows with holes, as users pass them: their checks, and their way to an answer."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jrbm._base import (
-    ROUNDING,
-    AnyArray,
+    Array,
     ArrayLike,
     Piece,
     checks,
@@ -20,108 +17,138 @@ from jrbm._base import (
     map_rows,
     meshes,
     nan_unless,
-    per_row,
     random,
+    select,
+    xp,
 )
-from jrbm._exact.door import Sum, check_enumerable, check_size
-from jrbm._exact.holes import sum_out_holes
-from jrbm._exact.questions import LogWeight, Question
-from jrbm._layers import cast_states, check_states, check_width, to_features
-from jrbm._model import Frame
+from jrbm._exact.given import nothing_known
+from jrbm._exact.prepare import check_enumerable, check_listable, check_size
+from jrbm._exact.rows import Question, answer_rows, is_impossible
+from jrbm._exact.sums import Options
+from jrbm._layers import cast_states, check_states, check_width
+from jrbm._model import RBM, Frame, Rows
+
+_FALLBACK = "use gibbs(observed=...) to draw the missing units"
 
 
 class Evidence(NamedTuple):
-    states: AnyArray  # as the caller passed them
-    mask: AnyArray  # a vector, or with leading axes that broadcast against theirs
+    states: Array  # as the caller passed them
+    mask: Array  # a vector, or with leading axes that broadcast against theirs
     valid: Any  # False where a traced mask is neither 0 nor 1
 
 
-def check_evidence(total: Sum, v: ArrayLike, observed: ArrayLike, max_units: int) -> Evidence:
-    labels.check_mask("v", v, observed)
-    params = total.params
-    layer, num_hidden = params.layer, len(params.hidden_bias)
-    v = check_width(layer, v, "v")
-    mask, valid = checks.check_mask(observed, v.shape)
-    v = check_states(layer, v, observed=mask)
-    fallback = "use gibbs(observed=...) to draw the missing units"
-    if total.options.graph is None and not isinstance(mask, np.ndarray):
-        remedy = f"close over a concrete mask, so that its holes can be counted, or {fallback}"
+def _check_holes(params: RBM, options: Options, mask: Array, max_units: int) -> None:
+    """Refuses a row whose sum would be too large."""
+    hidden = params.hidden_layer
+    if options.listed == "hidden":
+        check_listable(params, "hidden", max_units, _FALLBACK)
+    elif not isinstance(mask, np.ndarray):
+        remedy = f"close over a concrete mask, so that its holes can be counted, or {_FALLBACK}"
+        if options.listed == "visible":
+            check_listable(params, "visible", max_units, remedy)
         check_size(params, max_units, remedy, "With a traced mask, a")
-    elif total.options.graph is None and mask.size:
-        bits = layer.missing_bits(np.atleast_2d(mask))
-        is_worst = bits == bits.max()
-        worst = np.atleast_2d(mask)[np.unravel_index(is_worst.argmax(), bits.shape)]
-        row = first_index(is_worst).strip("[]")
-        subject = f"With {(~worst).sum()} missing units and {num_hidden} hidden, row {row}"
-        check_enumerable(min(bits.max(), num_hidden), max_units, subject, fallback)
+    elif mask.size:
+        bits = params.layer.layout.missing_bits(np.atleast_2d(mask))
+        worst = np.atleast_2d(mask)[np.unravel_index(bits.argmax(), bits.shape)]
+        row = first_index(bits == bits.max()).strip("[]")
+        if options.listed == "visible" and bits.max() == math.inf:
+            raise ValueError(
+                f"Row {row} has a hole in a continuous column, so its states cannot be summed "
+                "over. Pass layer='hidden', or average over completions from sample."
+            )
+        subject = f"With {(~worst).sum()} missing units and {hidden.num_columns} hidden, row {row}"
+        other = math.inf if options.listed else hidden.layout.num_bits
+        check_enumerable(min(bits.max(), other), max_units, subject, _FALLBACK)
+
+
+def check_evidence(
+    params: RBM, options: Options, v: ArrayLike, observed: ArrayLike, max_units: int
+) -> Evidence:
+    labels.check_mask("v", v, observed)
+    v = check_width(params.layer, v, "v")
+    mask, valid = checks.check_mask(observed, v.shape)
+    v = check_states(params.layer, v, observed=mask)
+    if options.graph is None:
+        _check_holes(params, options, mask, max_units)
     return Evidence(v, mask, valid)
 
 
-def _is_possible(frame: Frame, piece: Piece, v: jax.Array, mask: AnyArray) -> Any:
-    """Whether each row's known columns have any probability. If plainly not, it raises."""
-    if (bias := concrete(frame.params.visible_bias)) is not None and not np.isneginf(bias).any():
-        return True
-    known = jnp.broadcast_to(frame.params.layer.spread(mask), v.shape)
-    never_on = per_row(jnp.isneginf(frame.params.visible_bias), v)
-    impossible = (known & (v > ROUNDING) & never_on).any(-1)
-    if (flags := concrete(impossible)) is not None and flags.any():
+def _check_possible(frame: Frame, rows: Rows, first: int) -> None:
+    if (bias := concrete(frame.params.visible_bias)) is None or not np.isneginf(bias).any():
+        return
+    if (flags := concrete(is_impossible(frame, rows))) is not None and flags.any():
         raise ValueError(
-            f"Row {piece.first + flags.argmax()} has probability 0: a known column holds a value "
-            "whose bias is -inf. Mark it as missing, or use a finite bias."
+            f"Row {first + flags.argmax()} has probability 0: a known column holds a value whose "
+            "bias is -inf. Mark it as missing, or use a finite bias."
         )
-    return ~impossible
 
 
 def ask_rows(
     question: Question,
-    total: Sum,
     frame: Frame,
+    options: Options,
     evidence: Evidence,
-    finish: Callable[[jax.Array, jax.Array, AnyArray], Any],
-    key: jax.Array | None = None,
-    row_axis: int = 0,
-    context: Any = None,
+    seed: Array | None = None,
 ) -> Any:
-    """`finish(answers, states, mask)`, where the answers are in the terms of the frame.
+    """The answers, with the leading axes of the rows."""
+    layer, dtype, mesh = frame.params.layer, frame.offset.dtype, options.mesh
 
-    The states have 0 at their holes. `context` is what `finish` closes over.
-    """
-    params, mesh = total.params, total.options.mesh
-    seed = None if key is None else random.make_seeds(key, ())
-
-    def ask(piece: Piece, given: Any, mask: Any) -> Any:
-        states = cast_states(params.layer, checks.select(mask, given, False), params.weights.dtype)
-        if mask.size > params.layer.num_columns:
-            mask = (np if isinstance(mask, np.ndarray) else jnp).broadcast_to(mask, states.shape)
+    def ask(piece: Piece, _: Any, given: Array, mask: Array) -> Any:
+        states = cast_states(layer, select(mask, given, False), dtype)
+        shape = states.values.shape
+        mask = xp.broadcast_to(mask, shape) if mask.size > shape[-1] else mask
         if not isinstance(mask, np.ndarray):
             # A bad mask must spoil its row even if it hides every unit.
             fine = evidence.valid[..., None]
-            states, mask = nan_unless(jnp.broadcast_to(fine, states.shape), states), mask | ~fine
-        is_whole = isinstance(given, jax.Array) and given.shape == states.shape
-        split = meshes.split_rows(given if is_whole else states, mesh)
+            states = states._replace(values=nan_unless(xp.broadcast_to(fine, shape), states.values))
+            mask = mask | ~fine
+        is_whole = isinstance(given, jax.Array) and given.shape == shape
+        split = meshes.split_rows(given if is_whole else states.values, mesh)
+        rows = Rows(states, mask)
         if not split.is_in_place:
-            states = meshes.agreed(mesh, (states, mask, seed), states)
-        v = frame.enter(to_features(params.layer, states))
-        valid = ~jnp.isnan(v).any(-1)
-        valid &= question == LogWeight() or _is_possible(frame, piece, v, mask)
-        table = (v, mask) if split.is_in_place else meshes.replicated((v, mask))
-        rows, masks = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), table)
+            rows = meshes.replicated(
+                rows._replace(states=meshes.agreed(mesh, (rows, seed), states))
+            )
+        rows = jax.tree.map(lambda x: x.reshape(-1, shape[-1]), rows)
+        if not question.is_weight:
+            _check_possible(frame, rows, piece.first)
         seeds = None if seed is None else random.for_rows(seed, piece.numbers).reshape(-1, 2)
-        answers = sum_out_holes(
-            params, rows, masks, total.options, question, seeds=seeds, split=split, piece=piece
-        )
-        # Going through `v` also gives the result the sharding of its rows.
-        valid = valid.reshape(piece.shape + (1,) * (answers.ndim - 1))
-        answers = nan_unless(valid, answers.reshape(piece.shape + answers.shape[1:]))
-        return finish(answers, states, mask)
+        if not piece.count:  # One made-up row shows the answer's shape.
+            rows = jax.tree.map(
+                lambda x: np.ones((1, shape[-1]), x.dtype) * (x.dtype == bool), rows
+            )
+            seeds = None if seed is None else seed[None]
+        found = answer_rows(question, frame, options, rows, seeds=seeds, split=split, bar=piece.bar)
+        found = found if piece.count else jax.tree.map(lambda x: x[:0], found)
+        return jax.tree.map(lambda x: x.reshape(piece.shape + x.shape[1:]), found)
 
-    return map_rows(
-        ask,
-        (params, frame, seed, context),
-        *evidence[:2],
-        width=max(len(params.visible_bias), math.prod(question.shape(params))),
-        # Padding would all fall to a mesh's last devices.
-        padding="skipped" if mesh is None else "none",
-        row_axis=row_axis,
-        progress=total.options.progress,
+    width = max(layer.num_features, question.size)
+    context = question, frame, seed
+    return map_rows(ask, context, *evidence[:2], width=width, terms=None, progress=options.progress)
+
+
+def has_evidence(v: Any, observed: Any) -> bool:
+    if (v is None) != (observed is None):
+        raise ValueError("v and observed go together. Pass both, as in observed=~np.isnan(v).")
+    return v is not None
+
+
+def ask(
+    question: Question,
+    frame: Frame,
+    options: Options,
+    v: ArrayLike | None,
+    observed: ArrayLike | None,
+    max_units: int,
+    seed: Array | None = None,
+) -> Any:
+    """The answer for the whole model, or for each row of `v` given its known columns."""
+    if v is None:
+        return question.answer(nothing_known(frame, options, seed))
+    return ask_rows(
+        question,
+        frame,
+        options,
+        check_evidence(frame.params, options, v, observed, max_units),
+        seed,
     )

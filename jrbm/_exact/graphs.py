@@ -1,6 +1,6 @@
 """The plan of a sparse sum: the order in which units are summed out, and where each is kept.
 
-A column becomes as many bits as its codes need, and a hidden unit one. Summing out a bit leaves a
+A column of either layer becomes as many bits as its codes need. Summing out a bit leaves a
 table over its later neighbours, which the first of them takes over. That makes a tree. Each bit
 keeps one axis of the tables for its whole life, so that all steps have one shape.
 """
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jrbm._layers import Layer
+from jrbm._layers import Layout
 
 # Past the model's own parameters stand two more: one that adds nothing, and one that forbids.
 NOTHING, NEVER = -2, -1
@@ -31,14 +31,17 @@ class Steps(NamedTuple):
     target: Any  # where its parent's is
     is_leaf: Any
     is_root: Any
+    turn: Any  # past the last one, for a row that only pads
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     connections: np.ndarray
-    choices: np.ndarray  # as `Layer.choices` gives them
-    places: list[np.ndarray]  # the turns of each column's bits, and then of each hidden unit
+    layouts: tuple[Layout, Layout]
+    places: list[
+        np.ndarray
+    ]  # the turns of each visible column's bits, and then of each hidden one's
     later: list[int]  # for each turn, the set of later ones that its table depends on
 
     @property
@@ -61,12 +64,17 @@ class Graph:
             value = sum(axes[turn] for place, turn in enumerate(turns) if code >> place & 1)
             terms[min(turns)].append((parameter, sum(axes[turn] for turn in turns), value))
 
-        rows = [(terms[turn], axes[turn], *rest) for turn, *rest in _walk(self.later)]
+        rows = [(terms[turn], axes[turn], *rest, turn) for turn, *rest in _walk(self.later)]
         size, most = math.isqrt(len(rows)), max(map(len, terms))
-        rows += [([(NEVER, 1, 1)], 1, 0, 0, True, True)] * (-len(rows) % size)
+        rows += [([(NEVER, 1, 1)], 1, 0, 0, True, True, len(axes))] * (-len(rows) % size)
         listed, *others = zip(*rows, strict=True)
         table = np.array([own + [(NOTHING, 0, 0)] * (most - len(own)) for own in listed], np.int32)
-        fields = [*np.moveaxis(table, 2, 0), *np.array(others[:3], np.int32), *np.array(others[3:])]
+        fields = [
+            *np.moveaxis(table, 2, 0),
+            *np.array(others[:3], np.int32),
+            *np.array(others[3:5]),
+        ]
+        fields.append(np.array(others[5], np.int32))
         return Steps(*(field.reshape(-1, size, *field.shape[1:]) for field in fields))
 
 
@@ -76,21 +84,33 @@ def _members(bits: int) -> Iterator[int]:
         bits &= bits - 1
 
 
+def _codes(layout: Layout, places: list[np.ndarray]) -> Iterator[tuple[int, list[int], int]]:
+    """Each code of each column: its entry of `choices`, the column's bits, and the code."""
+    for choices, turns in zip(layout.choices.tolist(), places, strict=False):
+        for code in range(2 ** len(turns)):
+            yield (
+                choices[code] if code < len(choices) else layout.num_features + 1,
+                turns.tolist(),
+                code,
+            )
+
+
 def _terms(graph: Graph) -> Iterator[tuple[int, list[int], int]]:
     """Each parameter's place in the flattened model, the bits that it acts on, and their code."""
-    (count, num_hidden), num_columns = graph.connections.shape, len(graph.choices)
-    hidden = [int(turns[0]) for turns in graph.places[num_columns:]]
-    for unit, turn in enumerate(hidden):
-        yield count * num_hidden + count + unit, [turn], 1
-    for choices, turns in zip(graph.choices.tolist(), graph.places, strict=False):
-        for code in range(2 ** len(turns)):
-            feature = choices[code] if code < len(choices) else count + 1
-            if feature > count:
-                yield NEVER, turns.tolist(), code
-            elif feature < count:
-                yield count * num_hidden + feature, turns.tolist(), code
-                for unit in np.flatnonzero(graph.connections[feature]).tolist():
-                    yield feature * num_hidden + unit, [hidden[unit], *turns.tolist()], 2 * code + 1
+    (count, num_hidden), start = graph.connections.shape, graph.connections.size
+    features: list[dict[int, tuple[list[int], int]]] = [{}, {}]
+    for side, layout in enumerate(graph.layouts):
+        for feature, turns, code in _codes(
+            layout, graph.places[side * len(graph.layouts[0].sizes) :]
+        ):
+            if feature > layout.num_features:
+                yield NEVER, turns, code
+            elif feature < layout.num_features:
+                features[side][feature] = turns, code
+                yield start + side * count + feature, turns, code
+    for feature, unit in np.argwhere(graph.connections).tolist():
+        (turns, code), (others, other) = features[0][feature], features[1][unit]
+        yield feature * num_hidden + unit, turns + others, code + (other << len(turns))
 
 
 def _walk(later: list[int]) -> list[tuple[int, int, int, bool, bool]]:
@@ -156,17 +176,22 @@ def _eliminate(links: np.ndarray, bits: np.ndarray, order: np.ndarray) -> tuple[
 
 
 @functools.lru_cache(maxsize=8)
-def _graph(structure: Any, packed: bytes, num_hidden: int) -> Graph:
-    layer = structure.unflatten([])
-    flags = np.unpackbits(np.frombuffer(packed, np.uint8), count=layer.num_features * num_hidden)
-    connections = flags.reshape(-1, num_hidden).astype(bool)
-    links = np.logical_or.reduceat(connections, np.cumsum(layer.widths) - layer.widths)
-    bits = np.append(np.maximum(np.ceil(np.log2(layer.sizes)), 1), np.ones(num_hidden)).astype(int)
-    found = (_eliminate(links, bits, order) for order in _orders(links))
-    return min((Graph(connections, layer.choices(), *x) for x in found), key=lambda x: x.width)
+def _graph(visible: Layout, hidden: Layout, packed: bytes, hidden_first: bool) -> Graph:
+    shape, layouts = (visible.num_features, hidden.num_features), (visible, hidden)
+    flags = np.unpackbits(np.frombuffer(packed, np.uint8), count=math.prod(shape))
+    links = connections = flags.reshape(shape).astype(bool)
+    for axis, layout in enumerate(layouts):
+        links = np.logical_or.reduceat(links, np.cumsum(layout.widths) - layout.widths, axis)
+    bits = np.ceil(np.log2(np.append(visible.sizes, hidden.sizes))).clip(1).astype(int)
+    orders = _orders(links)
+    if hidden_first:
+        orders = (order[np.argsort(order < len(links), stable=True)] for order in orders)
+    found = (Graph(connections, layouts, *_eliminate(links, bits, order)) for order in orders)
+    return min(found, key=lambda graph: graph.width)
 
 
-def make_graph(layer: Layer, connections: np.ndarray) -> Graph:
-    """For a discrete layer. Equal connections give the same object, and so compile once."""
-    static = jax.tree.structure(layer)
-    return _graph(static, np.packbits(connections).tobytes(), connections.shape[1])
+def make_graph(
+    visible: Layout, hidden: Layout, connections: np.ndarray, hidden_first: bool
+) -> Graph:
+    """For discrete layers. Equal connections give the same object, and so compile once."""
+    return _graph(visible, hidden, np.packbits(connections).tobytes(), hidden_first)

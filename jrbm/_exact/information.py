@@ -1,110 +1,162 @@
 """Entropies and divergences, of the joint distribution or of one layer."""
 
-import dataclasses
+import math
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
-from jrbm._base import Tally, checks, dot, jit_light, tally
+from jrbm._base import Array, ArrayLike, Tally, checks, dot, entry, host_or_jit, tally, xp
 from jrbm._exact import averages
-from jrbm._exact.door import Sum, prepare
+from jrbm._exact.evidence import ask, has_evidence
+from jrbm._exact.given import Given, nothing_known
 from jrbm._exact.kernels import Plan, Sides, log_weight
-from jrbm._exact.sums import Options, log_z, sum_tiles, with_plan, zero
-from jrbm._model import RBM, Frame, Moments, map_moments
+from jrbm._exact.partition import Affine, map_moments
+from jrbm._exact.prepare import prepare
+from jrbm._exact.rows import Question
+from jrbm._exact.sums import Options, log_z, read_means, sum_tiles, with_plan
+from jrbm._layers import units
+from jrbm._model import RBM, Frame, Side, swap_layers
 
 _LAYERS = ("joint", "visible", "hidden")
+_NORMAL_ENTROPY = math.log(math.tau * math.e) / 2
 
 
-def _finite(bias: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isneginf(bias), 0, bias)
+def _finite(bias: Array) -> Array:
+    return xp.where(bias == -np.inf, 0, bias)
 
 
-def _relabelling(p: Frame, q: Frame) -> tuple[jax.Array, ...]:
-    """Shifts and stretches that take the features of `p`, and its hidden units, to those of `q`."""
-    (start, slope), (other_start, other_slope) = p.units(), q.units()
-    differs = jnp.abs(p.flipped - q.flipped)
-    return (start - other_start) / other_slope, slope / other_slope, differs, 1 - 2 * differs
+def _relabelling(p: Side, q: Side) -> Affine:
+    """From the features of `p` to those of `q`. No column's distance from 0 enters it."""
+
+    def linear(changes: Array) -> Array:
+        moved = units.shrink(q.layer, p.stretch(changes))
+        return moved * q.sign[(None,) * (moved.ndim - 1)]
+
+    gap = units.origin(p.layer, p.shift.dtype) - units.origin(q.layer, p.shift.dtype)
+    return q.enter(units.shrink(q.layer, gap + units.stretch(p.layer, p.shift))), linear
 
 
-@jit_light
-def _joint_log_weight(p: Frame, q: Frame, means: Moments) -> jax.Array:
-    """The mean of -E under `q`, from the moments of `p`, in which it is affine."""
-    shift, stretch, *flips = _relabelling(p, q)
-    own, other, mapped = p.params, q.params, map_moments(means, shift, stretch, *flips)
-    products = _finite(own.visible_bias) * means.visible + (own.weights * means.visible_hidden).sum(
-        1
-    )
+def _mean_base(p: RBM, q: RBM, gradient: RBM, relabelling: Affine, is_sheared: bool) -> Array:
+    """That of the visible layer of `q`, under `p`. By Stein's lemma, `E[z·zᵀ] = I + E[z·inputsᵀ]`."""
+    (shift, linear), size = relabelling, len(p.visible_bias)
+    if q.layer.layout.is_discrete:
+        return shift.dtype.type(0)
+    noise = np.eye(size, dtype=shift.dtype) if is_sheared else np.ones((1, size), shift.dtype)
+    pulls = linear(gradient.weights.T) * linear(p.weights.T)
+    squares = xp.square(shift) + xp.square(linear(noise)).sum(0) + pulls.sum(0)
+    squares += linear(gradient.visible_bias) * (2 * shift + linear(_finite(p.visible_bias)))
+    return q.layer.mean_base(squares, p.layer, gradient.layer)
+
+
+@host_or_jit
+def _joint_log_weight(
+    p: RBM, q: RBM, sides: list[tuple[Side, Side]] | None, gradient: RBM
+) -> Array:
+    """The mean of -E under `q`, in standard units, from the gradient of the log Z of `p`.
+
+    It is affine in that gradient. `sides` has each layer of both, unless they are the same model.
+    """
+    maps: list[Affine] = [
+        (xp.zeros_like(x), lambda same: same) for x in (p.visible_bias, p.hidden_bias)
+    ]
+    sheared = [False, False]
+    if sides is not None:
+        maps = [_relabelling(*pair) for pair in sides]
+        sheared = [any(units.triangle(x.layer) is not None for x in pair) for pair in sides]
+    means = map_moments(gradient, *maps)
     return (
-        other.layer.mean_base(shift, stretch, means.visible, products).sum()
-        + dot(_finite(other.visible_bias), mapped.visible)
-        + dot(_finite(other.hidden_bias), mapped.hidden)
-        + (other.weights * mapped.visible_hidden).sum()
+        _mean_base(p, q, gradient, maps[0], sheared[0])
+        + _mean_base(swap_layers(p), swap_layers(q), swap_layers(gradient), maps[1], sheared[1])
+        + dot(_finite(q.visible_bias), means.visible)
+        + dot(_finite(q.hidden_bias), means.hidden)
+        + (q.weights * means.visible_hidden).sum()
     )
 
 
-def _add_log_weights(plan: Plan, other: Plan | None, tile: jax.Array, total: Tally) -> Tally:
+def _joint_log_ratio(p: RBM, q: RBM, sides: list[tuple[Side, Side]], gradient: RBM) -> Array:
+    return _joint_log_weight(p, p, None, gradient) - _joint_log_weight(p, q, sides, gradient)
+
+
+def _add_log_weights(plan: Plan, other: Plan | None, tile: Array, total: Tally) -> Tally:
     logs = plan.log_weights(tile)
     total, weights = tally.weigh(total, logs)
     terms = weights * (logs if other is None else logs - other.log_weights(tile))
     return tally.add(total, (weights.sum(1).sum(), terms.sum(1).sum()))
 
 
-def _sum_log_weights(plan: Plan, options: Options, other: Sides | None) -> jax.Array:
-    total = sum_tiles(
-        _add_log_weights, plan, (zero(plan),) * 2, options, other and plan.sibling(other)
-    )
-    return total.sums[1] / total.sums[0] - (total.scale + jnp.log(total.sums[0]))
+def _sum_log_weights(plan: Plan, options: Options, other: Sides | None) -> Array:
+    step = Partial(_add_log_weights, plan, other and plan.sibling(other))
+    own_log_z, mean = read_means(sum_tiles(step, plan, np.zeros((), plan.dtype), options))
+    return mean - own_log_z
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _mean_log_ratio(model: Sides, other: Sides | None, options: Options) -> jax.Array:
+@partial(xp.custom_jvp, nondiff_argnums=(2,))
+def _mean_log_ratio(model: Sides, other: Sides | None, options: Options) -> Array:
     """The mean over the listed states of log p, less their log weight under any other model."""
-    return with_plan(_sum_log_weights, model, dataclasses.replace(options, method="states"), other)
+    return with_plan(_sum_log_weights, model, options.replace(method="states"), other)
+
+
+def _add_log_ratios(model: Sides, other: Sides | None, states: Array, weights: Array) -> Array:
+    h = model.listed.features(states)
+    ratios = log_weight(model, h) - (0 if other is None else log_weight(other, h))
+    return dot(weights, xp.where(weights == 0, 0, ratios))
 
 
 @_mean_log_ratio.defjvp
 def _mean_log_ratio_jvp(options: Options, primals: Any, tangents: Any) -> Any:
-    def plain(model: Sides, other: Sides | None) -> jax.Array:
-        def ratio(state: jax.Array) -> jax.Array:
-            h = model.listed.features(state)
-            return log_weight(model, h) - (0 if other is None else log_weight(other, h))
-
-        def add_up(states: jax.Array, weights: jax.Array) -> jax.Array:
-            return dot(weights, jnp.where(weights == 0, 0, jax.vmap(ratio)(states)))
-
-        reducer = averages.make_reducer(add_up, model, len(model.weights))
+    def plain(model: Sides, other: Sides | None) -> Array:
+        add_up = Partial(_add_log_ratios, model, other)
+        reducer = averages.make_reducer(add_up, model, (), len(model.weights))
         return averages.mean(model, reducer, options) - log_z(model, options)
 
     return jax.jvp(plain, primals[:2], tangents)
 
 
-def _prepare(params: RBM, layer: str, **options: Any) -> tuple[Sum, Frame]:
+def _prepare(params: RBM, layer: str, is_given: bool = False, **sums: Any) -> tuple[Frame, Options]:
     checks.check_choice(layer, "layer", _LAYERS)
     alternative = (
         "average log_marginal over samples" if layer == "visible" else "use a smaller model"
     )
-    return prepare(
-        params, alternative=alternative, listed=None if layer == "joint" else layer, **options
+    listed = None if layer == "joint" else layer
+    return prepare(params, None if is_given else alternative, listed=listed, **sums)
+
+
+def _entropy(given: Given) -> Array:
+    total = given.total
+    model, is_joint = total.sides(), total.options.listed is None
+    if not is_joint and not model.summed.layout.is_linear:
+        return -_mean_log_ratio(model, None, total.options)
+    own_log_z, mean = total.log_z_and_mean(
+        Partial(_joint_log_weight, total.params, total.params, None)
     )
+    if not is_joint:  # Gaussian units add the same to every state's entropy.
+        return own_log_z - mean - model.summed.num_columns * _NORMAL_ENTROPY
+    hidden = units.log_scales(given.hidden.layer, mean.dtype).sum()
+    return own_log_z - mean + (hidden + given.log_volume - given.num_spare * _NORMAL_ENTROPY)
 
 
+@entry
 def entropy(
     params: RBM,
     *,
     layer: str = "joint",
+    v: ArrayLike | None = None,
+    observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> jax.Array:
     """The exact entropy in nats. By default it is that of `v` and `h` together, not of `v` alone.
 
-    The joint entropy needs only the smaller layer to be enumerated. With Gaussian columns it is a
+    The joint entropy needs only the smaller layer to be enumerated. With real columns it is a
     differential entropy, in the data's own units. `layer="visible"` or `"hidden"` gives the entropy
-    of that layer alone, and enumerates it. The other options are those of `log_partition`.
+    of that layer alone, and enumerates it. With `v` and `observed`, as in `log_marginal`, it is
+    that of what each row leaves unknown. The other options are those of `log_partition`.
 
     Example:
         >>> import jrbm
@@ -112,13 +164,22 @@ def entropy(
         >>> print(f"{jrbm.entropy(model, layer='visible'):.4f}")
         1.1859
     """
-    total, frame = _prepare(params, layer, max_units=max_units, mesh=mesh, progress=progress)
-    if layer != "joint":
-        return -_mean_log_ratio(total.sides(), None, total.options)
-    log_z, log_weight = total.log_z_and_mean(partial(_joint_log_weight, frame, frame))
-    return log_z - log_weight
+    if connections is not None and layer in _LAYERS[1:]:
+        raise ValueError(
+            f"With connections, only the joint entropy can be summed, but layer is {layer!r}. Leave "
+            "layer out, or average log_marginal over samples."
+        )
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = _prepare(params, layer, has_evidence(v, observed), **sums)
+    return ask(Question(Partial(_entropy)), frame, options, v, observed, max_units)
 
 
+@entry
 def kl_divergence(
     p: RBM,
     q: RBM,
@@ -139,32 +200,35 @@ def kl_divergence(
         >>> print(f"{jrbm.kl_divergence(p, q):.4f}")
         0.1201
     """
-    options = {"max_units": max_units, "mesh": mesh, "progress": progress}
-    (total, own), (other, theirs) = _prepare(p, layer, **options), _prepare(q, layer, **options)
-    p, q = own.params, theirs.params
-    columns = [np.stack([each.layer.sizes, each.layer.widths]) for each in (p, q)]
-    if p.weights.shape != q.weights.shape or not np.array_equal(columns[0], columns[1]):
+    sums = {"max_units": max_units, "mesh": mesh, "progress": progress}
+    (own, options), (theirs, _) = (_prepare(model, layer, False, **sums) for model in (p, q))
+    sides = [(own.visible, theirs.visible), (own.hidden, theirs.hidden)]
+    if not all(first.layer.layout.matches(second.layer.layout) for first, second in sides):
         raise ValueError(
-            f"p is {p} and q is {q}, but they must have the same columns and as many hidden units. "
-            "For other models, average the difference of their log_marginal over samples of p."
+            f"p is {own.params} and q is {theirs.params}, but they must have the same columns and "
+            "hidden units. For other models, average the difference of their log_marginal over "
+            "samples of p."
         )
+    total, other = (nothing_known(frame, options).total for frame in (own, theirs))
+    p, q = total.params, other.params
     if layer == "joint":
-        log_z, gap = total.log_z_and_mean(
-            lambda means: _joint_log_weight(own, own, means) - _joint_log_weight(own, theirs, means)
-        )
-        value = gap - log_z
+        own_log_z, gap = total.log_z_and_mean(Partial(_joint_log_ratio, p, q, sides))
+        scales = [units.log_scales(side.layer, gap.dtype) for pair in sides for side in pair]
+        value = gap - own_log_z + (scales[1] - scales[0]).sum() + (scales[3] - scales[2]).sum()
     else:
-        relabelling, sides = _relabelling(own, theirs), other.sides()
-        shift, sign = relabelling[:2] if layer == "visible" else relabelling[2:]
+        (shift, linear), model = _relabelling(*sides[layer == "hidden"]), other.sides()
         # The states of `q`, under the labels that `p` gives them.
-        relabelled = sides._replace(
-            weights=sides.weights * sign[None],
-            summed_bias=sides.summed_bias + dot(sides.weights, shift),
-            listed_bias=sign * sides.listed_bias,
+        relabelled = model._replace(
+            weights=linear(model.weights),
+            summed_bias=model.summed_bias + dot(model.weights, shift),
+            listed_bias=linear(model.listed_bias),
         )
-        value = _mean_log_ratio(total.sides(), relabelled, total.options) - dot(
-            shift, sides.listed_bias
-        )
+        value = _mean_log_ratio(total.sides(), relabelled, options) - dot(shift, model.listed_bias)
+    value = value + other.log_z()
     names = ["visible_bias", "hidden_bias"] if layer == "joint" else [f"{layer}_bias"]
-    excluded = [jnp.isneginf(getattr(q, n)) & jnp.isfinite(getattr(p, n)) for n in names]
-    return value + other.log_z() + jnp.where(jnp.concatenate(excluded).any(), jnp.inf, 0.0)
+    excluded = [(getattr(q, n) == -np.inf) & xp.isfinite(getattr(p, n)) for n in names]
+    # Rounding may take it below 0.
+    least = xp.where(
+        xp.concatenate(excluded).any(), np.inf, xp.maximum(-xp.stop_gradient(value), 0)
+    )
+    return value + least

@@ -1,40 +1,75 @@
-"""The probability of visible states, whole or in part, and of the units that are missing."""
+"""The probability of visible states, whole or in part, and the means that go with them."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
-from jrbm._base import AnyArray, ArrayLike, as_array, concrete, nan_unless
-from jrbm._exact.door import prepare
-from jrbm._exact.evidence import ask_rows, check_evidence
-from jrbm._exact.questions import HiddenMeans, LogWeight, Means
-from jrbm._layers import check_states, map_features, to_features
-from jrbm._model import RBM, Frame, log_density, precision
+from jrbm._base import Array, ArrayLike, as_array, entry, localised, nan_unless, xp
+from jrbm._exact.evidence import ask, ask_rows, check_evidence
+from jrbm._exact.given import Given, nothing_known
+from jrbm._exact.graphs import Graph
+from jrbm._exact.prepare import prepare
+from jrbm._exact.rows import Question, answer_rows
+from jrbm._exact.sums import Options
+from jrbm._layers import check_states, to_features
+from jrbm._model import (
+    RBM,
+    Frame,
+    Rows,
+    Side,
+    check_connections,
+    check_params,
+    connected,
+    for_results,
+    log_density,
+    map_states,
+    means_given_other,
+    precision,
+    recentre,
+)
 
 
-def _check_log_z(log_z: ArrayLike, frame: Frame) -> jax.Array:
+def _check_log_z(log_z: ArrayLike, frame: Frame) -> Array:
     """That of the recentred model."""
     if hasattr(log_z, "log_z"):
         raise ValueError("log_z must be a number. From an Estimate, pass estimate.log_z.")
-    array = as_array(log_z, "log_z")
+    array = localised(as_array(log_z, "log_z"))
     if array.ndim:
         raise ValueError(f"log_z has shape {array.shape}, but must be one number, for one model.")
-    value = concrete(array)
-    if value is not None and not np.isfinite(value):
-        raise ValueError(f"log_z is {value}, but must be finite. Get it from log_partition.")
-    given = jnp.asarray(array, frame.offset.dtype)
+    if xp.is_host(array) and not np.isfinite(array):
+        raise ValueError(f"log_z is {array}, but must be finite. Get it from log_partition.")
+    given = array.astype(frame.offset.dtype)
     valid = precision.check_resolved(given, "log_z is", "leave log_z out, so that it can cancel")
-    return nan_unless(jnp.isfinite(given) & valid, given - frame.offset)
+    return nan_unless(xp.isfinite(given) & valid, given - frame.offset)
 
 
-@jax.jit
-def _log_p(frame: Frame, log_z: jax.Array, v: jax.Array) -> jax.Array:
-    return log_density(frame.params, frame.enter(v)) - log_z
+def _log_p(side: Side, log_z: Array, params: RBM, v: Array, _: Any = None) -> Array:
+    return log_density(params, side.enter(v)) - log_z
 
 
+def _log_p_given(log_z: Array, given: Given) -> Array:
+    return given.log_weight + given.total.log_z() - log_z
+
+
+def _log_p_question(log_z: Array) -> Question:
+    return Question(Partial(_log_p_given, log_z), is_weight=True)
+
+
+def log_likelihoods(
+    params: RBM, rows: Rows, graph: Graph | None, most_holes: int | None = None
+) -> Array:
+    """`log_marginal` inside a program, for checked rows with no more holes than that."""
+    frame, options = recentre(params), Options(graph=graph)
+    log_z = nothing_known(frame, options).total.log_z()
+    if rows.observed is None:
+        return _log_p(frame.visible, log_z, frame.params, to_features(params.layer, rows.states))
+    return answer_rows(_log_p_question(log_z), frame, options, rows, most_holes=most_holes)
+
+
+@entry
 def log_marginal(
     params: RBM,
     v: ArrayLike,
@@ -80,25 +115,123 @@ def log_marginal(
         -0.9294
     """
     alternative = "pass log_z= from estimate_log_partition" if log_z is None else None
-    total, frame = prepare(
-        params, max_units, alternative, mesh, None, connections, progress=progress
-    )
-    layer = frame.params.layer
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(params, alternative, **sums)
     log_z = None if log_z is None else _check_log_z(log_z, frame)
     # Bad rows are refused before the long sum.
-    rows: Any = (
-        check_states(layer, v)
-        if observed is None
-        else check_evidence(total, v, observed, max_units)
+    if observed is None:
+        rows = check_states(frame.params.layer, v)
+    else:
+        rows = check_evidence(frame.params, options, v, observed, max_units)
+    valid = precision.check_rows(frame)
+    log_z = nan_unless(
+        valid, nothing_known(frame, options).total.log_z() if log_z is None else log_z
     )
-    log_z = total.log_z() if log_z is None else log_z
-    if (valid := precision.check_rows(frame)) is not True:
-        log_z = nan_unless(valid, log_z)
     if observed is not None:
-        return ask_rows(LogWeight(), total, frame, rows, lambda x, *_: x - log_z, context=log_z)
-    return map_features(lambda _, v: _log_p(frame, log_z, v), (frame, log_z), layer, rows)
+        return ask_rows(_log_p_question(log_z), frame, options, rows)
+    return map_states(Partial(_log_p, frame.visible, log_z), frame.params, rows)
 
 
+def _plain(params: RBM, connections: ArrayLike | None) -> RBM:
+    return check_params(connected(params, check_connections(params, connections)))
+
+
+def _free_energy(params: RBM, v: Array, _: Array) -> Array:
+    return -log_density(params, v)
+
+
+@entry
+def free_energy(
+    params: RBM,
+    v: ArrayLike,
+    *,
+    observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """The energy with `h` summed out: `-F(v) = base(v) + b·φ(v) + Σ normaliser(c + φ(v)·W)`.
+
+    The normaliser of a binary unit is softplus.
+
+    Args:
+        params: The model, of any size.
+        v: Visible states, shaped `(..., columns)`.
+        observed: As in `log_marginal`: the holes are summed out too. So are the other options.
+
+    Returns:
+        One value for each state, shaped `(...)`.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(f"{jrbm.free_energy(model, [1, 0]):.4f}")
+        -1.6343
+    """
+    if observed is None:
+        params = _plain(params, connections)
+        return map_states(Partial(_free_energy), params, check_states(params.layer, v))
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(params, None, **sums)
+    question = _log_p_question(nan_unless(precision.check_rows(frame), -frame.offset))
+    return -ask(question, frame, options, v, observed, max_units)
+
+
+def _visible_means(given: Given) -> Array:
+    return given.visible.means(given.total.log_z_and_gradient()[1].visible_bias)
+
+
+def _hidden_means(given: Given) -> Array:
+    return given.hidden.means(given.total.log_z_and_gradient()[1].hidden_bias)
+
+
+@entry
+def hidden_mean(
+    params: RBM,
+    v: ArrayLike,
+    *,
+    observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """The mean of each hidden feature given `v`. For a binary unit it is `sigmoid(c + φ(v)·W)`.
+
+    With `observed` it is given the known columns alone. The options are those of `log_marginal`.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(f"{jrbm.hidden_mean(model, [1, 0])[0]:.4f}")
+        0.6225
+    """
+    if observed is None:
+        params = for_results(_plain(params, connections), "hidden")
+        return map_states(Partial(means_given_other), params, check_states(params.layer, v))
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(params, None, results=("hidden",), **sums)
+    question = Question(Partial(_hidden_means), len(frame.params.hidden_bias))
+    return ask(question, frame, options, v, observed, max_units)
+
+
+@entry
 def impute(
     params: RBM,
     v: ArrayLike,
@@ -121,20 +254,14 @@ def impute(
         >>> print(f"{jrbm.impute(model, [1, jnp.nan], [True, False])[1]:.4f}")
         0.6639
     """
-    total, frame = prepare(params, max_units, None, mesh, None, connections, progress=progress)
-    layer = frame.params.layer
-
-    def finish(means: jax.Array, states: jax.Array, mask: AnyArray) -> jax.Array:
-        # The way into the frame and back may round an observed value.
-        known = jnp.broadcast_to(layer.spread(mask), means.shape) & ~jnp.isnan(means)
-        given = to_features(jax.tree.map(jnp.zeros_like, layer), states)
-        return jnp.where(known, given, frame.means(means))
-
-    return ask_rows(Means(), total, frame, check_evidence(total, v, observed, max_units), finish)
-
-
-def hidden_mean_given(params: RBM, v: ArrayLike, observed: ArrayLike, max_units: int) -> jax.Array:
-    """As `impute`, for the hidden units."""
-    total, frame = prepare(params, max_units, None, None, None, None, progress=None)
-    evidence = check_evidence(total, v, observed, max_units)
-    return ask_rows(HiddenMeans(), total, frame, evidence, lambda h, *_: frame.hidden(h))
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(params, None, results=("visible",), **sums)
+    question = Question(Partial(_visible_means), len(frame.params.visible_bias))
+    return ask_rows(
+        question, frame, options, check_evidence(frame.params, options, v, observed, max_units)
+    )

@@ -6,13 +6,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
-from jrbm._base import checks, dot, largest_array, meshes
+from jrbm._base import (
+    Array,
+    ArrayLike,
+    Closure,
+    bind,
+    check_memory,
+    checks,
+    close,
+    dot,
+    entry,
+    largest_array,
+    meshes,
+    xp,
+)
 from jrbm._exact import averages
-from jrbm._exact.door import Sum, prepare
-from jrbm._model import RBM, Moments, visible_input
+from jrbm._exact.evidence import ask, has_evidence
+from jrbm._exact.given import Filling, Given
+from jrbm._exact.prepare import Sum, prepare
+from jrbm._exact.rows import Question
+from jrbm._layers import Gaussian, Layer, units
+from jrbm._model import RBM, Side, visible_input
+
+# NumPy takes as long for so many multiply-adds in a large product as for one exponential.
+_PRODUCTS_PER_TERM = 32
 
 
 def _shapes_of(fn: Any, state: jax.ShapeDtypeStruct) -> tuple[Any, int]:
@@ -38,11 +58,32 @@ def _shapes_of(fn: Any, state: jax.ShapeDtypeStruct) -> tuple[Any, int]:
     return shapes, largest_array(traced)
 
 
+def _add_values(
+    flat: Closure, side: Filling | Side, listed: Layer, states: Array, weights: Array
+) -> Array:
+    values = jax.vmap(flat)(side.states(listed.features(states)))
+    # A state that cannot occur adds nothing, whatever the function says of it.
+    return dot(weights, xp.where(weights[:, None] == 0, 0, values))
+
+
+def _expectation(flat: Closure, given: Given, *, length: int, size: int) -> Array:
+    total, model = given.total, given.total.sides()
+    side = given.visible if total.lists_visible else given.hidden
+    add_up = Partial(_add_values, flat, side, model.listed)
+    return averages.mean(
+        model, averages.make_reducer(add_up, model, (length,), size), total.options
+    )
+
+
+@entry
 def expectation(
     fn: Callable[[jax.Array], Any],
     params: RBM,
     *,
     layer: str = "visible",
+    v: ArrayLike | None = None,
+    observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -55,6 +96,9 @@ def expectation(
         fn: A JAX function of one state. It returns an array, or a pytree of them.
         params: The model.
         layer: `"visible"` or `"hidden"`. That layer is enumerated, even if it is the larger.
+        v: With `observed`, as in `log_marginal`: the mean is given each row's known columns, and
+            has its leading axes. Of the visible layer, only the holes are then enumerated.
+        connections: The weights outside them count as 0. The layer is still enumerated.
         max_units: As in `log_partition`, and so are `mesh` and `progress`.
 
     Example:
@@ -66,70 +110,103 @@ def expectation(
     checks.check_choice(layer, "layer", ("visible", "hidden"))
     if isinstance(fn, RBM):
         raise ValueError("The function comes first: call expectation(fn, params).")
-    alternative = "average over draws from sample or gibbs"
-    total, frame = prepare(params, max_units, alternative, mesh, layer, progress=progress)
-    model, frame, dtype = total.sides(), lax.stop_gradient(frame), frame.offset.dtype
-    shapes, size = _shapes_of(fn, jax.ShapeDtypeStruct((model.listed.num_columns,), dtype))
+    alternative = None if has_evidence(v, observed) else "average over draws from sample or gibbs"
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(params, alternative, listed=layer, follows_graph=False, **sums)
+    dtype = frame.offset.dtype
+    state = jax.ShapeDtypeStruct((getattr(frame, layer).layer.num_columns,), dtype)
+    shapes, size = _shapes_of(fn, state)
     likes, structure = jax.tree.flatten(shapes)
+    lengths = [like.size * (1 + jnp.issubdtype(like.dtype, jnp.complexfloating)) for like in likes]
 
-    def flat(state: jax.Array) -> jax.Array:
-        state = (
-            frame.hidden(state) if layer == "hidden" else frame.states(model.listed.features(state))
-        )
+    def flat(state: Array) -> Array:
         leaves = [jnp.asarray(leaf).ravel() for leaf in jax.tree.leaves(fn(state))]
         parts = [[x.real, x.imag] if jnp.iscomplexobj(x) else [x] for x in leaves]
         return jnp.concatenate([part.astype(dtype) for pair in parts for part in pair])
 
-    def add_up(states: jax.Array, weights: jax.Array) -> jax.Array:
-        values = jax.vmap(flat)(states)
-        # A state that cannot occur adds nothing, whatever `fn` says of it.
-        return dot(weights, jnp.where(weights[:, None] == 0, 0, values))
-
-    size = max(size, sum(like.size for like in likes))
-    reducer, leaves = averages.make_reducer(add_up, model, size), []
-    means = averages.mean(model, meshes.agreed(mesh, reducer, reducer), total.options)
-    for like in likes:
-        leaf, means = jnp.split(means, [like.size])
-        if jnp.issubdtype(like.dtype, jnp.complexfloating):
-            imaginary, means = jnp.split(means, [like.size])
-            leaf = lax.complex(leaf, imaginary)
-        leaves.append(leaf.reshape(like.shape))
-    return jax.tree.unflatten(structure, leaves)
+    closure, length = close(flat, state), sum(lengths)
+    size = max(size, length, len(frame.params.weights) * (layer == "visible"))
+    answer = bind(_expectation, meshes.agreed(mesh, closure, closure), length=length, size=size)
+    means, leaves = ask(Question(answer, 256 * size), frame, options, v, observed, max_units), []
+    for like, own in zip(likes, xp.split(means, np.cumsum(lengths)[:-1].tolist(), -1), strict=True):
+        if own.shape[-1] > like.size:
+            real, imaginary = (x.astype(np.result_type(dtype, 1j)) for x in xp.split(own, 2, -1))
+            own = real + 1j * imaginary
+        leaves.append(own.reshape(means.shape[:-1] + like.shape))
+    return structure.unflatten(leaves)
 
 
-def _between_states(total: Sum, means: Moments) -> jax.Array:
-    """The covariance of the mean features, over the listed states."""
-    params, layer = total.params, total.params.layer
-    if np.isinf(layer.sizes).all():
-        # These means are linear in h, so the moments hold it all.
-        return dot(means.visible_hidden - jnp.outer(means.visible, means.hidden), params.weights.T)
-    model, half = total.sides(), layer.num_features // 2
+def _add_products(
+    params: RBM, means: Array, states: Array, weights: Array, *, lists_visible: bool
+) -> Array:
+    if lists_visible:
+        found = params.layer.features(states)
+    else:
+        found = params.layer.mean(visible_input(params, params.hidden_layer.features(states)))
+    offsets, half = found - means[None], len(means) // 2
+    weighted = weights[:, None] * offsets
+    # Symmetry gives one of the four blocks.
+    top, corner = dot(weighted[:, :half].T, offsets), dot(weighted[:, half:].T, offsets[:, half:])
+    return xp.vstack([top, xp.hstack([top[:, half:].T, corner])])
 
-    def add_up(states: jax.Array, weights: jax.Array) -> jax.Array:
-        found = (
-            layer.features(states)
-            if total.lists_visible
-            else layer.mean(visible_input(params, states))
+
+def _between_states(total: Sum) -> tuple[Array, Array]:
+    """The mean features, and the covariance of their means given each listed state."""
+    params, (size, count) = total.params, total.params.weights.shape
+    if params.hidden_layer.layout.is_linear:
+        # A Gaussian unit on each feature has that feature for its mean, and adds φ²/2 = φ/2.
+        probed = params.replace(
+            weights=xp.hstack([params.weights, np.eye(size, dtype=params.weights.dtype)]),
+            visible_bias=params.visible_bias - 0.5,
+            hidden_bias=xp.pad(params.hidden_bias, (0, size)),
+            hidden=units.without_units(Gaussian(count + size)),
         )
-        offsets = found - means.visible[None]
-        weighted = weights[:, None] * offsets
-        # Symmetry gives one of the four blocks.
-        top, corner = (
-            dot(weighted[:, :half].T, offsets),
-            dot(weighted[:, half:].T, offsets[:, half:]),
+        gradient = Sum(probed, total.options).log_z_and_gradient()[1]
+        means = gradient.visible_bias
+        return means, gradient.weights[:, count:] - xp.outer(means, means)
+    gradient, model = total.log_z_and_gradient()[1], total.sides()
+    means = gradient.visible_bias
+    if params.layer.layout.is_linear:
+        return means, dot(
+            gradient.weights - xp.outer(means, gradient.hidden_bias), params.weights.T
         )
-        return jnp.vstack([top, jnp.hstack([top[:, half:].T, corner])])
+    add_up = bind(_add_products, params, means, lists_visible=total.lists_visible)
+    reducer = averages.make_reducer(
+        add_up, model, (size, size), size // 2, size + size**2 / _PRODUCTS_PER_TERM
+    )
+    return means, averages.mean(model, reducer, total.options)
 
-    return averages.mean(model, averages.make_reducer(add_up, model, half), total.options)
+
+def _covariance(given: Given) -> Array:
+    layout, (means, between) = given.total.params.layer.layout, _between_states(given.total)
+    columns, is_real = layout.spread(np.arange(len(layout.sizes))), layout.spread(layout.real)
+    # Given h, only features of one column are related: a column has one category at a time.
+    own = xp.where((columns[:, None] == columns) & ~is_real, -xp.outer(means, means), between)
+    own = own + xp.diag(xp.where(is_real, 1, means))
+    found = given.visible.stretch(given.visible.stretch(own).T)
+    return (found + found.T) / 2
 
 
+@entry
 def covariance(
-    params: RBM, *, max_units: int = 32, mesh: Mesh | None = None, progress: bool | None = None
+    params: RBM,
+    *,
+    v: ArrayLike | None = None,
+    observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
 ) -> jax.Array:
     """The exact covariance of the visible features, shaped `(features, features)`.
 
     Gaussian columns are in the data's own units. It takes a multiply-add for each state and pair of
-    features, unless all are Gaussian. The options are those of `log_partition`.
+    features, unless one layer is all Gaussian. The options are those of `expectation`.
 
     Example:
         >>> import jrbm
@@ -137,15 +214,14 @@ def covariance(
         >>> print(f"{jrbm.covariance(model)[0, 1]:.4f}")
         -0.0428
     """
-    total, frame = prepare(params, max_units, "use draws from gibbs", mesh, progress=progress)
-    size = len(total.params.weights)
-    checks.check_memory(32 * size**2, f"A {size}×{size} covariance", "Use draws from sample.")
-    layer, means = total.params.layer, total.log_z_and_moments()[1]
-    between, columns = _between_states(total, means), layer.spread(np.arange(layer.num_columns))
-    # Given h, only features of one column are related: a column has one category at a time.
-    own = jnp.where(columns[:, None] == columns, -jnp.outer(means.visible, means.visible), between)
-    variances = jnp.diag(layer.variance(means.visible, jnp.diag(between)))
-    slope = frame.units()[1]
-    return jnp.where(jnp.eye(len(own), dtype=bool), variances, (own + own.T) / 2) * jnp.outer(
-        slope, slope
-    )
+    alternative = None if has_evidence(v, observed) else "use draws from sample or gibbs"
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(params, alternative, follows_graph=False, **sums)
+    size = len(frame.params.weights)
+    check_memory(32 * size**2, f"A {size}×{size} covariance", "Use draws from sample.")
+    return ask(Question(Partial(_covariance), size**2), frame, options, v, observed, max_units)

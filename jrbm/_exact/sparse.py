@@ -1,4 +1,8 @@
-"""log Z and its gradient by summing out one bit at a time, as a `Graph` plans it."""
+"""Sums that take out one bit at a time, as a `Graph` plans it.
+
+The pass forward gives log Z. One back through the same steps gives the moments, or chooses each bit
+given the later ones: at random for a sample, or the likelier way.
+"""
 
 import math
 from functools import partial
@@ -10,15 +14,29 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from jrbm._base import Progress, checks, dot, jit_once, nan_unless, run, sigmoid
+from jrbm._base import (
+    Array,
+    Progress,
+    dot,
+    host_or_jit,
+    is_traced,
+    machine,
+    nan_unless,
+    padded_count,
+    random,
+    run,
+    sigmoid,
+    xp,
+)
 from jrbm._exact.graphs import Graph, Steps
 from jrbm._exact.sums import Options, slope_along
-from jrbm._model import RBM, Moments, with_finite_biases
+from jrbm._model import RBM, hidden_input, with_finite_biases
 
 # The states of a table are numbered in int32.
 MOST_WIDTH = 29
 # What one step holds beside the stack.
 _WORKING_TABLES = 6
+_LEAST_DRAWS = 256
 
 
 def memory_needed(graph: Graph, dtype: Any, with_gradient: bool) -> int:
@@ -28,15 +46,15 @@ def memory_needed(graph: Graph, dtype: Any, with_gradient: bool) -> int:
     return tables * np.dtype(dtype).itemsize << graph.width + 1
 
 
-def check_memory(graph: Graph, dtype: Any, with_gradient: bool) -> None:
-    checks.check_memory(
+def _check_memory(graph: Graph, dtype: Any, with_gradient: bool) -> None:
+    machine.check_memory(
         memory_needed(graph, dtype, with_gradient),
         f"The connections have a width of {graph.width}, so the sum",
         "Use fewer connections, or estimate_log_partition.",
     )
 
 
-def _partner(table: jax.Array, bit: jax.Array) -> jax.Array:
+def _partner(table: Array, bit: Array) -> Array:
     """`table[states ^ bit]`. Two shifted slices are quicker than a gather, and in reverse too."""
     size = len(table)
     padded = jnp.pad(table, size // 2)
@@ -44,7 +62,7 @@ def _partner(table: jax.Array, bit: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(size, dtype=np.int32) & bit != 0, below, above)
 
 
-def _matches(step: Steps, table: jax.Array) -> list[jax.Array]:
+def _matches(step: Steps, table: Array) -> list[Array]:
     """Which terms hold, for each setting of a state's high bits and of its low ones."""
     low = 2 ** (len(table).bit_length() // 2)
     halves = (np.arange(0, len(table), low), -low), (np.arange(low), low - 1)
@@ -57,30 +75,37 @@ def _matches(step: Steps, table: jax.Array) -> list[jax.Array]:
 
 
 @jax.custom_jvp
-def _log_add(own: jax.Array, other: jax.Array) -> jax.Array:
+def _log_add(own: Array, other: Array) -> Array:
     return jnp.maximum(own, other) + jnp.log1p(jnp.exp(-jnp.abs(own - other)))
 
 
 @_log_add.defjvp
-def _log_add_jvp(logs: tuple[jax.Array, ...], changes: tuple[jax.Array, ...]) -> Any:
+def _log_add_jvp(logs: tuple[Array, ...], changes: tuple[Array, ...]) -> Any:
     # The stock rule's shares add up to 2 where both terms are forbidden.
     gap = logs[0] - logs[1]
     return _log_add(*logs), sigmoid(gap) * changes[0] + sigmoid(-gap) * changes[1]
 
 
-def _sum_out(stack: jax.Array, step: Steps) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    """The new stack, the log weight taken out of it, and the bit's log odds given its table."""
+def _sum_out(
+    num_summed: Array | None, stack: Array, step: Steps
+) -> tuple[Array, tuple[Array, Array]]:
+    """The new stack, the log weight taken out of it, and the bit's log odds given its table.
+
+    Bits whose turn is past `num_summed` are maximised out.
+    """
     high, low = _matches(step, stack[0])
     own = dot(high * step.parameters[None], low.T).ravel()
     table = own + jnp.where(step.is_leaf, 0, stack[step.level])
     top, other = lax.stop_gradient(table.max()), _partner(table, step.bit)
     summed = _log_add(table - top, other - top)
+    if num_summed is not None:
+        summed = jnp.where(step.turn < num_summed, summed, jnp.maximum(table, other) - top)
     siblings = jnp.where(step.level == step.target, 0, stack[step.target])
     stack = stack.at[step.target].set(summed + siblings)
     return stack, (top + jnp.where(step.is_root, stack[0, 0], 0), table - other)
 
 
-def _spread(shares: jax.Array, taken: tuple[Steps, jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _spread(shares: Array, taken: tuple[Steps, Array]) -> tuple[Array, Array]:
     """From the distribution over a parent's table to its child's, and the terms' means."""
     step, odds = taken
     given = jnp.where(step.is_root, 1 / len(odds), shares[step.target])
@@ -90,76 +115,147 @@ def _spread(shares: jax.Array, taken: tuple[Steps, jax.Array]) -> tuple[jax.Arra
     return shares.at[step.level].set(own), means
 
 
-def _chunk(steps: Steps, index: jax.Array) -> Steps:
+def _choose(seeds: Array | None, states: Array, taken: tuple[Steps, Array]) -> tuple[Array, Array]:
+    """From each draw's state in a parent's table to that in its child's, and the child's bit."""
+    step, odds = taken
+    given = jnp.where(step.is_root, 0, states[step.target]) | step.bit
+    is_on = odds[given] > 0
+    if seeds is not None:
+        coins = random.uniform(random.fold(seeds, step.turn), 1, odds.dtype)[:, 0]
+        is_on = coins * (1 + jnp.exp(-odds[given])) <= 1
+    return states.at[step.level].set(jnp.where(is_on, given, given ^ step.bit)), is_on
+
+
+def _chunk(steps: Steps, index: Array) -> Steps:
     return jax.tree.map(lambda field: field[index], steps)
 
 
-def _forward(steps: Steps, index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+def _forward(
+    steps: Steps, num_summed: Any, index: Array, carry: tuple[Any, ...]
+) -> tuple[Any, ...]:
     stack, logs, saved = carry
     saved = saved if saved is None else saved.at[index].set(stack)
-    stack, found = lax.scan(_sum_out, stack, _chunk(steps, index))
+    stack, found = lax.scan(partial(_sum_out, num_summed), stack, _chunk(steps, index))
     return stack, logs.at[index].set(found[0].sum()), saved
 
 
 def _backward(
-    steps: Steps, saved: jax.Array, turn: jax.Array, carry: tuple[jax.Array, ...]
-) -> tuple[jax.Array, ...]:
-    (shares, means), index = carry, len(saved) - 1 - turn
+    step: Partial,
+    steps: Steps,
+    num_summed: Any,
+    saved: Array,
+    turn: Array,
+    carry: tuple[Array, Array],
+) -> tuple[Array, Array]:
+    index = len(saved) - 1 - turn
     chunk = _chunk(steps, index)
-    odds = lax.scan(_sum_out, saved[index], chunk)[1][1]
-    shares, found = lax.scan(_spread, shares, (chunk, odds), reverse=True)
-    return shares, means.at[index].set(found)
+    odds = lax.scan(partial(_sum_out, num_summed), saved[index], chunk)[1][1]
+    levels, found = lax.scan(step, carry[0], (chunk, odds), reverse=True)
+    return levels, carry[1].at[index].set(found)
 
 
-@jit_once(static_argnums=2)
-def _start(params: RBM, graph: Graph, saves: bool) -> tuple[Steps, tuple[Any, ...]]:
-    """The steps, with the parameters' values in place of their numbers, and the first carry."""
-    steps, dtype = graph.steps, params.weights.dtype
-    extended = params.replace(
-        hidden_bias=jnp.append(params.hidden_bias, np.array([0, -np.inf], dtype))
-    )
-    flat = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(with_finite_biases(extended))])
-    stack = jnp.zeros_like(flat, shape=(steps.level.max() + 1, 2 << graph.width))
-    logs = jnp.zeros_like(flat, shape=len(steps.bit))
-    saved = jnp.zeros_like(flat, shape=(len(logs), *stack.shape)) if saves else None
-    return steps._replace(parameters=flat[steps.parameters]), (stack, logs, saved)
+@host_or_jit
+def _with_values(params: RBM, graph: Graph) -> Steps:
+    """The steps, with the parameters' values in place of their numbers."""
+    extra = np.array([0, -np.inf], params.weights.dtype)
+    extended = with_finite_biases(params.replace(hidden_bias=xp.append(params.hidden_bias, extra)))
+    flat = xp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(extended)])
+    return graph.steps._replace(parameters=flat[graph.steps.parameters])
 
 
-@jit_once
-def _read_means(graph: Graph, means: jax.Array, log_z: jax.Array) -> Moments:
-    count, num_hidden = shape = graph.connections.shape
-    ends = np.cumsum([math.prod(shape), count, num_hidden])
-    flat = jnp.zeros_like(means, shape=ends[-1] + 2).at[graph.steps.parameters].set(means)
-    both, visible, hidden, _ = jnp.split(nan_unless(~jnp.isnan(log_z), flat), ends)
-    return Moments(visible, hidden, both.reshape(shape))
-
-
-def _sum(params: RBM, options: Options, with_gradient: bool) -> Any:
-    graph = options.graph
+def _passes(
+    params: RBM,
+    options: Options,
+    back: Partial | None = None,
+    start: Any = None,
+    num_summed: Any = None,
+) -> tuple[Array, Any]:
+    """The log of the sum, and what `back` gives for each step. `start(stack, steps)` is its carry."""
+    graph, dtype = options.graph, params.weights.dtype
     assert graph is not None
-    check_memory(graph, params.weights.dtype, with_gradient)
-    steps, carry = _start(params, graph, with_gradient)
-    count = len(steps.bit)
-    with Progress(f"Width {graph.width}", count * (1 + 2 * with_gradient), options.progress) as bar:
-        stack, logs, saved = run(Partial(_forward, steps), carry, count, bar)
-        if not with_gradient:
-            return logs.sum()
-        bar.weight = 2
-        _, means = run(Partial(_backward, steps, saved), (stack, steps.parameters), count, bar)
-    return logs.sum(), _read_means(graph, means, logs.sum())
+    _check_memory(graph, dtype, back is not None)
+    steps, count = _with_values(params, graph), len(graph.steps.bit)
+    shape = int(graph.steps.level.max()) + 1, 2 << graph.width
+    carry = (
+        jnp.zeros(shape, dtype),
+        np.zeros(count, dtype),
+        back and jnp.zeros((count, *shape), dtype),
+    )
+    with Progress(f"Width {graph.width}", count * (3 if back else 1), options.progress) as bar:
+        stack, logs, saved = run(Partial(_forward, steps, num_summed), carry, count, bar)
+        bar.weight, found = 2, None
+        if back is not None:
+            step = Partial(_backward, back, steps, num_summed, saved)
+            found = run(step, start(stack, steps), count, bar)[1]
+    return _total(logs), found
 
 
-def log_z_and_moments(params: RBM, options: Options) -> tuple[jax.Array, Moments]:
+_total = host_or_jit(lambda logs: logs.sum())
+
+
+@host_or_jit
+def _read_means(params: RBM, graph: Graph, means: Array, log_z: Array) -> RBM:
+    count, num_hidden = shape = graph.connections.shape
+    ends = np.cumsum([math.prod(shape), count, num_hidden]).tolist()
+    flat = xp.put(xp.zeros_like(means, shape=ends[-1] + 2), graph.steps.parameters, means)
+    both, visible, hidden, _ = xp.split(nan_unless(~xp.isnan(log_z), flat), ends)
+    return params.replace(weights=both.reshape(shape), visible_bias=visible, hidden_bias=hidden)
+
+
+def log_z_and_gradient(params: RBM, options: Options) -> tuple[Array, RBM]:
     """The products of units that are not connected are left at 0."""
-    return _sum(params, options, True)
+    value, means = _passes(
+        params, options, Partial(_spread), lambda stack, x: (stack, x.parameters)
+    )
+    return value, _read_means(params, options.graph, means, value)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def log_z(params: RBM, options: Options) -> jax.Array:
-    return _sum(params, options, False)
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def log_z(params: RBM, options: Options) -> Array:
+    return _passes(params, options)[0]
 
 
 @log_z.defjvp
 def _log_z_jvp(options: Options, primals: tuple[RBM], tangents: tuple[RBM]) -> Any:
-    value, means = log_z_and_moments(primals[0], options)
-    return value, slope_along((means.visible_hidden, means.visible, means.hidden), tangents)
+    value, gradient = log_z_and_gradient(primals[0], options)
+    return value, slope_along(gradient, tangents)
+
+
+@host_or_jit
+def _read_states(graph: Graph, bits: Array, value: Array) -> list[Array]:
+    """The codes of both layers, for each draw."""
+    rows, most = np.argsort(graph.steps.turn.ravel()), max(map(len, graph.places))
+    own = bits.reshape(len(rows), bits.shape[2]).astype(value.dtype)
+    places = np.array([np.resize(turns, most) for turns in graph.places])
+    worth = np.array(
+        [[2**bit * (bit < len(turns)) for bit in range(most)] for turns in graph.places]
+    )
+    codes = (own[rows[places]] * worth[:, :, None].astype(value.dtype)).sum(1).T
+    return xp.split(nan_unless(~xp.isnan(value), codes), [len(graph.layouts[0].sizes)], 1)
+
+
+def _chosen(
+    params: RBM, options: Options, seeds: Array | None, num_summed: Any
+) -> tuple[Array, ...]:
+    count = 1 if seeds is None else len(seeds)
+
+    def start(stack: Array, steps: Steps) -> tuple[Array, Array]:
+        return np.zeros((len(stack), count), np.int32), np.zeros((*steps.bit.shape, count), bool)
+
+    value, bits = _passes(params, options, Partial(_choose, seeds), start, num_summed)
+    return value, *_read_states(options.graph, bits, value)
+
+
+def draw(params: RBM, options: Options, seeds: Array) -> Array:
+    """Independent visible states."""
+    spare = 0 if is_traced(params, seeds) else padded_count(len(seeds), _LEAST_DRAWS) - len(seeds)
+    return _chosen(params, options, xp.pad(seeds, ((0, spare), (0, 0))), None)[1][: len(seeds)]
+
+
+def likeliest(params: RBM, options: Options, is_joint: bool) -> tuple[Array, Array, Array]:
+    """As `ranking.likeliest`, for one state. Unless `is_joint`, the graph has the hidden bits first."""
+    assert options.graph is not None
+    hidden_bits = sum(map(len, options.graph.places[params.layer.num_columns :]))
+    value, v, h = _chosen(params, options, None, np.int32(0 if is_joint else hidden_bits))
+    v, h = params.layer.features(v), params.hidden_layer.features(h)
+    return value[None], v, h if is_joint else params.hidden_layer.mode(hidden_input(params, v))

@@ -4,26 +4,50 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.sharding import Mesh
 
-from jrbm._base import ArrayLike, checks, concrete, jit_light, meshes, nan_unless, random
-from jrbm._exact import questions
-from jrbm._exact.door import prepare
-from jrbm._exact.evidence import ask_rows, check_evidence
-from jrbm._model import RBM, Frame, check_room
+from jrbm._base import (
+    Array,
+    ArrayLike,
+    Piece,
+    bind,
+    checks,
+    entry,
+    host_or_jit,
+    is_traced,
+    map_rows,
+    meshes,
+    nan_unless,
+    random,
+    xp,
+)
+from jrbm._exact.evidence import ask, has_evidence
+from jrbm._exact.given import Filling, Given
+from jrbm._exact.prepare import prepare
+from jrbm._exact.rows import Question
+from jrbm._layers import units
+from jrbm._model import (
+    RBM,
+    SIDES,
+    check_room,
+    log_weight,
+    tempered,
+    terms_per_row,
+    visible_input,
+    with_finite_biases,
+)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MostProbable:
-    """Joint states, best first. Past the last possible one, states are NaN and `log_p` is -inf.
+    """States, best first. Past the last possible one, states are NaN and `log_p` is -inf.
 
     Attributes:
         visible: Shaped `(..., k, columns)`.
-        hidden: Shaped `(..., k, H)`.
-        log_p: `log p(v, h)`, shaped `(..., k)`. With known columns, it is conditional on them.
+        hidden: Shaped `(..., k, units)`.
+        log_p: `log p(v, h)` or `log p(v)`, shaped `(..., k)`, and given any known columns.
     """
 
     visible: jax.Array
@@ -31,18 +55,30 @@ class MostProbable:
     log_p: jax.Array
 
 
-def _is_given(v: Any, observed: Any) -> bool:
-    if (v is None) != (observed is None):
-        raise ValueError("v and observed go together. Pass both, as in observed=~np.isnan(v).")
-    return v is not None
+def _to_visible(
+    params: RBM, filling: Filling, listed: Array, seeds: Array, *, is_visible: bool
+) -> Array:
+    if is_visible:
+        return filling.states(params.layer.features(listed))
+    inputs = visible_input(params, params.hidden_layer.features(listed))
+    return filling.states(params.layer.draw(seeds, inputs))
 
 
-def _keep_known(states: jax.Array, known: jax.Array, mask: Any) -> jax.Array:
-    """For states shaped `(..., count, columns)`. The way through features may round a value."""
-    mask = jnp.broadcast_to(mask, known.shape)[..., None, :]
-    return jnp.where(mask & ~jnp.isnan(states), known[..., None, :], states)
+def _draws(given: Given, *, count: int) -> Array:
+    total, seeds = given.total, random.spawn(given.seed, 2 * count).reshape(count, 2, 2)
+    listed, is_visible = total.draw(seeds[:, 0])
+
+    def finish(piece: Piece, context: Any, *rows: Array) -> Array:
+        return piece.call(bind(_to_visible, *context, is_visible=is_visible), *rows)
+
+    width, terms = given.visible.side.layer.num_features, terms_per_row(total.params)
+    found = map_rows(
+        finish, (total.params, given.visible), listed, seeds[:, 1], width=width, terms=terms
+    )
+    return xp.stop_gradient(meshes.agreed(total.options.mesh, given.seed, found))
 
 
+@entry
 def sample(
     key: jax.Array,
     params: RBM,
@@ -50,6 +86,7 @@ def sample(
     *,
     v: ArrayLike | None = None,
     observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -57,7 +94,8 @@ def sample(
     """Independent, exact draws of `v`, shaped `(num_samples, columns)`, with no chain to mix.
 
     With `v` and `observed`, as in `log_marginal`, they are completions of each row, shaped
-    `(num_samples, ..., columns)`. All of a row's draws are made in one pass over the states.
+    `(num_samples, ..., columns)`. All of a row's draws are made in one pass over the states. The
+    other options are those of `log_partition`.
 
     Draws have no gradient: `grad` takes them for constants. To differentiate a mean, use
     `expectation` or `moments`, or the score function `log_marginal` at the draws.
@@ -69,50 +107,71 @@ def sample(
         >>> print(f"{v[:, 0].mean():.1f}")
         0.4
     """
-    key, count = checks.check_key(key), checks.check_count(num_samples, "num_samples", minimum=0)
-    alternative = None if _is_given(v, observed) else "run chains with gibbs"
-    total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
-    total, frame = total._replace(params=lax.stop_gradient(total.params)), lax.stop_gradient(frame)
-    check_room(total.params, count, "num_samples")
-    if v is None:
-        seeds = random.make_seeds(key, (2, count))
-        return frame.states(meshes.agreed(mesh, seeds, total.draw(seeds)))
-
-    def finish(drawn: jax.Array, states: jax.Array, mask: Any) -> jax.Array:
-        return jnp.moveaxis(_keep_known(frame.states(drawn), states, mask), -2, 0)
-
-    evidence = check_evidence(total, v, observed, max_units)
-    if concrete(evidence.states) is None:
-        evidence = evidence._replace(states=lax.stop_gradient(evidence.states))
-    return ask_rows(questions.Draws(count), total, frame, evidence, finish, key, row_axis=1)
-
-
-@jit_light
-def _ranked(frame: Frame, log_p: jax.Array, v: jax.Array, h: jax.Array) -> MostProbable:
-    # A bias of -inf was summed as a huge finite one.
-    is_possible = log_p > -(float(jnp.finfo(log_p.dtype).max) ** 0.75)
-    v, h = (
-        nan_unless(jnp.broadcast_to(is_possible[..., None], x.shape), x)
-        for x in (frame.states(v), frame.hidden(h))
+    seed, count = random.seed_from(key), checks.check_count(num_samples, "num_samples", minimum=0)
+    alternative = None if has_evidence(v, observed) else "run chains with gibbs"
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(params, alternative, results=("visible",), **sums)
+    frame, v = xp.stop_gradient(frame), xp.stop_gradient(v) if isinstance(v, jax.Array) else v
+    check_room(frame.params, count, "num_samples")
+    # Rows with holes have the count in their program, so they draw one of a few.
+    drawn = count if v is None or is_traced(frame, seed) else 1 << (count - 1).bit_length()
+    question = Question(bind(_draws, count=drawn), drawn * len(frame.params.weights))
+    return xp.moveaxis(
+        ask(question, frame, options, v, observed, max_units, seed)[..., :count, :], -2, 0
     )
-    return MostProbable(v, h, jnp.where(is_possible | jnp.isnan(log_p), log_p, -jnp.inf))
 
 
+@host_or_jit(static_argnums=(3,))
+def _ranked(
+    given: Given, log_z: Array, best: tuple[Array, Array, Array], is_joint: bool
+) -> MostProbable:
+    params, (scores, v, h) = with_finite_biases(given.total.params), best
+    # The scores leave out each layer's `base(0)`, and have no gradient.
+    bases, own = params.layer.base(0 * v[0]), log_weight(params, v)
+    constant = bases.sum() - given.log_volume - given.num_spare * bases.min()
+    if is_joint:
+        hidden = params.hidden_layer
+        own = tempered.coupled_terms(params, v, h, visible_input(params, h)) + hidden.base(h).sum(
+            -1
+        )
+        constant += (hidden.base(0 * h[0]) - units.log_scales(given.hidden.layer, h.dtype)).sum()
+    log_p = scores + (own - xp.stop_gradient(own)) - log_z + constant
+    # A bias of -inf was summed as a huge finite one.
+    is_possible = log_p > -(float(np.finfo(log_p.dtype).max) ** 0.75)
+    states = xp.stop_gradient((given.visible.states(v), given.hidden.states(h)))
+    v, h = (nan_unless(xp.broadcast_to(is_possible[:, None], x.shape), x) for x in states)
+    return MostProbable(v, h, xp.where(is_possible | xp.isnan(log_p), log_p, -np.inf))
+
+
+def _likeliest(given: Given, *, count: int) -> MostProbable:
+    is_joint = given.total.options.listed is None
+    return _ranked(given, given.total.log_z(), given.total.likeliest(count, is_joint), is_joint)
+
+
+@entry
 def most_probable(
     params: RBM,
     *,
     k: int = 1,
+    layer: str = "joint",
     v: ArrayLike | None = None,
     observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> MostProbable:
     """The `k` likeliest joint states `(v, h)`. The first need not have the likeliest `v` alone.
 
+    `layer="visible"` ranks `v` alone, with `h` summed out, and gives each one's likeliest `h`.
     With `v` and `observed`, as in `log_marginal`, they are each row's likeliest completions. A
-    Gaussian column stands at its mean given `h`, so the states differ in their discrete units.
-    Ties come in any order. Only `log_p` has a gradient.
+    real unit stands at its mode given the other layer, so the states differ in their discrete
+    units. Ties come in any order. Only `log_p` has a gradient. With `connections`, `k` must be 1.
 
     Example:
         >>> import jrbm
@@ -120,18 +179,21 @@ def most_probable(
         >>> print(jrbm.most_probable(model, v=[1, 0], observed=[True, False]).visible)
         [[1. 1.]]
     """
-    k = checks.check_count(k, "k")
-    alternative = None if _is_given(v, observed) else "keep the best states that gibbs visits"
-    total, frame = prepare(params, max_units, alternative, mesh, progress=progress)
-    count, layer = len(total.params.visible_bias), total.params.layer
-    check_room(total.params, k, "k")
-    if v is None:
-        log_p, *states = total.likeliest(k)
-        return _ranked(frame, log_p + layer.base(jnp.zeros(count, log_p.dtype)).sum(), *states)
-
-    def finish(table: jax.Array, states: jax.Array, mask: Any) -> MostProbable:
-        best = _ranked(frame, table[..., -1], table[..., :count], table[..., count:-1])
-        return dataclasses.replace(best, visible=_keep_known(best.visible, states, mask))
-
-    evidence = check_evidence(total, v, observed, max_units)
-    return ask_rows(questions.Likeliest(k), total, frame, evidence, finish)
+    checks.check_choice(layer, "layer", ("joint", "visible"))
+    if (k := checks.check_count(k, "k")) > 1 and connections is not None:
+        raise ValueError(
+            f"k is {k}, but a sum along connections finds only the likeliest state. Pass k=1, or "
+            "leave connections out if a layer can be enumerated."
+        )
+    alternative = None if has_evidence(v, observed) else "keep the best states that gibbs visits"
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    listed = None if layer == "joint" else layer
+    frame, options = prepare(params, alternative, listed=listed, results=SIDES, **sums)
+    check_room(frame.params, k, "k")
+    question = Question(bind(_likeliest, count=k), k * sum(frame.params.weights.shape))
+    return ask(question, frame, options, v, observed, max_units)

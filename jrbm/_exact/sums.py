@@ -7,136 +7,193 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jrbm._base import Progress, Tally, is_traced, jit_once, linear_map, meshes, run, tally
+from jrbm._base import (
+    Array,
+    Progress,
+    Tally,
+    bind,
+    compiled,
+    host_or_jit,
+    is_traced,
+    jit,
+    linear_map,
+    machine,
+    meshes,
+    per_platform,
+    run,
+    tally,
+    to_host,
+    xp,
+)
 from jrbm._exact import tiles
 from jrbm._exact.graphs import Graph
 from jrbm._exact.kernels import Plan, Sides, make_plan
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Options:
     method: str = "auto"
     progress: bool | None = False
     mesh: Mesh | None = None
+    listed: str | None = None  # "visible" or "hidden", or else the layer with fewer states
     graph: Graph | None = None  # to sum along, in place of listing states
     limits: tuple[tuple[str, int], ...] = dataclasses.field(default_factory=tiles.chosen_limits)
+    is_cpu: bool | None = None  # once that is settled
+
+    def replace(self, **fields: Any) -> "Options":
+        return dataclasses.replace(self, **fields)
+
+
+def on_platform(work: Partial, model: Sides, options: Options, *args: Any) -> Any:
+    """Calls `work(model, options, *args)`, with options that say where the code will run."""
+    model = to_host(model)
+    if options.is_cpu is not None:
+        return work(model, options, *args)
+    if options.mesh is None and is_traced(model, args):
+        # A model that is known keeps its plan on the host, even inside `jit`.
+        return (_per_platform if xp.is_host(model) else _jitted_per_platform)(
+            work, model, options, *args
+        )
+    device = machine.default_device() if options.mesh is None else options.mesh.devices.flat[0]
+    return _settled(device.platform == "cpu", work, model, options, *args)
+
+
+def _settled(is_cpu: bool, work: Partial, model: Sides, options: Options, *args: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return work(model, options.replace(is_cpu=is_cpu), *args)
+
+
+def _per_platform(*args: Any) -> Any:
+    return per_platform(_settled, *args)
+
+
+_jitted_per_platform = jit(_per_platform)
+
+
+def _planned(model: Sides, options: Options, *args: Any, work: Callable[..., Any]) -> Any:
+    limits = (tiles.CPU if options.is_cpu else tiles.ACCELERATOR)._replace(**dict(options.limits))
+    mesh = options.mesh
+    plan = bind(_make_plan, method=options.method, limits=limits, count=mesh.size if mesh else 1)
+    # Hosts that round differently must still compile the same program.
+    return work(
+        compiled(plan, model) if mesh and mesh.is_multi_process else plan(model), options, *args
+    )
+
+
+def _make_plan(model: Sides, *, method: str, limits: tiles.Limits, count: int) -> Plan:
+    return make_plan(model, method, limits, count)
 
 
 def with_plan(work: Callable[..., Any], model: Sides, options: Options, *args: Any) -> Any:
     """Calls `work(plan, options, *args)`, with tiles that suit where the code will run."""
-    if is_traced(model, args):
-        return _on_lowered_platform(work, options, model, *args)
-    devices = model.weights.devices() if options.mesh is None else options.mesh.devices.flat
-    return _on_platform(work, options, next(iter(devices)).platform == "cpu", model, *args)
+    return on_platform(bind(_planned, work=work), model, options, *args)
 
 
-@jax.jit(static_argnums=(0, 1))
-def _on_lowered_platform(work: Callable[..., Any], options: Options, *args: Any) -> Any:
-    cpu, other = (partial(_on_platform, work, options, on_cpu) for on_cpu in (True, False))
-    return lax.platform_dependent(*args, cpu=cpu, default=other)
-
-
-def _on_platform(
-    work: Callable[..., Any], options: Options, on_cpu: bool, model: Sides, *args: Any
-) -> Any:
-    limits = (tiles.CPU if on_cpu else tiles.ACCELERATOR)._replace(**dict(options.limits))
-    num_devices = 1 if options.mesh is None else options.mesh.size
-    return work(make_plan(model, options.method, limits, num_devices), options, *args)
+def _planned_jvp(model: Sides, options: Options, change: Sides, *, work: Any) -> Any:
+    return jax.jvp(lambda point: _planned(point, options, work=work), (model,), (change,))
 
 
 def over_tiles(
-    step: Partial, carry: Any, merge: Callable[..., Any], plan: Plan, options: Options
+    step: Partial,
+    carry: Any,
+    merge: Callable[..., Any],
+    plan: Plan,
+    options: Options,
+    extra_terms: float = 0,
 ) -> Any:
-    """Applies `carry = step(tile, carry)` to every tile. `merge` joins the carries of a mesh."""
+    """Applies `carry = step(tile, carry)` to every tile. `merge` joins the carries of a mesh.
+
+    `extra_terms` is a step's work beside the plan's own. If finite, the step is written with `xp`.
+    """
     mesh, num_tiles = options.mesh, plan.tiling.num_tiles
     bits = math.log2(math.prod(plan.tiling.sizes)) + plan.tiling.middle
     turns = num_tiles if mesh is None else -(-num_tiles // mesh.size)
     with Progress(f"2^{bits:.3g} states", turns, options.progress) as bar:
         if mesh is None:
-            return run(step, carry, num_tiles, bar)
+            return run(step, carry, num_tiles, bar, plan.suits_host(extra_terms))
         return meshes.deal_steps(mesh, step, carry, num_tiles, merge, bar)
 
 
 def sum_tiles(
-    add_tile: Callable[..., Tally], plan: Plan, zeros: Any, options: Options, *args: Any
+    add_tile: Partial, plan: Plan, zeros: Any, options: Options, extra_terms: float = 0
 ) -> Tally:
-    return over_tiles(
-        Partial(add_tile, plan, *args), tally.empty(zeros), tally.merge, plan, options
-    )
+    """The tally has the weight first, and then any `zeros`."""
+    start = tally.empty((np.zeros((), plan.dtype), zeros))
+    return over_tiles(add_tile, start, tally.merge, plan, options, extra_terms)
 
 
-def zero(plan: Plan) -> jax.Array:
-    """In the working dtype."""
-    return jnp.zeros((), next(x.dtype for x in jax.tree.leaves(plan) if x.dtype.kind == "f"))
+@host_or_jit
+def read_means(total: Tally) -> tuple[Array, Any]:
+    """log Z, and the means. Dividing by the summed weight keeps them exact where log Z is rounded."""
+    weight, sums = total.sums
+    return total.scale + xp.log(weight), jax.tree.map(lambda leaf: leaf / weight, sums)
 
 
-def add_weights(plan: Plan, tile: jax.Array, total: Tally) -> Tally:
-    return tally.add(*tally.weigh(total, plan.log_z(tile)))
+def add_weights(plan: Plan, tile: Array, total: Tally) -> Tally:
+    total, weight = tally.weigh(total, plan.log_z(tile))
+    return tally.add(total, (weight, None))
 
 
-@jax.checkpoint
-def _add_sums(plan: Plan, tile: jax.Array, total: Tally) -> Tally:
+@xp.checkpoint
+def _add_sums(plan: Plan, tile: Array, total: Tally) -> Tally:
     total, weights = tally.weigh(total, plan.log_weights(tile))
     return tally.add(total, (weights.sum(1).sum(), plan.sums(tile, weights)))
 
 
-@jit_once
-def _read_log_z(total: Tally) -> jax.Array:
-    return total.scale + jnp.log(total.sums)
+def _sum_weights(plan: Plan, options: Options) -> Array:
+    return read_means(sum_tiles(Partial(add_weights, plan), plan, None, options))[0]
 
 
-@jit_once
-def _read_gradient(plan: Plan, total: Tally) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    # Dividing by the summed weight keeps the means exact where log Z itself is rounded.
-    weight, sums = total.sums
-    return total.scale + jnp.log(weight), plan.gradient(jax.tree.map(lambda x: x / weight, sums))
+_gradient_from = host_or_jit(lambda plan, means: plan.gradient(means))
 
 
-def _sum_weights(plan: Plan, options: Options) -> jax.Array:
-    return _read_log_z(sum_tiles(add_weights, plan, zero(plan), options))
+def _sum_gradient(plan: Plan, options: Options) -> tuple[Array, list[Array]]:
+    log_z, means = read_means(sum_tiles(Partial(_add_sums, plan), plan, plan.no_sums(), options))
+    return log_z, _gradient_from(plan, means)
 
 
-def _sum_gradient(plan: Plan, options: Options) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    return _read_gradient(plan, sum_tiles(_add_sums, plan, (zero(plan), plan.no_sums()), options))
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def log_z_and_gradient(model: Sides, options: Options) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def log_z_and_gradient(model: Sides, options: Options) -> tuple[Array, list[Array]]:
     """The gradient has an entry for each leaf of `model`: the mean of what that leaf multiplies."""
     return with_plan(_sum_gradient, model, options)
 
 
 @log_z_and_gradient.defjvp
 def _gradient_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides]) -> Any:
-    (model,), changes = primals, jax.tree.leaves(tangents)
-    structure = jax.tree.structure(model)
+    (leaves, structure), changes = jax.tree.flatten(primals[0]), jax.tree.leaves(tangents)
 
-    def hessian_times(method: str, *arrays: jax.Array) -> Any:
-        point, vector = (jax.tree.unflatten(structure, x) for x in (arrays[:3], arrays[3:]))
-        chosen = dataclasses.replace(options, method=method)
-        return jax.jvp(lambda x: list(with_plan(_sum_gradient, x, chosen)[1]), (point,), (vector,))[
-            1
-        ]
+    def hessian_times(method: str, *arrays: Array) -> list[Array]:
+        point, vector = map(structure.unflatten, (arrays[: len(leaves)], arrays[len(leaves) :]))
+        work = bind(_planned_jvp, work=_sum_gradient)
+        return on_platform(work, point, options.replace(method=method), vector)[1][1]
+
+    def plain(*arrays: Array) -> list[Array]:
+        def gradient(*point: Array) -> list[Array]:
+            return with_plan(_sum_gradient, structure.unflatten(point), direct)[1]
+
+        direct = options.replace(method="direct")
+        return jax.jvp(gradient, arrays[: len(leaves)], arrays[len(leaves) :])[1]
 
     # The fast kernels have forward derivatives alone, which is enough: a Hessian is symmetric.
-    fast, plain = partial(hessian_times, options.method), partial(hessian_times, "direct")
-    product = linear_map(fast, fast, plain, jax.tree.leaves(model), changes)
-    value, gradient = log_z_and_gradient(model, options)
-    return (value, gradient), (slope_along(gradient, changes), tuple(product))
+    fast = partial(hessian_times, options.method)
+    product = linear_map(fast, fast, plain, leaves, changes)
+    value, gradient = log_z_and_gradient(primals[0], options)
+    return (value, gradient), (slope_along(gradient, changes), list(product))
 
 
-def slope_along(gradient: tuple[jax.Array, ...], changes: Any) -> Any:
-    pairs = zip(gradient, jax.tree.leaves(changes), strict=True)
+@host_or_jit
+def slope_along(gradient: Any, changes: Any) -> Array:
+    pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(changes), strict=True)
     return sum((slope * change).sum() for slope, change in pairs)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def log_z(model: Sides, options: Options) -> jax.Array:
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def log_z(model: Sides, options: Options) -> Array:
     return with_plan(_sum_weights, model, options)
 
 
@@ -149,8 +206,8 @@ def _log_z_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides]) 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def log_z_and_slope(model: Sides, direction: Sides, options: Options) -> Any:
-    """One slope takes half the time of the whole gradient."""
-    return jax.jvp(lambda point: with_plan(_sum_weights, point, options), (model,), (direction,))
+    """One slope takes less time than the whole gradient."""
+    return on_platform(bind(_planned_jvp, work=_sum_weights), model, options, direction)
 
 
 @log_z_and_slope.defjvp

@@ -5,15 +5,17 @@ part is decoded apart, because a whole state number would overflow int32.
 """
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from jrbm._base import Array, xp
 
 MAX_UNITS = 50
 _MAX_TILE_NUMBER_BITS = 30
@@ -80,36 +82,41 @@ class Tiling:
     def num_tiles(self) -> int:
         return math.prod(self.sizes[self.low + self.high :])
 
-    def low_states(self, dtype: DTypeLike) -> jax.Array:
-        return jnp.asarray(all_states(self.sizes[: self.low]), dtype)
+    def low_states(self, dtype: DTypeLike) -> Array:
+        return all_states(self.sizes[: self.low], dtype)
 
-    def high_states(self, tile: jax.Array, dtype: DTypeLike) -> jax.Array:
+    def high_states(self, tile: Array, dtype: DTypeLike) -> Array:
         """One tile's settings of all the other columns, with one row for each high state."""
-        high = jnp.asarray(all_states(self.sizes[self.low :][: self.high]), dtype)
-        number = digits(jnp.full(1, tile), self.sizes[self.low + self.high :]).astype(dtype)
-        return jnp.concatenate([high, jnp.tile(number, (len(high), 1))], axis=1)
+        high = all_states(self.sizes[self.low :][: self.high], dtype)
+        number = digits(xp.reshape(tile, 1), self.sizes[self.low + self.high :]).astype(dtype)
+        return xp.concatenate([high, xp.broadcast_to(number, (len(high), number.shape[1]))], axis=1)
 
-    def halves(self, tile: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+    def halves(self, tile: Array, dtype: DTypeLike) -> tuple[Array, ...]:
         """The low states and the high ones, each with 0 in the other's columns."""
         low, high = self.low_states(dtype), self.high_states(tile, dtype)
-        return jnp.pad(low, ((0, 0), (0, high.shape[1]))), jnp.pad(high, ((0, 0), (self.low, 0)))
+        return xp.pad(low, ((0, 0), (0, high.shape[1]))), xp.pad(high, ((0, 0), (self.low, 0)))
 
-    def states_at(self, tiles: jax.Array, places: jax.Array, dtype: DTypeLike) -> jax.Array:
+    def states_at(self, tiles: Array, places: Array, dtype: DTypeLike) -> Array:
         """The state at each place in the flattened `(high, low)` table of its tile."""
         cut = self.low + self.high
         parts = digits(places, self.sizes[:cut]), digits(tiles, self.sizes[cut:])
-        return jnp.concatenate(parts, axis=1).astype(dtype)
+        return xp.concatenate(parts, axis=1).astype(dtype)
 
 
-def digits(numbers: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
+def digits(numbers: Array, sizes: tuple[int, ...]) -> Array:
     """The digits of each number in a vector, least significant first, each in its own base."""
     strides, bases = (np.array([x], np.int32) for x in (np.cumprod((1, *sizes))[:-1], sizes))
-    return jax.lax.rem(jax.lax.div(numbers.astype(np.int32)[:, None], strides), bases)
+    numbers = numbers.astype(np.int32)[:, None]
+    if xp.is_host(numbers):
+        return numbers // strides % bases
+    return jax.lax.rem(jax.lax.div(numbers, strides), bases)
 
 
-def all_states(sizes: tuple[int, ...]) -> np.ndarray:
+@functools.lru_cache(maxsize=32)
+def all_states(sizes: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """The `digits` of every number."""
-    return np.indices(sizes[::-1], np.float32).reshape(len(sizes), math.prod(sizes))[::-1].T
+    table = np.indices(sizes[::-1], dtype).reshape(len(sizes), math.prod(sizes))
+    return np.ascontiguousarray(table[::-1].T)
 
 
 def columns_per_tile(sizes: tuple[int, ...], bits: float, num_devices: int) -> int:

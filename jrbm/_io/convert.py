@@ -3,13 +3,24 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jrbm._base import dot, import_extra
-from jrbm._model import RBM, check_binary, check_finite_biases, check_params
+from jrbm._base import entry, import_extra
+from jrbm._model import RBM, check_finite_biases, check_params
 
 
+def _check_binary(params: RBM, caller: str) -> RBM:
+    params = check_params(params)
+    for name, layer in zip(("visible", "hidden"), (params.layer, params.hidden_layer), strict=True):
+        if not layer.layout.is_binary:
+            raise ValueError(
+                f"{caller} can express only binary units, but the {name} layer is {layer}. Use the "
+                "model as it is, or keep it with jrbm.save."
+            )
+    return check_finite_biases(params, caller)
+
+
+@entry
 def from_sklearn(estimator: Any) -> RBM:
     """The model inside a fitted `sklearn.neural_network.BernoulliRBM`.
 
@@ -41,7 +52,7 @@ def to_sklearn(params: RBM) -> Any:
         >>> print(jrbm.to_sklearn(model).transform([[1, 0]]).round(2))
         [[0.62 0.15]]
     """
-    params = check_finite_biases(check_binary(params, "to_sklearn"), "to_sklearn")
+    params = _check_binary(params, "to_sklearn")
     num_visible, num_hidden = params.weights.shape
     estimator = import_extra("sklearn.neural_network", "sklearn").BernoulliRBM(num_hidden)
     estimator.components_ = np.array(params.weights.T, order="F")
@@ -53,11 +64,7 @@ def to_sklearn(params: RBM) -> Any:
     return estimator
 
 
-def _sums(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The sums of the rows, and of the columns."""
-    return dot(matrix, jnp.ones_like(matrix[0])), dot(jnp.ones_like(matrix[:, 0]), matrix)
-
-
+@entry
 def from_spins(couplings: Any, visible_field: Any, hidden_field: Any) -> tuple[RBM, jax.Array]:
     """The model whose log weight on spins `s, t = ±1` is `s·couplings·t + the fields' terms`.
 
@@ -66,8 +73,7 @@ def from_spins(couplings: Any, visible_field: Any, hidden_field: Any) -> tuple[R
 
     Example:
         >>> import jrbm
-        >>> import jax.numpy as jnp
-        >>> params, offset = jrbm.from_spins([[0.0]], [0.0], [1.0])
+        >>>         >>> params, offset = jrbm.from_spins([[0.0]], [0.0], [1.0])
         >>> print(f"{jrbm.log_partition(params) + offset:.4f} {jnp.log(4 * jnp.cosh(1)):.4f}")
         1.8201 1.8201
     """
@@ -78,13 +84,14 @@ def from_spins(couplings: Any, visible_field: Any, hidden_field: Any) -> tuple[R
     except ValueError as error:
         message = str(error).replace("weights", "couplings").replace("_bias", "_field")
         raise ValueError(message) from None
-    rows, columns = _sums(spins.weights)
+    rows, columns = spins.weights.sum(1), spins.weights.sum(0)
     params = RBM(
         4 * spins.weights, 2 * (spins.visible_bias - rows), 2 * (spins.hidden_bias - columns)
     )
     return params, rows.sum() - spins.visible_bias.sum() - spins.hidden_bias.sum()
 
 
+@entry
 def to_spins(params: RBM) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """The inverse of `from_spins`: `couplings`, `visible_field`, `hidden_field` and its offset.
 
@@ -94,9 +101,9 @@ def to_spins(params: RBM) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
         >>> print(jrbm.to_spins(model)[1])
         [0.    0.375]
     """
-    params = check_finite_biases(check_binary(params, "to_spins"), "to_spins")
+    params = _check_binary(params, "to_spins")
     couplings = params.weights / 4
-    rows, columns = _sums(couplings)
+    rows, columns = couplings.sum(1), couplings.sum(0)
     visible_field, hidden_field = params.visible_bias / 2 + rows, params.hidden_bias / 2 + columns
     return (
         couplings,

@@ -53,7 +53,7 @@ def save(path: str | os.PathLike[str], params: RBM, *, schema: Schema | None = N
     tensors = {path[-1].name: np.ascontiguousarray(leaf, _stored_as(leaf)) for path, leaf in leaves}
     # The oldest version that can hold the model, so that older releases open all that they can.
     metadata = {_VERSION_KEY: "1"}
-    if not params.layer.is_binary:
+    if not params.layer.layout.is_binary:
         metadata = {_VERSION_KEY: "2", _LAYER_KEY: json.dumps(describe(params.layer))}
     if schema is not None:
         metadata[_SCHEMA_KEY] = stored_schemas.to_json(check_schema(schema, params.layer))

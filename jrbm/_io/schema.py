@@ -183,12 +183,12 @@ def unwarped_states(schema: Schema, v: ArrayLike) -> np.ndarray:
             f"{layer.num_features} means; reshape any further leading axes into one."
         )
     if rows.shape[1] != layer.num_columns:
-        parts = np.split(rows, np.cumsum(layer.widths)[:-1], axis=1)
+        parts = np.split(rows, np.cumsum(layer.layout.widths)[:-1], axis=1)
         rows = np.stack(
             [x[:, 0] if x.shape[1] == 1 else x.argmax(1) + 0 * x.sum(1) for x in parts], 1
         )
     # The mean of a column with one label is 1, but its code is 0.
-    rows = np.where((layer.sizes == 1) & (rows > 0.5) & (rows < 1.5), 0, rows)
+    rows = np.where((layer.layout.sizes == 1) & (rows > 0.5) & (rows < 1.5), 0, rows)
     check_values(layer, rows, "v", ~np.isnan(rows))
     return np.stack([x.warp.undo(rows[:, i]) for i, x in enumerate(schema._columns)], axis=1)
 
@@ -205,7 +205,10 @@ def check_schema(schema: Any, layer: Layer) -> Schema:
     if not isinstance(schema, Schema):
         raise ValueError(f"schema is a {type(schema).__name__}. Pass one from Schema.infer.")
     own = schema.layer
-    if not (np.array_equal(own.sizes, layer.sizes) and np.array_equal(own.widths, layer.widths)):
+    if not (
+        np.array_equal(own.layout.sizes, layer.layout.sizes)
+        and np.array_equal(own.layout.widths, layer.layout.widths)
+    ):
         raise ValueError(
             f"The schema's layer is {own}, but the model's is {layer}. Pass the schema that the "
             "model was trained with."

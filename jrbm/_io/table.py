@@ -140,7 +140,7 @@ def _check_cells(table: Table, layer: Layer, marks: dict[str, str]) -> None:
 def _read_text(
     path: Path, layer: Layer, schema: Schema | None, header: bool | None, empty_rows: str | None
 ) -> Table:
-    width, real = layer.num_columns, np.flatnonzero(np.isinf(layer.sizes)).tolist()
+    width, real = layer.num_columns, np.flatnonzero(np.isinf(layer.layout.sizes)).tolist()
     marks: dict[str, str] = {}
     values = array.array("f" if schema is None else "d")
     numbers: list[int] = []

@@ -1,241 +1,167 @@
-"""What a kind of unit must provide.
+"""What a kind of unit must provide. Either side of a model can use any kind.
 
-A layer has columns, and each column one or more features `φ(v)`. Given its inputs `x`, one for each
-feature, a layer's columns are independent, with density `exp(base(v) + φ(v)·x - normaliser(x))`.
-Users pass states, with an entry for each column. Inside, the library holds features alone.
+A layer has columns, and each column one or more features `φ`. Given its inputs `x`, one for each
+feature, a layer's columns are independent, with density `exp(base(φ) + φ·x - normaliser(x))`.
+Users pass states, with an entry for each column. Inside, the library holds features alone, in
+standard units. layout.py says where they lie, and units.py leads to and from the data's units.
 """
 
-import abc
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jrbm._base import AnyArray
+from jrbm._base import Array, as_array, checks, to_device, xp
+from jrbm._layers.layout import Group, Layout, Run, layout_of
 
 # Of columns, and of categories. Tables of them are made on the host.
-MOST_SIZE = 2**24
+_MOST_SIZE = 2**24
 
 
 class Recentring(NamedTuple):
     """New features, with `old = shift + sign·new`, their bias, and the log weight taken out."""
 
-    shift: jax.Array
-    sign: jax.Array
-    bias: jax.Array
-    offset: jax.Array
+    shift: Array
+    sign: Array
+    bias: Array
+    offset: Array
 
 
-def pick(values: AnyArray, index: np.ndarray, axis: int = -1, fill: float = 0) -> Any:
-    """`take`, with `fill` for a place past the end, and as a slice where it can be one."""
-    axis, start = axis % values.ndim, int(index[0])
-    if index.max() >= values.shape[axis]:
-        values = jnp.concatenate([values, jnp.full_like(pick(values, index[:1], axis), fill)], axis)
-    is_run = np.array_equal(index, np.arange(start, start + len(index)))
-    return values[(*[slice(None)] * axis, slice(start, start + len(index)) if is_run else index)]
+class Layer:
+    """Methods act on the last axis of their arguments, and are written with `xp`."""
 
-
-class Group(NamedTuple):
-    """Columns of one kind and width, and where they stand in their whole layer."""
-
-    layer: "Layer"
-    columns: np.ndarray
-    features: np.ndarray  # (columns, width). A place past the layer's end pads a narrow column.
-
-    def take(self, values: jax.Array, axis: int = -1, fill: float = 0) -> jax.Array:
-        """The group's part of an axis that has an entry for each feature of the whole layer."""
-        return pick(values, self.features.ravel(), axis, fill)
-
-
-class Layer(abc.ABC):
-    """Methods act on the last axis of their arguments. The defaults suit a discrete layer."""
-
+    is_real: ClassVar[bool] = False
+    is_one_hot: ClassVar[bool] = False
+    is_linear: ClassVar[bool] = False
+    may_be_visible: ClassVar[bool] = True
     num_columns: int
 
-    @property
-    @abc.abstractmethod
-    def sizes(self) -> np.ndarray:
-        """The number of states of each column, which is infinite for a continuous one."""
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.startswith("num_"):
+                vars(self)[name] = checks.check_count(value, name, maximum=_MOST_SIZE)
+        for name, shape in self.leaf_shapes().items():
+            value = getattr(self, name)
+            if value is None and name != "shear":
+                vars(self)[name] = np.zeros(shape, np.float32)
+            elif isinstance(value, int | float) and not isinstance(value, bool):
+                vars(self)[name] = to_device(np.full(shape, float(value)))
+            elif isinstance(value, list | tuple) or hasattr(value, "to_numpy"):
+                vars(self)[name] = to_device(as_array(value, name).astype(float))
+
+    def __repr__(self) -> str:
+        sizes = [str(value) for name, value in vars(self).items() if name.startswith("num_")]
+        return f"{type(self).__name__}({', '.join(sizes)})"
+
+    def leaf_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
 
     @property
-    def widths(self) -> np.ndarray:
-        """The number of features of each column."""
-        return np.ones(self.num_columns, int)
+    def runs(self) -> tuple[Run, ...]:
+        return (Run(type(self), self.num_columns, getattr(self, "num_categories", 1)),)
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.runs)
 
     @property
     def num_features(self) -> int:
-        return int(self.widths.sum())
-
-    @property
-    def num_bits(self) -> float:
-        """log2 of the number of states."""
-        return float(np.log2(self.sizes).sum())
-
-    def missing_bits(self, observed: np.ndarray) -> np.ndarray:
-        """log2 of the number of states of each row's holes."""
-        groups = [(x.layer.sizes[0], pick(observed, x.columns)) for x in self.groups(False)]
-        counts = [(size, known.shape[-1] - known.sum(-1)) for size, known in groups]
-        return np.sum([np.where(n > 0, np.log2(size), 0) * n for size, n in counts], axis=0)
-
-    @property
-    def is_binary(self) -> bool:
-        """Whether it could be a hidden layer."""
-        return False
-
-    @property
-    def layers(self) -> tuple["Layer", ...]:
-        """The layers that stand side by side in this one."""
-        return (self,)
+        return self.layout.num_features
 
     def groups(self, padded: bool = True) -> list[Group]:
-        """Its columns by kind. If `padded`, narrow columns may share a group with wider ones."""
-        features = np.arange(self.num_features).reshape(self.num_columns, -1)
-        return [Group(self, np.arange(self.num_columns), features)]
+        """Those of the layout, each with its own leaves."""
+        return [self.layout.groups()[0]._replace(layer=self)]
 
-    def join(self, pieces: list[Any], by_column: bool = False) -> Any:
-        """The groups' results, in the order of the layer's own features or columns."""
-        places = [group.columns if by_column else group.features.ravel() for group in self.groups()]
-        order = np.argsort(np.concatenate(places))[
-            : self.num_columns if by_column else self.num_features
-        ]
-        xp: Any = np if isinstance(pieces[0], np.ndarray) else jnp
-        return pick(xp.concatenate(pieces, axis=-1), order)
+    def part(self, kind: type) -> Any:
+        """All its columns of a kind that has leaves, as one layer, or None."""
+        return self if isinstance(self, kind) else None
 
-    def choices(self) -> np.ndarray:
-        """The feature that each state of each column turns on, shaped `(columns, states)`.
+    def with_part(self, part: "Layer") -> "Layer":
+        return part
 
-        One place past the end is a state that turns none on. Two past it pads a column that has
-        fewer states. A continuous column counts as having one.
-        """
-        sizes, widths, end = np.nan_to_num(self.sizes, posinf=1), self.widths, self.num_features
-        codes = np.arange(int(sizes.max()))[None]
-        offsets = codes - (self.sizes != widths)[:, None]
-        places = np.where(offsets < 0, end, (np.cumsum(widths) - widths)[:, None] + offsets)
-        return np.where(codes < sizes[:, None], places, end + 1)
-
-    def spread(self, values: AnyArray) -> Any:
-        """Repeats each column's entry for each of its features."""
-        if self.num_features == self.num_columns:
-            return values
-        return values[..., np.repeat(np.arange(self.num_columns), self.widths)]
-
-    def resized(self, num_columns: int) -> "Layer":
-        """For a layer of one kind: another, with default leaves."""
-        raise NotImplementedError
+    def replace(self, **leaves: Any) -> Self:
+        """A copy with those leaves, which may be None."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self) | leaves)
+        return copy
 
     # States, and their features.
 
-    @abc.abstractmethod
-    def is_valid(self, v: AnyArray) -> Any:
-        """Whether each entry is a state of its column. NumPy input gives NumPy output."""
-
-    def complaint(self, values: np.ndarray, bad: float, name: str) -> str:
-        """For a layer of one kind: what is wrong with `bad`, among its `values`, and the remedy."""
+    def is_valid(self, v: Array) -> Array:
+        """Whether each entry is a state of its column."""
         raise NotImplementedError
 
-    def features(self, v: jax.Array) -> jax.Array:
+    def complaint(self, values: np.ndarray, bad: float, name: str) -> str:
+        """What is wrong with `bad`, among this kind's `values`, and the remedy."""
+        raise NotImplementedError
+
+    def features(self, v: Array) -> Array:
         return v
 
-    def states(self, features: jax.Array) -> jax.Array:
+    def states(self, features: Array) -> Array:
         return features
 
-    def in_data_units(self, means: jax.Array) -> jax.Array:
-        """Means of features, as users see them. This is affine."""
-        return means
+    def base(self, features: Array) -> Array:
+        """One for each column."""
+        return xp.zeros_like(features[..., : self.num_columns])
 
-    def base(self, features: jax.Array) -> Any:
-        """`base(v)` for each column."""
-        return jnp.zeros_like(features[..., : self.num_columns])
+    def mean_base(self, squares: Array, own: Self, slopes: Self) -> Array:
+        """The sum of its mean `base` under a model whose layer is `own`.
 
-    def mean_base(self, shift: Any, stretch: Any, means: jax.Array, products: Any) -> jax.Array:
-        """The mean of `base(shift + stretch·φ)`, from the means of φ and of φ times its input."""
-        return self.base(shift)
-
-    def variance(self, means: jax.Array, of_means: jax.Array) -> jax.Array:
-        """Each feature's, from its overall mean and the variance of its mean given `h`."""
-        return means * (1 - means)
+        That model gives the mean `squares` of the features, and the `slopes` of its log Z.
+        """
+        return squares.dtype.type(0)
 
     # The distribution given inputs.
 
-    @abc.abstractmethod
-    def normaliser(self, inputs: jax.Array) -> jax.Array:
+    def normaliser(self, inputs: Array) -> Array:
         """One for each column."""
+        raise NotImplementedError
 
-    def normaliser_change(self, before: jax.Array, after: jax.Array) -> jax.Array:
+    def normaliser_change(self, before: Array, after: Array) -> Array:
         """`normaliser(after) - normaliser(before)`. Not for derivatives."""
         return self.normaliser(after) - self.normaliser(before)
 
-    @abc.abstractmethod
-    def mean(self, inputs: jax.Array) -> jax.Array:
+    def mean(self, inputs: Array) -> Array:
         """The mean features, which are the slope of the normaliser."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def mode(self, inputs: jax.Array) -> jax.Array:
+    def variance(self, inputs: Array) -> Array:
+        """That of each feature, which is the slope of its mean."""
+        raise NotImplementedError
+
+    def mode(self, inputs: Array) -> Array:
         """The likeliest features."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def peak(self, inputs: jax.Array) -> jax.Array:
+    def peak(self, inputs: Array) -> Array:
         """For each column, the most of `base(φ) - base(0) + φ·inputs`, which the mode reaches."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def draw(self, seeds: jax.Array, inputs: jax.Array) -> jax.Array:
+    def draw(self, seeds: Array, inputs: Array) -> Array:
         """Random features. NaN stays NaN, where a comparison would give a plausible state."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def entropy(self, inputs: jax.Array) -> jax.Array:
-        """The entropy plus the mean of `base`, for each column."""
-
-    @abc.abstractmethod
-    def inputs_for(self, means: jax.Array, margin: float) -> jax.Array:
+    def inputs_for(self, means: Array, margin: float) -> Array:
         """The inverse of `mean`, with each probability kept about `margin` away from 0."""
-
-    @abc.abstractmethod
-    def attainable(self, inputs: jax.Array, lowest: jax.Array, highest: jax.Array) -> jax.Array:
-        """`inputs`, with no state likelier than inputs within those bounds could make it."""
-
-    def log_conditionals(
-        self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
-    ) -> jax.Array:
-        """For a layer of one kind: log p(a column's value | the other columns), less its `base`.
-
-        The arguments broadcast as `(..., width)`, `(..., width, H)`, `(..., width)` and `(..., H)`.
-        `inputs` are those of the hidden layer, from all columns.
-        """
         raise NotImplementedError
 
-    def conditional_means(
-        self, features: jax.Array, weights: jax.Array, bias: jax.Array, inputs: jax.Array
-    ) -> jax.Array:
-        """The mean features under the same distributions."""
-        raise NotImplementedError
-
-    # Parameters.
-
-    @abc.abstractmethod
-    def recentre(self, bias: jax.Array, push: jax.Array, lowest: jax.Array) -> Recentring:
+    def recentre(self, bias: Array, push: Array, lowest: Array) -> Recentring:
         """Takes what all likely states share out of `bias + push`. `lowest` bounds the inputs."""
+        zeros = xp.zeros_like(bias)
+        return Recentring(zeros, zeros + 1, bias + push, zeros[0])
 
-    def mean_bounds(self, lowest: jax.Array, highest: jax.Array) -> tuple[Any, Any]:
-        """Bounds on the mean features, for inputs within the given ones."""
-        return jnp.zeros_like(lowest), jnp.ones_like(highest)
 
-    def blank_bias(self) -> np.ndarray:
-        """A bias with which each column's normaliser is 0."""
-        return np.full(self.num_features, -np.inf)
-
-    def standardised(self, mean: jax.Array, deviation: jax.Array) -> Self:
-        """This layer, with leaves that suit columns of that mean and standard deviation."""
-        return self
-
-    def held_up(self, before: Self, origin: Self) -> Self:
-        """This layer after a step from `before`, with no scale far below that of `origin`."""
-        return self
-
-    def relative_to(self, origin: Self) -> Self:
-        """This layer, in the units of another."""
-        return self
-
-    def absolute_from(self, origin: Self) -> Self:
-        """The inverse of `relative_to`."""
-        return self
+def check_layer(layer: Any, subject: str) -> Layer:
+    """`layer`, with leaves that are arrays of the right shapes."""
+    if not isinstance(layer, Layer):
+        raise ValueError(f"{subject} must be a layer, such as jrbm.Gaussian(3), but is {layer!r}.")
+    layer = jax.tree.map_with_path(lambda path, leaf: as_array(leaf, path[-1].name), layer)
+    for group in layer.groups():
+        for name, shape in group.layer.leaf_shapes().items():
+            if (leaf := getattr(group.layer, name)) is not None and leaf.shape != shape:
+                raise ValueError(
+                    f"{name} has shape {leaf.shape}, but the columns of {group.layer} call for "
+                    f"{shape}. For a batch of models, use jax.vmap."
+                )
+    return layer

@@ -1,7 +1,7 @@
-"""The one check of the layers and the states that users pass."""
+"""The one check of the states that users pass, and their cast."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,48 +10,34 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jrbm._base import (
-    AnyArray,
+    Array,
     ArrayLike,
-    Piece,
-    as_array,
     as_table,
     concrete,
     dense,
     first_index,
-    jit_light,
-    map_rows,
+    host_or_jit,
+    linear_map,
+    localised,
     nan_unless,
+    per_row,
+    xp,
 )
+from jrbm._layers import units
 from jrbm._layers.layer import Layer
+from jrbm._layers.units import Rounded
 
 # Checking large data takes little memory beside it.
 _CELLS_AT_ONCE = 2**20
 
 
-def check_layer(layer: Any, subject: str) -> Layer:
-    """`layer`, with leaves that are arrays of one entry for each of their columns."""
-    if not isinstance(layer, Layer):
-        raise ValueError(f"{subject} must be a layer, such as jrbm.Gaussian(3), but is {layer!r}.")
-    layer = jax.tree.map_with_path(lambda path, leaf: as_array(leaf, path[-1].name), layer)
-    for group in layer.groups():
-        for path, leaf in jax.tree.leaves_with_path(group.layer):
-            if leaf.shape != group.columns.shape:
-                raise ValueError(
-                    f"{path[-1].name} has shape {leaf.shape}, but {group.layer} needs one entry "
-                    f"for each column: {group.columns.shape}. For a batch of models, use jax.vmap."
-                )
-    return layer
-
-
-def check_width(layer: Layer, states: ArrayLike, name: str) -> AnyArray:
+def check_width(layer: Layer, states: ArrayLike, name: str) -> Array:
     """`states` as an array with an entry for each column on its last axis. It may be sparse."""
     array, width = as_table(states, name), layer.num_columns
     if array.shape[-1:] == (width,):
         return array
-    if array.shape[-1:] == (layer.num_features,) or array.shape[-2:] == (
-        width,
-        layer.widths[0],
-    ) != (width, 1):
+    one_hot = width, layer.layout.widths[0]
+    if array.shape[-1:] == (layer.num_features,) or array.shape[-2:] == one_hot != (width, 1):
         remedy = "These look like one-hot rows. Pass a code for each column: its argmax."
     elif array.ndim == 2 and array.shape[0] == width:
         remedy = "Transpose it, so that each row is one state."
@@ -97,49 +83,60 @@ def first_fault(
     return index, group.layer.complaint(values[..., group.columns], float(values[index]), name)
 
 
-@jit_light(static_argnames="dtype")
-def _cast_traced(layer: Layer, states: jax.Array, dtype: DTypeLike) -> jax.Array:
-    return nan_unless(layer.is_valid(states), states.astype(dtype))
-
-
 def check_states(
-    layer: Layer, states: ArrayLike, name: str = "v", observed: AnyArray | None = None
-) -> AnyArray:
+    layer: Layer, states: ArrayLike, name: str = "v", observed: Array | None = None
+) -> Array:
     """Some states in their own dtype. Values are checked if they and any mask are concrete."""
-    array = check_width(layer, states, name)
+    array = localised(check_width(layer, states, name))
     known = None if observed is None else concrete(observed)
     if (values := concrete(array)) is not None and (observed is None or known is not None):
         check_values(layer, values, name, known)
     return array
 
 
-def cast_states(layer: Layer, states: AnyArray, dtype: DTypeLike) -> jax.Array:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_codes(is_code: tuple[bool, ...], states: Array) -> Array:
+    """`states`, whose codes have no derivative. Beside other columns, theirs is NaN."""
+    return states
+
+
+@_with_codes.defjvp
+def _with_codes_jvp(is_code: tuple[bool, ...], primals: Any, tangents: Any) -> Any:
+    if all(is_code):
+        raise ValueError(
+            "Categorical codes have no gradient. Differentiate in the parameters alone, or compare "
+            "the categories with conditionals."
+        )
+
+    def forward(change: Array) -> list[Array]:
+        is_still = ~per_row(np.array(is_code), change) | (change == 0)
+        return [nan_unless(is_still.all(-1, keepdims=True), change)]
+
+    def backward(change: Array) -> list[Array]:
+        return [nan_unless(~per_row(np.array(is_code), change), change)]
+
+    return primals[0], linear_map(forward, backward, backward, [], tangents)[0]
+
+
+@host_or_jit(static_argnums=2)
+def _cast_unchecked(layer: Layer, states: Array, dtype: DTypeLike) -> Array:
+    valid = layer.is_valid(states) & units.check_resolved(layer, dtype, "states")
+    cast = nan_unless(valid, states.astype(dtype))
+    is_code = np.repeat(
+        *zip(*((x.kind.is_one_hot, x.num_columns) for x in layer.runs), strict=True)
+    )
+    return _with_codes(tuple(is_code.tolist()), cast) if is_code.any() else cast
+
+
+def cast_states(layer: Layer, states: Array, dtype: DTypeLike) -> Rounded:
     """States from `check_states`, in the working dtype. One that it could not check may be NaN."""
     if concrete(states) is None:
-        return _cast_traced(layer, states, dtype)
-    return jnp.asarray(states, dtype)
-
-
-def check_features(layer: Layer, states: ArrayLike, dtype: DTypeLike, name: str = "v") -> jax.Array:
-    return to_features(layer, cast_states(layer, check_states(layer, dense(states), name), dtype))
-
-
-def map_features(
-    function: Callable[..., Any], context: Any, layer: Layer, states: AnyArray, **options: Any
-) -> Any:
-    """`map_rows` of `function(piece, features)`. The first leaf of `context` sets the dtype."""
-    leaves = jax.tree.leaves(context)
-
-    def call(piece: Piece, rows: AnyArray) -> Any:
-        return function(piece, to_features(layer, cast_states(layer, rows, leaves[0].dtype)))
-
-    width = max(size for leaf in leaves for size in leaf.shape)
-    return map_rows(call, leaves, states, width=width, **options)
-
-
-def to_features(layer: Layer, v: jax.Array) -> jax.Array:
-    """`layer.features`, as one program, or with no copy."""
-    return v if layer.is_binary else _features(layer, v)
-
-
-_features = jit_light(lambda layer, v: layer.features(v))
+        return Rounded(_cast_unchecked(layer, states, np.dtype(dtype)))
+    values = states.astype(dtype, copy=False) if xp.is_host(states) else jnp.asarray(states, dtype)
+    values = nan_unless(units.check_resolved(layer, states.dtype, "states"), values)
+    group = units.gaussian_group(layer)
+    if group is None or states.itemsize < 4 or np.can_cast(states.dtype, dtype):
+        return Rounded(values)
+    wide = np.asarray(states, np.longdouble if states.dtype.kind in "iu" else float)
+    is_own = np.isin(np.arange(layer.num_columns), group.columns)
+    return Rounded(values, np.where(is_own, wide - wide.astype(dtype), 0).astype(dtype))

@@ -1,37 +1,34 @@
 """The model, its energies and conditionals, its data, and the one Gibbs sweep."""
 
 from jrbm._model import precision, tempered
-from jrbm._model.conditionals import by_column, conditionals, each_group, in_batches
-from jrbm._model.data import Data, check_data, column_means, standardise
+from jrbm._model.conditionals import conditionals, log_pseudolikelihood, sampled_pseudolikelihood
+from jrbm._model.couplings import couplings
+from jrbm._model.data import Data, Rows, check_data, column_means, fold_rows, pad_rows
 from jrbm._model.energies import (
     energy,
-    free_energy,
     hidden_input,
-    hidden_mean,
+    hidden_means,
+    log_base,
     log_density,
     log_weight,
+    map_states,
+    means_given_other,
+    terms_per_row,
     visible_input,
     visible_mean,
 )
-from jrbm._model.frame import (
-    Frame,
-    Moments,
-    hidden_input_bounds,
-    input_bounds,
-    map_moments,
-    recentre,
-    with_finite_biases,
-)
+from jrbm._model.frame import Frame, Moments, Side, input_bounds, recentre, with_finite_biases
 from jrbm._model.gibbs import gibbs, gibbs_step, sample_hidden, sample_visible
-from jrbm._model.rbm import FIELDS, RBM
-from jrbm._model.start import init
-from jrbm._model.symmetry import prefers_visible, swap_layers, transpose
+from jrbm._model.rbm import FIELDS, RBM, SIDES, fewest_bits, prefers_visible, swap_layers
+from jrbm._model.start import init, standardise
 from jrbm._model.validation import (
-    check_binary,
     check_connections,
     check_finite_biases,
     check_params,
     check_room,
     check_shapes,
     connected,
+    for_results,
+    transpose,
+    without_units,
 )

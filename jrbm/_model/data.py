@@ -1,67 +1,116 @@
 """Rows of data, with their weights and holes."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from jrbm._base import (
-    AnyArray,
+    Array,
     ArrayLike,
     SparseRows,
     as_table,
     checks,
     concrete,
     dot,
+    host_or_jit,
     is_sparse,
-    jit_light,
     labels,
+    localised,
     nan_unless,
+    padded_count,
     random,
+    xp,
 )
-from jrbm._layers import Layer, check_values, check_width
+from jrbm._layers import Layer, Rounded, cast_states, check_values, check_width, units
 
 _ROWS_AT_ONCE = 1024
 # Keeps the bias of a constant column finite, and within reach of training.
 _LEAST_MEAN = 1e-3
 
 
+class Rows(NamedTuple):
+    """Some rows of data, cast and with 0 at their holes."""
+
+    states: Rounded
+    observed: Array | None
+
+    def offsets(self, layer: Layer, usual: Array | None = None) -> Array:
+        """As `units.offsets`, with `usual` or else 0 at the holes."""
+        found = units.offsets(layer, self.states)
+        if self.observed is None:
+            return found
+        return xp.where(
+            layer.layout.spread(self.observed), found, 0 if usual is None else usual[None]
+        )
+
+    def features(self, layer: Layer, means: Array) -> Array:
+        """With each hole at the mean of its column."""
+        return units.shrink(layer, self.offsets(layer, units.stretch(layer, means)))
+
+
 class Data(NamedTuple):
     """Checked states. `rows` keeps its compact dtype, and may hold anything at its holes."""
 
-    rows: jax.Array | SparseRows
-    shares: jax.Array | None  # one for each row, with a mean of 1
-    observed: jax.Array | None  # boolean, shaped as `rows`
-    valid: ArrayLike  # False if a traced value is bad
-    picker: jax.Array | None  # the `sum_tree` of the shares
+    rows: Array | SparseRows
+    shares: Array | None  # one for each row, with a mean of 1
+    observed: Array | None  # boolean, shaped as `rows`
+    residue: Array | None  # what the working dtype rounds away
+    valid: Array  # False if a traced value is bad
+    picker: Array | None  # the `sum_tree` of the shares
+    count: Any  # of the rows that are not padding
 
-    def pick(self, seed: jax.Array, count: int) -> jax.Array:
+    def pick(self, seed: Array, count: int) -> Array:
         """Independent row numbers, so that neither the order nor the count of rows biases them."""
         seeds = random.spawn(seed, count)
         if self.picker is None:
-            return random.integers(seeds, len(self.rows))
+            return random.integers(seeds, self.count)
         return random.descend(self.picker, seeds)
 
-    def take(self, index: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
-        """Some rows, cast and with 0 at their holes, and their mask."""
-        rows = self.rows[index].astype(dtype)
+    def take(self, index: Array, dtype: DTypeLike) -> Rows:
+        states = Rounded(
+            *(x if x is None else x[index].astype(dtype) for x in (self.rows, self.residue))
+        )
         if self.observed is None:
-            return rows, None
-        return jnp.where(self.observed[index], rows, 0), self.observed[index]
+            return Rows(states, None)
+        observed = self.observed[index]
+        return Rows(jax.tree.map(lambda x: xp.where(observed, x, 0), states), observed)
 
-    def take_filled(self, layer: Layer, index: jax.Array, means: jax.Array) -> jax.Array:
-        """The features of some rows, with their means at the holes."""
-        rows, observed = self.take(index, means.dtype)
-        v = layer.features(rows)
-        return v if observed is None else jnp.where(layer.spread(observed), v, means[None])
+    def draw(self, seed: Array, count: int, layer: Layer, means: Array) -> Array:
+        """The features of some random rows, with each hole at the mean of its column."""
+        return self.take(self.pick(seed, count), means.dtype).features(layer, means)
+
+    def weights(self, index: Array, dtype: DTypeLike) -> Array:
+        """The shares of those rows in a mean over all. Padding has none."""
+        weights = (index < self.count).astype(dtype) / xp.asarray(self.count).astype(dtype)
+        return (
+            weights
+            if self.shares is None
+            else weights * xp.rows_at(self.shares, index).astype(dtype)
+        )
+
+    def padded(self, least: int) -> "Data":
+        """With one of a few numbers of rows, so that a new count seldom compiles."""
+        if isinstance(self.rows, SparseRows) or not xp.is_host(self):
+            return self
+        size = padded_count(len(self.rows), least)
+        rows, shares, observed, residue = jax.tree.map(lambda x: pad_rows(x, size), self[:4])
+        picker = (
+            None if shares is None else random.sum_tree(xp.put(shares, slice(self.count, None), 0))
+        )
+        return Data(rows, shares, observed, residue, self.valid, picker, self.count)
+
+
+def pad_rows(table: Array, size: int) -> Array:
+    """Repeats the last row."""
+    return table if len(table) == size else xp.rows_at(table, np.arange(size))
 
 
 def check_data(
     layer: Layer,
+    dtype: DTypeLike,
     data: ArrayLike | None,
     sample_weight: ArrayLike | None,
     observed: ArrayLike | None,
@@ -73,76 +122,76 @@ def check_data(
         return None
     labels.check_mask(name, data, observed)
     labels.check_rows(**{name: data, "sample_weight": sample_weight})
-    rows: AnyArray = as_table(data, name)
+    rows = as_table(data, name)
     if 0 in rows.shape:
         raise ValueError(f"{name} is empty (shape {rows.shape}). Pass at least one row.")
-    rows = check_width(layer, rows, name)
+    rows = localised(check_width(layer, rows, name))
     if rows.ndim != 2:
         raise ValueError(
             f"{name} has shape {rows.shape}, but must be a table of rows. "
             f"Use reshape(-1, {layer.num_columns})."
         )
-    valid: ArrayLike = np.True_
-    mask = shares = picker = None
+    valid: Array = np.True_
+    mask = shares = picker = residue = None
     if observed is not None:
         mask, valid = checks.check_mask(observed, rows.shape, may_add_rows=False)
-        valid = valid.all()
+        mask, valid = xp.broadcast_to(mask, rows.shape), valid.all()
     values, known = concrete(rows), None if mask is None else concrete(mask)
     if values is None or (mask is not None and known is None):
         fine = layer.is_valid(rows)
-        valid &= (fine if mask is None else fine | ~jnp.broadcast_to(mask, rows.shape)).all()
+        valid &= (fine if mask is None else fine | ~mask).all()
     else:
         check_values(layer, values, name, known)
-        if isinstance(rows, np.ndarray) and np.issubdtype(rows.dtype, np.integer):
-            rows = rows.astype(np.uint8 if layer.sizes.max() <= 256 else float, copy=False)
+    valid &= units.check_resolved(layer, dtype if values is None else rows.dtype, name)
+    if isinstance(rows, np.ndarray) and not layer.layout.is_discrete:
+        residue = cast_states(layer, rows, dtype).residue
+    if isinstance(rows, np.ndarray) and np.issubdtype(rows.dtype, np.integer):
+        rows = rows.astype(np.uint8 if layer.layout.sizes.max() <= 256 else float, copy=False)
     if sample_weight is not None:
         shares = checks.check_sample_weight(sample_weight, rows.shape[:1])
-        valid, picker = valid & jnp.isfinite(shares).all(), random.sum_tree(shares)
-    mask = None if mask is None else jnp.broadcast_to(mask, rows.shape)
-    return Data(
-        SparseRows.of(rows) if is_sparse(rows) else jnp.asarray(rows), shares, mask, valid, picker
-    )
+        valid, picker = valid & xp.isfinite(shares).all(), random.sum_tree(shares)
+    if is_sparse(rows):
+        checks.check_count(rows.nnz, "The number of stored entries", minimum=0)
+        rows = SparseRows.of(rows)
+    return Data(rows, shares, mask, residue, valid, picker, np.int32(len(rows)))
 
 
-def _average(
-    data: Data,
-    measure: Callable[[jax.Array], jax.Array],
-    spread: Callable[[jax.Array], jax.Array],
-    unseen: jax.Array,
-) -> jax.Array:
-    """The weighted mean of `measure(rows)` over observed cells, or `unseen` if there are none."""
-    count, dtype = len(data.rows), unseen.dtype
-    size = min(count, _ROWS_AT_ONCE)
+def fold_rows(
+    data: Data, dtype: DTypeLike, measure: Callable[[Rows, Array], Any], join: Any = xp.add
+) -> Any:
+    """Joins `measure(rows, their weights)` over all blocks of rows."""
+    size = min(len(data.rows), _ROWS_AT_ONCE)
 
-    def add_rows(block: jax.Array, sums: jax.Array) -> jax.Array:
-        index = block * size + jnp.arange(size)
-        shares = (index < count).astype(dtype)
-        index = jnp.minimum(index, count - 1)
-        if data.shares is not None:
-            shares *= data.shares[index].astype(dtype)
-        rows, observed = data.take(index, dtype)
-        seen = spread(jnp.ones_like(rows, bool) if observed is None else observed)
-        terms = jnp.where(seen, measure(rows), 0), seen.astype(dtype)
-        return sums + jnp.stack([dot(shares, term) for term in terms])
+    def of_block(block: Array) -> Any:
+        index = block * size + np.arange(size, dtype=np.int32)
+        rows = data.take(xp.minimum(index, len(data.rows) - 1), dtype)
+        return measure(rows, data.weights(index, dtype))
 
-    total, seen = lax.fori_loop(0, -(-count // size), add_rows, jnp.zeros((2, len(unseen)), dtype))
-    return nan_unless(data.valid, jnp.where(seen > 0, total / jnp.where(seen > 0, seen, 1), unseen))
+    def add_block(block: Array, total: Any) -> Any:
+        return jax.tree.map(join, total, of_block(block))
+
+    first, count = of_block(np.int32(0)), -(-len(data.rows) // size)
+    return first if count == 1 else xp.loop(1, count, add_block, first)
 
 
-@jit_light(static_argnames="dtype")
-def column_means(layer: Layer, data: Data, dtype: DTypeLike) -> jax.Array:
+def average(data: Data, layer: Layer, measure: Callable[[Rows], Array], unseen: Array) -> Array:
+    """The weighted mean of each feature's measure over its known cells, or `unseen` if it has none."""
+
+    def sums(rows: Rows, weights: Array) -> tuple[Array, Array]:
+        if rows.observed is None:
+            return dot(weights, measure(rows)), weights.sum()
+        seen = layer.layout.spread(rows.observed)
+        return dot(weights, xp.where(seen, measure(rows), 0)), dot(
+            weights, seen.astype(weights.dtype)
+        )
+
+    total, seen = fold_rows(data, unseen.dtype, sums)
+    return nan_unless(data.valid, xp.where(seen > 0, total / xp.where(seen > 0, seen, 1), unseen))
+
+
+@host_or_jit(static_argnums=2)
+def column_means(layer: Layer, data: Data, dtype: DTypeLike) -> Array:
     """The mean features, kept away from the edges of their range."""
-    unseen = layer.mean(jnp.zeros(layer.num_features, dtype))
-    means = _average(data, layer.features, layer.spread, unseen)
+    unseen = layer.mean(np.zeros(layer.num_features, dtype))
+    means = units.shrink(layer, average(data, layer, lambda rows: rows.offsets(layer), unseen))
     return layer.mean(layer.inputs_for(means, _LEAST_MEAN))
-
-
-@jit_light(static_argnames="dtype")
-def standardise(layer: Layer, data: Data, dtype: DTypeLike) -> Layer:
-    """The layer with its own parameters, if it has any, fitted to the data."""
-    zeros = jnp.zeros(layer.num_columns, dtype)
-    rough = _average(data, lambda rows: rows, lambda seen: seen, zeros)
-    # A second pass keeps the digits of a column that lies far from 0.
-    mean = rough + _average(data, lambda rows: rows - rough[None], lambda seen: seen, zeros)
-    variance = _average(data, lambda rows: jnp.square(rows - mean[None]), lambda seen: seen, zeros)
-    return layer.standardised(mean, jnp.sqrt(variance))

@@ -1,77 +1,124 @@
-"""Energy, free energy and the conditionals of one layer given the other."""
+"""Energy, free energy and the means of one layer given the other."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.tree_util import Partial
 
 from jrbm._base import (
-    AnyArray,
+    Array,
     ArrayLike,
+    Piece,
     add_bias,
     bias_term,
     checks,
-    dense,
     dot,
+    entry,
     map_rows,
-    sigmoid,
-    softplus,
+    per_row,
 )
-from jrbm._layers import Binary, cast_states, check_states, map_features
-from jrbm._model.rbm import RBM
-from jrbm._model.validation import check_params
+from jrbm._layers import (
+    Layer,
+    Rounded,
+    cast_states,
+    check_states,
+    to_data_units,
+    to_features,
+    units,
+)
+from jrbm._model.rbm import RBM, swap_layers
+from jrbm._model.validation import check_params, for_results
+
+# NumPy takes as long for so many multiply-adds as for one exponential.
+_PRODUCTS_PER_TERM = 8
 
 
-def hidden_input(params: RBM, v: jax.Array) -> jax.Array:
-    """c + φ·W. Here and in all private code, `v` holds the features φ of visible states."""
+def hidden_input(params: RBM, v: Array) -> Array:
+    """c + φ·W. Here and in all private code, `v` and `h` hold features, in standard units."""
     return add_bias(dot(v, params.weights), params.hidden_bias)
 
 
-def visible_input(params: RBM, h: jax.Array) -> jax.Array:
-    """b + W·h"""
+def visible_input(params: RBM, h: Array) -> Array:
+    """b + W·ψ"""
     return add_bias(dot(h, params.weights.T), params.visible_bias)
 
 
-@jax.jit
-def log_weight(params: RBM, v: jax.Array) -> jax.Array:
+def hidden_means(params: RBM, v: Array) -> Array:
+    return params.hidden_layer.mean(hidden_input(params, v))
+
+
+def log_base(layer: Layer, features: Array) -> Array:
+    """`base` for whole states, in the data's own units."""
+    if layer.layout.is_discrete:
+        return features.dtype.type(0)
+    return layer.base(features).sum(-1) - units.log_scales(layer, features.dtype).sum()
+
+
+def log_weight(params: RBM, v: Array) -> Array:
     """-F(v) - base(v)"""
-    return bias_term(v, params.visible_bias) + softplus(hidden_input(params, v)).sum(-1)
+    summed = params.hidden_layer.normaliser(hidden_input(params, v)).sum(-1)
+    return bias_term(v, params.visible_bias) + summed
 
 
-@jax.jit
-def log_density(params: RBM, v: jax.Array) -> jax.Array:
+def log_density(params: RBM, v: Array) -> Array:
     """-F(v)"""
-    return params.layer.base(v).sum(-1) + log_weight(params, v)
+    return log_base(params.layer, v) + log_weight(params, v)
 
 
-def map_visible(function: Callable[..., jax.Array], params: RBM, v: ArrayLike, *more: Any) -> Any:
-    """`function(piece, params, features)` over a user's rows. It closes over `more`."""
-    params = check_params(params)
-    call, layer = (lambda piece, x: function(piece, params, x)), params.layer
-    return map_features(call, (params, more), layer, check_states(layer, v))
+def terms_per_row(params: RBM) -> float:
+    """The work of one pass through the weights, as `suits_host` counts it."""
+    return sum(params.weights.shape) + params.weights.size / _PRODUCTS_PER_TERM
 
 
-def map_hidden(function: Callable[..., jax.Array], params: RBM, h: ArrayLike, *more: Any) -> Any:
-    params = check_params(params)
-    call, layer = (lambda piece, x: function(piece, params, x)), Binary(len(params.hidden_bias))
-    return map_features(call, (params, more), layer, check_states(layer, h, "h"))
+def _of_states(function: Partial, params: RBM, numbers: Array, states: Rounded) -> Any:
+    return function(params, to_features(params.layer, states), numbers)
 
 
-@jax.jit
-def _energy(params: RBM, v: jax.Array, h: jax.Array) -> jax.Array:
-    v = params.layer.features(v)
-    v, h = (jax.lax.broadcast_to_rank(states, max(v.ndim, h.ndim)) for states in (v, h))
-    coupling = (dot(v, params.weights) * h).sum(-1) + params.layer.base(v).sum(-1)
-    return -coupling - bias_term(v, params.visible_bias) - bias_term(h, params.hidden_bias)
+def map_states(
+    function: Partial,
+    params: RBM,
+    v: Array,
+    terms: float | None = None,
+    progress: bool | None = False,
+) -> Any:
+    """`function(params, features, row numbers)` over checked rows. It is written with `xp`.
+
+    One that needs more than a pass through the weights holds all its `terms` for a row at once.
+    """
+
+    def call(piece: Piece, context: Any, rows: Array) -> Any:
+        states = cast_states(params.layer, rows, params.weights.dtype)
+        return piece.call(Partial(_of_states), *context, piece.numbers, states)
+
+    width, terms = int(terms or max(params.weights.shape)), terms or terms_per_row(params)
+    return map_rows(call, (function, params), v, width=width, terms=terms, progress=progress)
 
 
+def means_given_other(params: RBM, v: Array, _: Array) -> Array:
+    return to_data_units(params.hidden_layer, hidden_means(params, v))
+
+
+def _energy(params: RBM, v: Rounded, h: Rounded) -> Array:
+    visible, hidden = to_features(params.layer, v), to_features(params.hidden_layer, h)
+    visible, hidden = per_row(visible, hidden), per_row(hidden, visible)
+    coupling = (dot(visible, params.weights) * hidden).sum(-1)
+    own = log_base(params.layer, visible) + bias_term(visible, params.visible_bias)
+    return (
+        -coupling
+        - own
+        - log_base(params.hidden_layer, hidden)
+        - bias_term(hidden, params.hidden_bias)
+    )
+
+
+@entry
 def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
-    """The energy of joint states, `E(v, h) = -base(v) - φ(v)·(b + W·h) - c·h`.
+    """Of joint states: `E(v, h) = -base(v) - base(h) - φ(v)·(b + W·ψ(h)) - c·ψ(h)`.
 
     Args:
         params: The model.
         v: Visible states, shaped `(..., columns)`.
-        h: Hidden states, shaped `(..., H)`. Their leading axes broadcast against those of `v`.
+        h: Hidden states, shaped `(..., units)`. Their leading axes broadcast against those of `v`.
 
     Example:
         >>> import jrbm
@@ -80,49 +127,21 @@ def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
         0.75
     """
     params = check_params(params)
-    layer, hidden, dtype = params.layer, Binary(len(params.hidden_bias)), params.weights.dtype
-    v, h = check_states(layer, v), check_states(hidden, h, "h")
+    layers, dtype = (params.layer, params.hidden_layer), params.weights.dtype
+    v, h = check_states(layers[0], v), check_states(layers[1], h, "h")
     batch = checks.check_broadcast(v=v.shape[:-1], h=h.shape[:-1])
 
-    def of_rows(_: Any, v: AnyArray, h: AnyArray) -> jax.Array:
-        return _energy(params, cast_states(layer, v, dtype), cast_states(hidden, h, dtype))
+    def of_rows(piece: Piece, params: RBM, *rows: Array) -> Array:
+        cast = (cast_states(*each, dtype) for each in zip(layers, rows, strict=True))
+        return piece.call(Partial(_energy), params, *cast)
 
-    if batch != v.shape[:-1] and batch != h.shape[:-1]:
-        return of_rows(None, dense(v), dense(h))  # A table of all pairs would repeat each product.
-    return map_rows(of_rows, params, v, h, width=max(params.weights.shape))
-
-
-def free_energy(params: RBM, v: ArrayLike) -> jax.Array:
-    """The energy with `h` summed out: `-F(v) = base(v) + b·φ(v) + Σ_j softplus(c + φ(v)·W)_j`.
-
-    Args:
-        params: The model, of any size.
-        v: Visible states, shaped `(..., columns)`.
-
-    Returns:
-        One value for each state, shaped `(...)`.
-
-    Example:
-        >>> import jrbm
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(f"{jrbm.free_energy(model, [1, 0]):.4f}")
-        -1.6343
-    """
-    return map_visible(lambda _, params, v: -log_density(params, v), params, v)
+    # Cut into rows, a table of all pairs would repeat each product.
+    is_whole = batch not in (v.shape[:-1], h.shape[:-1])
+    width, terms = max(params.weights.shape), terms_per_row(params)
+    return map_rows(of_rows, params, v, h, width=width, terms=terms, is_whole=is_whole)
 
 
-def hidden_mean(params: RBM, v: ArrayLike) -> jax.Array:
-    """`p(h = 1 | v) = sigmoid(c + φ(v)·W)`, shaped `(..., H)`.
-
-    Example:
-        >>> import jrbm
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(f"{jrbm.hidden_mean(model, [1, 0])[0]:.4f}")
-        0.6225
-    """
-    return map_visible(lambda _, params, v: sigmoid(hidden_input(params, v)), params, v)
-
-
+@entry
 def visible_mean(params: RBM, h: ArrayLike) -> jax.Array:
     """The mean of each feature given `h`. For a binary unit it is `sigmoid(b + W·h)`.
 
@@ -132,8 +151,5 @@ def visible_mean(params: RBM, h: ArrayLike) -> jax.Array:
         >>> print(f"{jrbm.visible_mean(model, [0, 1])[1]:.4f}")
         0.8808
     """
-
-    def of_rows(_: Any, params: RBM, h: jax.Array) -> jax.Array:
-        return params.layer.in_data_units(params.layer.mean(visible_input(params, h)))
-
-    return map_hidden(of_rows, params, h)
+    swapped = swap_layers(for_results(check_params(params), "visible"))
+    return map_states(Partial(means_given_other), swapped, check_states(swapped.layer, h, "h"))

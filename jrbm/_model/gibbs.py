@@ -3,49 +3,60 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.tree_util import Partial
 
 from jrbm._base import (
-    AnyArray,
+    Array,
     ArrayLike,
     Piece,
     checks,
-    concrete,
     dense,
+    entry,
+    host_or_jit,
     labels,
+    localised,
     map_rows,
     nan_unless,
     random,
     run,
+    select,
+    xp,
 )
-from jrbm._layers import BINARY, Layer, cast_states, check_states, check_width, to_features
-from jrbm._model.energies import hidden_input, map_hidden, map_visible, visible_input
-from jrbm._model.rbm import RBM
+from jrbm._layers import (
+    Holes,
+    Layer,
+    Rounded,
+    cast_states,
+    check_states,
+    check_width,
+    to_features,
+    to_states,
+)
+from jrbm._model.energies import hidden_input, map_states, terms_per_row
+from jrbm._model.rbm import RBM, swap_layers
 from jrbm._model.tempered import sweep
-from jrbm._model.validation import check_params
-
-# A longer run would pay more for padded rows than for a program of its own.
-_MOST_PADDED_STEPS = 100
+from jrbm._model.validation import check_params, for_results
 
 
-def gibbs_step(
-    seeds: jax.Array, params: RBM, observed: jax.Array | None, step: jax.Array, v: jax.Array
-) -> jax.Array:
+def gibbs_step(seeds: Array, params: RBM, holes: Holes | None, step: Array, v: Array) -> Array:
     new = sweep(random.fold(seeds, step), params, v).visible
-    # A row that has gone NaN must show it even where it is clamped.
-    return new if observed is None else jnp.where(observed & ~jnp.isnan(new), v, new)
+    return new if holes is None else holes.redrawn(params.layer, v, new)
 
 
-@jax.jit
-def _sample(seed: jax.Array, numbers: jax.Array, layer: Layer, inputs: jax.Array) -> jax.Array:
-    drawn = layer.draw(random.for_rows(seed, numbers), inputs)
-    return lax.stop_gradient(layer.states(drawn))
+def _draw_other(seed: Array, params: RBM, v: Array, numbers: Array) -> Array:
+    drawn = params.hidden_layer.draw(random.for_rows(seed, numbers), hidden_input(params, v))
+    return xp.stop_gradient(to_states(params.hidden_layer, drawn))
 
 
+def draw_other(seed: Array, params: RBM, states: Array) -> Array:
+    """Hidden states for checked visible ones."""
+    return map_states(Partial(_draw_other, seed), params, states)
+
+
+@entry
 def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> jax.Array:
-    """Draws `h` given `v`: zeros and ones, shaped `(..., H)`.
+    """Draws `h` given `v`, shaped `(..., units)`.
 
     Example:
         >>> import jax, jrbm
@@ -53,14 +64,11 @@ def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> jax.Array:
         >>> jrbm.sample_hidden(jax.random.key(0), model, [[1, 0], [0, 1], [1, 1]]).shape
         (3, 2)
     """
-    seed = random.make_seeds(checks.check_key(key), ())
-
-    def draw(piece: Piece, params: RBM, v: jax.Array) -> jax.Array:
-        return _sample(seed, piece.numbers, BINARY, hidden_input(params, v))
-
-    return map_visible(draw, params, v, seed)
+    seed, params = random.seed_from(key), for_results(check_params(params), "hidden")
+    return draw_other(seed, params, check_states(params.layer, v))
 
 
+@entry
 def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> jax.Array:
     """Draws `v` given `h`, shaped `(..., columns)`.
 
@@ -70,14 +78,33 @@ def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> jax.Array:
         >>> jrbm.sample_visible(jax.random.key(0), model, [1, 0]).shape
         (2,)
     """
-    seed = random.make_seeds(checks.check_key(key), ())
-
-    def draw(piece: Piece, params: RBM, h: jax.Array) -> jax.Array:
-        return _sample(seed, piece.numbers, params.layer, visible_input(params, h))
-
-    return map_hidden(draw, params, h, seed)
+    seed, params = random.seed_from(key), for_results(check_params(params), "visible")
+    return draw_other(seed, swap_layers(params), check_states(params.hidden_layer, h, "h"))
 
 
+@host_or_jit(static_argnums=4)
+def _start(layer: Layer, seed: Array, numbers: Array, given: tuple[Any, ...], most: Any) -> Any:
+    """Each chain's seed, its holes, and its first features."""
+    (states, mask, unset, valid), seeds = given, random.for_rows(seed, numbers)
+    if mask is None:
+        return seeds, None, to_features(layer, states)
+    blank = xp.zeros_like(layer.features(states.values))
+    drawn = to_states(layer, layer.draw(random.fold(seeds, -1), blank))
+    start = to_features(layer, states._replace(values=xp.where(unset, drawn, states.values)))
+    start = nan_unless(xp.broadcast_to(valid[..., None], start.shape), start)
+    return seeds, Holes.of(layer, xp.broadcast_to(mask, states.values.shape), most), start
+
+
+@host_or_jit
+def _finish(layer: Layer, last: Array, states: Rounded, mask: Array | None) -> Array:
+    found = to_states(layer, last)
+    if mask is None:
+        return found
+    # The way through features and back may round a clamped value.
+    return xp.where(xp.broadcast_to(mask, found.shape) & ~xp.isnan(found), states.values, found)
+
+
+@entry
 def gibbs(
     key: jax.Array,
     params: RBM,
@@ -109,38 +136,31 @@ def gibbs(
         >>> print(v[0])
         1.0
     """
-    key, params = checks.check_key(key), lax.stop_gradient(check_params(params))
+    seed, params = random.seed_from(key), for_results(check_params(params), "visible")
     num_steps = checks.check_count(num_steps, "num_steps", minimum=0)
-    layer, dtype = params.layer, params.weights.dtype
-    seed = random.make_seeds(key, ())
+    params, dtype = xp.stop_gradient(params), params.weights.dtype
     labels.check_mask("v", v, observed)
-    v, masks = check_width(layer, dense(v), "v"), []
+    layer, masks, valid, most = params.layer, [], np.True_, None
+    v = localised(check_width(layer, dense(v), "v"))
     if observed is not None:
         mask, valid = checks.check_mask(observed, v.shape)
-        values = v if (known := concrete(v)) is None else known
-        masks = [mask, unset := checks.select(mask, False, values != values)]
-        v = checks.select(unset, False, v)
+        masks = [mask, unset := select(mask, False, v != v)]
+        v, most = select(unset, False, v), Holes.most_in(layer, mask)
 
-    def chains(piece: Piece, v: AnyArray, mask: Any = None, unset: Any = None) -> jax.Array:
-        states, seeds = cast_states(layer, v, dtype), random.for_rows(seed, piece.numbers)
-        start = to_features(layer, states)
-        if mask is not None:
-            drawn = layer.draw(random.fold(seeds, -1), jnp.zeros_like(start))
-            start = jnp.where(layer.spread(unset), drawn, start)
-            start = nan_unless(jnp.broadcast_to(valid[..., None], start.shape), start)
-            mask = jnp.broadcast_to(mask, v.shape)
-        step = Partial(gibbs_step, seeds, params, None if mask is None else layer.spread(mask))
+    def chains(piece: Piece, context: Any, v: Array, mask: Any = None, unset: Any = None) -> Array:
+        states = cast_states(layer, v, dtype)
+        seeds, holes, start = _start(layer, seed, piece.numbers, (states, mask, unset, valid), most)
+        step = Partial(gibbs_step, seeds, context[0], holes)
         piece.bar.weight = piece.count / max(num_steps, 1)
-        last = layer.states(run(step, start, num_steps, piece.bar))
-        # The way through features and back may round a clamped value.
-        return last if mask is None else jnp.where(mask & ~jnp.isnan(last), states, last)
+        return _finish(layer, run(step, start, num_steps, piece.bar, piece.on_host), states, mask)
 
     return map_rows(
         chains,
         (params, seed),
         check_states(layer, v),
         *masks,
-        width=max(params.weights.shape),
-        padding="paid" if num_steps <= _MOST_PADDED_STEPS else "none",
+        width=max(params.weights.shape) * (1 + (most or 0)),
+        terms=2 * terms_per_row(params),
+        steps=num_steps,
         progress=progress,
     )

@@ -6,63 +6,59 @@ absolute one. That is about `eps` times the largest term in them.
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jrbm._base import concrete, dot, jit_light, nan_unless, per_row
+from jrbm._base import Array, concrete, dot, host_or_jit, nan_unless, per_row, xp
 from jrbm._model.energies import hidden_input, visible_input
 from jrbm._model.frame import Frame, with_finite_biases
 
 # In nats.
-_MOST_BLUR = 2**-4
+_MOST_ERROR = 2**-4
 # One parameter is rounded in every sum that it enters, and so counts this many times.
 _PARAMETER_FACTOR = 32
 _CLIMBS = 3
 
 
-def _largest_parameter(frame: Frame) -> jax.Array:
+def _largest_parameter(frame: Frame) -> Array:
     params = frame.params
     # Recentring has already added some weights to the biases.
-    was_added = (frame.shift != 0)[:, None] | (frame.flipped != 0)[None]
-    weight = jnp.where(was_added, jnp.abs(params.weights), params.weights).max()
-    return jnp.maximum(weight, jnp.maximum(params.visible_bias.max(), params.hidden_bias.max()))
+    was_added = (frame.visible.shift != 0)[:, None] | (frame.hidden.shift != 0)[None]
+    weight = xp.where(was_added, abs(params.weights), params.weights).max()
+    return xp.maximum(weight, xp.maximum(params.visible_bias.max(), params.hidden_bias.max()))
 
 
-@jit_light
-def largest_term(frame: Frame) -> jax.Array:
+@host_or_jit
+def largest_term(frame: Frame) -> Array:
     """About the size of the largest term that a likely state's log weight holds.
 
     A negative term counts only through the positive ones that could make up for it.
     """
-    frame = lax.stop_gradient(frame)
+    frame = xp.stop_gradient(frame if frame.hidden.layer.layout.is_discrete else frame.swapped())
     params = with_finite_biases(frame.params)
     layer, weights, bias = params.layer, params.weights, params.hidden_bias
     alone = layer.peak(weights.T).sum(1).max()
 
-    def climb(_: int, h: jax.Array) -> jax.Array:
-        return (hidden_input(params, layer.mode(visible_input(params, h))) > 0).astype(h.dtype)
+    def climb(_: int, h: Array) -> Array:
+        return params.hidden_layer.mode(hidden_input(params, layer.mode(visible_input(params, h))))
 
-    h = lax.fori_loop(0, _CLIMBS, climb, jnp.ones_like(bias))
-    summit = layer.peak(visible_input(params, h)).sum() + dot(h, jnp.maximum(bias, 0))
-    return jnp.maximum(_PARAMETER_FACTOR * _largest_parameter(frame), jnp.maximum(alone, summit))
+    h = xp.loop(0, _CLIMBS, climb, xp.ones_like(bias))
+    summit = layer.peak(visible_input(params, h)).sum() + dot(h, xp.maximum(bias, 0))
+    return xp.maximum(_PARAMETER_FACTOR * _largest_parameter(frame), xp.maximum(alone, summit))
 
 
-@jax.jit
-def largest_input_term(frame: Frame, v: jax.Array) -> jax.Array:
+def largest_input_term(frame: Frame, v: Array) -> Array:
     """The same for each row's conditionals, which add each weight to an input, or take it away."""
     weights = frame.params.weights
-    terms = jnp.abs(v * per_row(jnp.abs(weights).max(1), v)).max(-1)
-    return _PARAMETER_FACTOR * lax.stop_gradient(jnp.maximum(terms, _largest_parameter(frame)))
+    terms = abs(v * per_row(abs(weights).max(1), v)).max(-1)
+    return _PARAMETER_FACTOR * xp.stop_gradient(xp.maximum(terms, _largest_parameter(frame)))
 
 
 def is_resolved(size: Any, dtype: Any) -> Any:
     """NaN counts as resolved: it has another cause, and shows by itself."""
-    return ~(abs(size) > _MOST_BLUR / float(jnp.finfo(dtype).eps))
+    return ~(abs(size) > _MOST_ERROR / float(np.finfo(dtype).eps))
 
 
-def check_resolved(size: jax.Array, subject: str, remedy: str) -> Any:
+def check_resolved(size: Array, subject: str, remedy: str) -> Any:
     """Raises if `size` is concrete and too large. Otherwise it gives where that is small enough."""
     dtype = size.dtype
     if (values := concrete(size)) is None:
@@ -71,13 +67,13 @@ def check_resolved(size: jax.Array, subject: str, remedy: str) -> Any:
         wider = "Turn on JAX's 64-bit mode and pass float64 parameters, or " + remedy
         raise ValueError(
             f"{subject} too large for {dtype} to resolve the probabilities: they would be off by "
-            f"up to {np.nanmax(abs(values)) * float(jnp.finfo(dtype).eps):.2g} nats. "
+            f"up to {np.nanmax(abs(values)) * float(np.finfo(dtype).eps):.2g} nats. "
             + (f"Even float64 is too narrow, so {remedy}." if dtype.itemsize > 4 else f"{wider}.")
         )
     return True
 
 
-def check_model(size: jax.Array) -> Any:
+def check_model(size: Array) -> Any:
     remedy = "use smaller parameters (a weight of 30 is already a hard constraint)"
     return check_resolved(size, "The model's log weights are", remedy)
 
@@ -93,9 +89,9 @@ def resolved(frame: Frame) -> Frame:
     return frame._replace(params=frame.params.replace(**biases))
 
 
-@jit_light
-def _largest_row_term(frame: Frame) -> jax.Array:
-    return 2 * jnp.maximum(jnp.abs(lax.stop_gradient(frame.shift)).max(), largest_term(frame))
+@host_or_jit
+def _largest_row_term(frame: Frame) -> Array:
+    return 2 * xp.maximum(abs(xp.stop_gradient(frame.visible.shift)).max(), largest_term(frame))
 
 
 def check_rows(frame: Frame) -> Any:
@@ -103,19 +99,19 @@ def check_rows(frame: Frame) -> Any:
 
     They also meet the weights in a term twice the size of the one that the sum holds.
     """
-    if frame.params.layer.num_bits < np.inf:
+    if frame.params.layer.layout.is_discrete:
         return True
     remedy = "move a Gaussian column's mean from its bias into its loc, or use smaller weights"
     return check_resolved(_largest_row_term(frame), "A column's mean, or a log weight, is", remedy)
 
 
-@jax.custom_jvp
-def slope_unless_blurred(size: jax.Array, value: jax.Array) -> jax.Array:
+@xp.custom_jvp
+def with_resolved_gradient(size: Array, value: Array) -> Array:
     """`value`, whose derivatives are NaN where `size` is not resolved: they are probabilities."""
     return value
 
 
-@slope_unless_blurred.defjvp
-def _slope_jvp(primals: Any, tangents: Any) -> Any:
+@with_resolved_gradient.defjvp
+def _resolved_jvp(primals: Any, tangents: Any) -> Any:
     size, value = primals
-    return value, tangents[1] * nan_unless(is_resolved(size, size.dtype), jnp.ones_like(size))
+    return value, tangents[1] * nan_unless(is_resolved(size, size.dtype), xp.ones_like(size))

@@ -1,31 +1,33 @@
-"""The container of a model's parameters."""
+"""The container of a model's parameters, and the symmetry between its layers."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jrbm._base import as_array, concrete, register_leaves
+from jrbm._base import Array, as_array, concrete, register_leaves, to_device
 from jrbm._layers import Binary, Layer
 
 FIELDS = ("weights", "visible_bias", "hidden_bias")
+SIDES = ("visible", "hidden")
 
 
-@register_leaves(*FIELDS, "visible")
+@register_leaves(*FIELDS, *SIDES)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RBM:
-    """A restricted Boltzmann machine, with energy `-base(v) - φ(v)·(b + W·h) - c·h`.
+    """A restricted Boltzmann machine, with `-E = base(v) + base(h) + φ(v)·(b + W·ψ(h)) + c·ψ(h)`.
 
     It is a pytree, so it passes through `jit`, `grad`, `vmap` and optax. A field given as a list
     becomes an array. Shapes and values are checked by the functions that take the model.
 
     Attributes:
-        weights: `W`, with a row for each visible feature and a column for each hidden unit.
+        weights: `W`, with a row for each visible feature and a column for each hidden one.
         visible_bias: `b`, one for each feature. A bias of -inf is a feature that is never on.
-        hidden_bias: `c`, shaped `(H,)`. Hidden units are 0 or 1.
+        hidden_bias: `c`, one for each hidden feature.
         visible: The visible layer. `None` is binary: `φ(v) = v`, and `base(v) = 0`.
+        hidden: The hidden layer, likewise. At least one of the two is all discrete.
 
     Example:
         >>> import jrbm
@@ -33,22 +35,29 @@ class RBM:
         RBM(2 visible × 2 hidden, float32, weights from -2 to 3)
     """
 
-    weights: jax.Array
-    visible_bias: jax.Array
-    hidden_bias: jax.Array
+    weights: Array
+    visible_bias: Array
+    hidden_bias: Array
     visible: Layer | None = None
+    hidden: Layer | None = None
 
     def __post_init__(self) -> None:
         for name in FIELDS:
             if isinstance(value := getattr(self, name), list):
-                vars(self)[name] = jnp.asarray(as_array(value, name), float)
-        if self.visible is None:
-            del vars(self)["visible"]
+                vars(self)[name] = to_device(as_array(value, name).astype(float))
+        for name in SIDES:
+            if getattr(self, name) is None:
+                del vars(self)[name]
 
     @property
     def layer(self) -> Layer:
         """`visible`, or the `Binary` layer that `None` stands for."""
         return Binary(self.visible_bias.shape[-1]) if self.visible is None else self.visible
+
+    @property
+    def hidden_layer(self) -> Layer:
+        """The same for `hidden`."""
+        return Binary(self.hidden_bias.shape[-1]) if self.hidden is None else self.hidden
 
     def replace(self, **fields: Any) -> "RBM":
         """A copy with those fields changed, and all others kept.
@@ -64,12 +73,31 @@ class RBM:
     def __repr__(self) -> str:
         weights, visible_bias, hidden_bias = fields = [getattr(self, name) for name in FIELDS]
         if not all(isinstance(field, jax.Array | np.ndarray) for field in fields):
-            listed = fields if self.visible is None else [*fields, self.visible]
-            return f"RBM({', '.join(map(repr, listed))})"
+            layers = [f"{name}={getattr(self, name)!r}" for name in SIDES if name in vars(self)]
+            return f"RBM({', '.join([*map(repr, fields), *layers])})"
         if weights.ndim != 2 or weights.shape != visible_bias.shape + hidden_bias.shape:
             return f"RBM(shapes {weights.shape}, {visible_bias.shape}, {hidden_bias.shape})"
-        visible = weights.shape[0] if self.visible is None else self.visible
-        summary = f"{visible} visible × {weights.shape[1]} hidden, {weights.dtype}"
+        visible, hidden = self.visible or len(visible_bias), self.hidden or len(hidden_bias)
+        summary = f"{visible} visible × {hidden} hidden, {weights.dtype}"
         if (values := concrete(weights)) is not None and values.size:
             summary += f", weights from {float(values.min()):.3g} to {float(values.max()):.3g}"
         return f"RBM({summary})"
+
+
+def swap_layers(params: RBM) -> RBM:
+    weights = params.weights.T
+    return RBM(weights, params.hidden_bias, params.visible_bias, params.hidden, params.visible)
+
+
+def prefers_visible(params: RBM) -> bool:
+    """Whether the visible layer has fewer states than the hidden one."""
+    return params.layer.layout.num_bits < params.hidden_layer.layout.num_bits
+
+
+def fewest_bits(params: RBM) -> float:
+    """log2 of the states of the layer that has fewer."""
+    return min(params.layer.layout.num_bits, params.hidden_layer.layout.num_bits)
+
+
+def map_layers(change: Callable[[Layer], Layer], params: RBM) -> RBM:
+    return params.replace(**{n: change(getattr(params, n)) for n in SIDES if n in vars(params)})

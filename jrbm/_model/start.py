@@ -1,39 +1,135 @@
 """A model to start training from."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jrbm._base import ArrayLike, as_array, checks, concrete, jit_light
-from jrbm._layers import Binary, Layer, check_layer
-from jrbm._model.data import Data, check_data, column_means, standardise
+from jrbm._base import (
+    Array,
+    ArrayLike,
+    as_array,
+    check_memory,
+    checks,
+    cholesky,
+    concrete,
+    dot,
+    entry,
+    host_or_jit,
+    invert_triangle,
+    localised,
+    nan_unless,
+    random,
+    xp,
+)
+from jrbm._layers import Binary, Layer, check_layer, units
+from jrbm._model.data import Data, Rows, average, check_data, column_means, fold_rows
 from jrbm._model.rbm import RBM
+from jrbm._model.validation import check_sides
+
+# Of the correlations, toward none. It keeps a column that copies another at a finite density.
+_LEAST_SHRINKAGE = 1e-4
+# In deviations. A `loc` that is rounded further from its column's mean would upset training.
+_MOST_ROUNDING = 8
 
 
-@jit_light(static_argnames="dtype")
-def _fit_independent(layer: Layer, data: Data, dtype: DTypeLike) -> tuple[Layer, jax.Array]:
-    layer = standardise(layer, data, dtype)
-    return layer, layer.inputs_for(column_means(layer, data, dtype), 0)
+def _whitening(data: Data, scores: Any, count: int, dtype: DTypeLike) -> Array:
+    """The lower triangle that takes the correlation out of standard scores, with holes at 0."""
+
+    def sums(rows: Rows, weights: Array) -> tuple[Array, Array]:
+        own = scores(rows)
+        return dot(own.T * weights[None], own), xp.square(weights).sum()
+
+    products, per_row = fold_rows(data, dtype, sums)
+    lengths, identity = xp.sqrt(xp.maximum(xp.diag(products), 1e-12)), np.eye(count, dtype=dtype)
+    # The sample's smallest variances are far too small only as the columns approach the rows.
+    shrinkage = xp.clip((count * per_row) ** 3, _LEAST_SHRINKAGE, 1)
+    correlations = products / lengths[None] / lengths[:, None] * (1 - identity)
+    return invert_triangle(cholesky((1 - shrinkage) * correlations + identity))
 
 
+@host_or_jit(static_argnums=2)
+def standardise(layer: Layer, data: Data, dtype: DTypeLike) -> tuple[Layer, Array]:
+    """The layer with any units fitted to the data, and the deviations by which `loc` is rounded."""
+    if (group := units.gaussian_group(layer)) is None:
+        return layer, np.zeros(1, dtype)
+    zeros = np.zeros(layer.num_features, dtype)
+
+    def extremes(around: Layer) -> Any:
+        def ends(rows: Rows, weights: Array) -> Array:
+            seen = (weights > 0)[:, None] & (
+                True if rows.observed is None else layer.layout.spread(rows.observed)
+            )
+            return xp.stack(
+                [xp.where(seen, sign * rows.offsets(around), -np.inf).max(0) for sign in (1, -1)]
+            )
+
+        found = xp.stop_gradient(fold_rows(data, dtype, ends, xp.maximum))
+        return xp.where(xp.isfinite(found), found, 0)
+
+    # From a column's own top, and in its own range, no digit is lost and no square overflows.
+    top = group.take(extremes(units.with_units(layer, loc=group.take(zeros)))[0])
+    around = units.with_units(layer, loc=top)
+    widths = extremes(around).sum(0)
+    unit = xp.where(widths > 0, widths, 1)[None]
+    mean = average(data, layer, lambda rows: rows.offsets(around) / unit, zeros)
+
+    def deviations(rows: Rows) -> Array:
+        return rows.offsets(around, mean * unit[0]) / unit - mean[None]
+
+    variance = average(data, layer, lambda rows: xp.square(deviations(rows)), zeros)
+    is_constant, offset = group.take(widths == 0), group.take(mean * unit[0])
+    loc, spread = top + offset, xp.sqrt(xp.where(is_constant, 1, group.take(variance)))
+    # A constant column shows its units only in its size.
+    scale = xp.where(is_constant, xp.where(loc == 0, 1, abs(loc)), spread * group.take(unit[0]))
+    leaves = {"loc": loc, "log_scale": xp.log(scale)}
+    if group.layer.shear is not None:
+        factors = xp.where(is_constant, 0, 1 / spread)[None]
+        lower = _whitening(
+            data, lambda rows: group.take(deviations(rows)) * factors, len(loc), dtype
+        )
+        leaves["log_scale"] -= xp.log(xp.diag(lower))
+        leaves["shear"] = xp.tril(lower / xp.diag(lower)[None], -1)
+    return units.with_units(layer, **leaves), abs(offset - (loc - top)) / scale
+
+
+def _fit_independent(layer: Layer, data: Data, dtype: DTypeLike) -> tuple[Layer, Array]:
+    layer, rounding = standardise(layer, data, dtype)
+    if (known := concrete(rounding)) is not None and (known > _MOST_ROUNDING).any():
+        units.check_resolved(layer, dtype, "parameters")
+    valid = ~(rounding > _MOST_ROUNDING).any()
+    if xp.has_tracers(data.rows) or data.residue is None:
+        valid &= units.check_resolved(layer, dtype, "data")
+    return layer, nan_unless(valid, layer.inputs_for(column_means(layer, data, dtype), 0))
+
+
+def _layer(given: int | Layer, name: str) -> Layer:
+    if isinstance(given, Layer):
+        return check_layer(given, name)
+    return Binary(checks.check_count(given, name))
+
+
+@entry
 def init(
     key: jax.Array,
     num_visible: int | Layer,
-    num_hidden: int,
+    num_hidden: int | Layer,
     *,
     data: ArrayLike | None = None,
     scale: float = 0.01,
     dtype: DTypeLike = jnp.float32,
     sample_weight: ArrayLike | None = None,
     observed: ArrayLike | None = None,
+    correlated: bool = False,
 ) -> RBM:
     """A model with small random weights, to start training from.
 
     Args:
         key: A JAX random key.
         num_visible: The visible layer, or a number of binary units.
-        num_hidden: The number of hidden units.
+        num_hidden: The same for the hidden layer.
         data: Rows shaped `(N, columns)`. If given, the visible biases and the layer's own
             parameters fit each column alone, with probabilities kept about 0.001 away from 0.
             Otherwise all biases are 0.
@@ -41,6 +137,8 @@ def init(
         dtype: A floating-point type for the parameters.
         sample_weight: A weight for each row of `data`.
         observed: A mask that is False at the holes of `data`.
+        correlated: Whether all Gaussian columns get one `shear`. It starts at the whitening of
+            `data`, which is shrunk where the rows are few for the columns.
 
     Example:
         >>> import jax, jrbm
@@ -48,25 +146,33 @@ def init(
         >>> print(jax.nn.sigmoid(params.visible_bias).round(2))
         [0.75 0.5 ]
     """
-    key, given = checks.check_key(key), isinstance(num_visible, Layer)
-    if given:
-        layer = check_layer(num_visible, "num_visible")
-    else:
-        layer = Binary(checks.check_count(num_visible, "num_visible"))
-    shape = layer.num_features, checks.check_count(num_hidden, "num_hidden")
-    checks.check_memory(
-        12 * shape[0] * shape[1], f"A {shape[0]}×{shape[1]} model", "Use fewer units."
-    )
+    seed, layer = random.seed_from(key), _layer(num_visible, "num_visible")
+    check_sides(layer, hidden := _layer(num_hidden, "num_hidden"))
+    shape = layer.num_features, hidden.num_features
+    check_memory(40 * shape[0] * shape[1], f"A {shape[0]}×{shape[1]} model", "Use fewer units.")
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype is {np.dtype(dtype)}, but must be a float type such as float32.")
-    spread = concrete(as_array(scale, "scale"))
-    if spread is not None and (spread.ndim or not 0 <= spread < np.inf):
+    spread = localised(as_array(scale, "scale"))
+    if xp.is_host(spread) and (spread.ndim or not 0 <= spread < np.inf):
         raise ValueError(f"scale is {scale}, but must be one finite number, 0 or more.")
+    if correlated and (group := units.gaussian_group(layer)) and group.layer.shear is None:
+        layer = units.with_units(layer, shear=np.zeros((len(group.columns),) * 2))
     working = jax.dtypes.canonicalize_dtype(jnp.promote_types(dtype, jnp.float32))
-    layer = jax.tree.map(lambda leaf: jnp.asarray(leaf, working), layer)
-    rows, visible_bias = check_data(layer, data, sample_weight, observed), jnp.zeros(shape[0])
+    layer = jax.tree.map(lambda leaf: localised(leaf).astype(working), layer)
+    # The units that it came with say nothing of the data.
+    blank = jax.tree.map(xp.zeros_like, layer)
+    rows, visible_bias = (
+        check_data(blank, working, data, sample_weight, observed),
+        np.zeros(shape[0]),
+    )
     if rows is not None:
-        layer, visible_bias = _fit_independent(layer, rows, working)
-    weights = scale * jax.random.normal(key, shape, working)
-    params = RBM(weights, visible_bias, jnp.zeros(shape[1]), layer if given else None)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), params)
+        layer, visible_bias = _fit_independent(blank, rows, working)
+    weights = spread.astype(working) * random.normal(
+        random.spawn(seed, shape[0]), shape[1], working
+    )
+    layers = (
+        x if isinstance(given, Layer) else None
+        for x, given in [(layer, num_visible), (hidden, num_hidden)]
+    )
+    params = RBM(weights, visible_bias, np.zeros(shape[1]), *layers)
+    return jax.tree.map(lambda leaf: leaf.astype(jax.dtypes.canonicalize_dtype(dtype)), params)

@@ -3,7 +3,7 @@
 At inverse temperature β, on the way from independent units to the model, the log weight of a joint
 state is
 
-    base(v) + β·(φ(v)·(b + W·h) + c·h) + visible_pull·φ(v) + hidden_pull·h
+    base(v) + base(h) + β·(v·(b + W·h) + c·h) + visible_pull·v + hidden_pull·h
 
 That is an RBM again, whose inputs are β times the model's plus a pull.
 """
@@ -11,13 +11,9 @@ That is an RBM again, whose inputs are β times the model's plus a pull.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from jrbm._base import dot, per_row, random
-from jrbm._layers import BINARY
+from jrbm._base import Array, dot, per_row, random
 from jrbm._model.energies import hidden_input, visible_input
-from jrbm._model.rbm import RBM
+from jrbm._model.rbm import RBM, swap_layers
 
 
 class Temperature(NamedTuple):
@@ -27,37 +23,35 @@ class Temperature(NamedTuple):
     visible_pull: Any = 0.0
     hidden_pull: Any = 0.0
 
-    def visible(self, inputs: jax.Array) -> jax.Array:
+    def visible(self, inputs: Array) -> Array:
         return self.beta * inputs + per_row(self.visible_pull, inputs)
 
-    def hidden(self, inputs: jax.Array) -> jax.Array:
+    def hidden(self, inputs: Array) -> Array:
         return self.beta * inputs + per_row(self.hidden_pull, inputs)
 
 
-def between(beta: jax.Array, visible_logits: jax.Array, hidden_logits: Any = 0.0) -> Temperature:
+def between(beta: Array, visible_logits: Array, hidden_logits: Any = 0.0) -> Temperature:
     """A point on the way from independent units with those logits."""
-    logits = (
-        x if jnp.ndim(x) >= beta.ndim else per_row(x, beta) for x in (visible_logits, hidden_logits)
-    )
-    return Temperature(beta, *((1 - beta) * x for x in logits))
+    pulls = ((1 - beta) * per_row(x, beta) for x in (visible_logits, hidden_logits))
+    return Temperature(beta, *pulls)
 
 
 class Sweep(NamedTuple):
     """New states, and the model's own inputs from which they were drawn."""
 
-    visible: jax.Array
-    hidden: jax.Array
-    visible_input: jax.Array
-    hidden_input: jax.Array
+    visible: Array
+    hidden: Array
+    visible_input: Array
+    hidden_input: Array
 
 
 def sweep(
-    seeds: jax.Array,
+    seeds: Array,
     params: RBM,
-    v: jax.Array,
+    v: Array,
     first: Temperature = Temperature(),  # noqa: B008
     second: Temperature | None = None,
-    revise: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]] | None = None,
+    revise: Callable[[Array, Array], tuple[Array, Array]] | None = None,
 ) -> Sweep:
     """Draws h given v at the first temperature, then v given h at the second, or the same.
 
@@ -65,7 +59,7 @@ def sweep(
     distribution of h.
     """
     to_hidden = hidden_input(params, v)
-    h = BINARY.draw(random.fold(seeds, 0), first.hidden(to_hidden))
+    h = params.hidden_layer.draw(random.fold(seeds, 0), first.hidden(to_hidden))
     to_visible = visible_input(params, h)
     if revise is not None:
         h, to_visible = revise(h, to_visible)
@@ -73,26 +67,24 @@ def sweep(
     return Sweep(v, h, to_visible, to_hidden)
 
 
-def slope(params: RBM, v: jax.Array, h: jax.Array, to_visible: jax.Array) -> jax.Array:
+def coupled_terms(params: RBM, v: Array, h: Array, to_visible: Array) -> Array:
     """What β multiplies in a joint state's log weight."""
     return (v * to_visible).sum(-1) + dot(h, params.hidden_bias)
 
 
 def gain_of_visible(
-    params: RBM, v: jax.Array, to_hidden: jax.Array, old: Temperature, new: Temperature
-) -> jax.Array:
+    params: RBM, v: Array, to_hidden: Array, old: Temperature, new: Temperature
+) -> Array:
     """The change in the log weight of `v`, with the hidden layer summed out."""
     bias = per_row(params.visible_bias, v)
     own = v * ((new.beta - old.beta) * bias + per_row(new.visible_pull - old.visible_pull, v))
-    other = BINARY.normaliser_change(old.hidden(to_hidden), new.hidden(to_hidden))
+    other = params.hidden_layer.normaliser_change(old.hidden(to_hidden), new.hidden(to_hidden))
     return own.sum(-1) + other.sum(-1)
 
 
 def gain_of_hidden(
-    params: RBM, h: jax.Array, to_visible: jax.Array, old: Temperature, new: Temperature
-) -> jax.Array:
-    """The change in the log weight of `h`, with the visible layer summed out."""
-    bias = per_row(params.hidden_bias, h)
-    own = h * ((new.beta - old.beta) * bias + per_row(new.hidden_pull - old.hidden_pull, h))
-    other = params.layer.normaliser_change(old.visible(to_visible), new.visible(to_visible))
-    return own.sum(-1) + other.sum(-1)
+    params: RBM, h: Array, to_visible: Array, old: Temperature, new: Temperature
+) -> Array:
+    """The same for `h`."""
+    old, new = (Temperature(x.beta, x.hidden_pull, x.visible_pull) for x in (old, new))
+    return gain_of_visible(swap_layers(params), h, to_visible, old, new)

@@ -3,12 +3,23 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jrbm._base import ArrayLike, as_array, checks, concrete, first_index, nan_unless
-from jrbm._layers import Layer, check_layer
-from jrbm._model.rbm import FIELDS, RBM
+from jrbm._base import (
+    Array,
+    ArrayLike,
+    as_array,
+    check_memory,
+    concrete,
+    entry,
+    first_index,
+    host_or_jit,
+    nan_unless,
+    select,
+    xp,
+)
+from jrbm._layers import Layer, check_layer, units
+from jrbm._model.rbm import FIELDS, RBM, SIDES, map_layers, swap_layers
 
 
 def _named_leaves(tree: Any) -> list[tuple[str, Any]]:
@@ -45,31 +56,60 @@ def check_shapes(params: RBM) -> RBM:
             f"weights has shape {shape}, but visible_bias and hidden_bias call for {expected}. "
             + remedy
         )
-    if params.visible is None:
-        return params
-    layer = check_layer(params.visible, "visible")
-    if layer.num_features != shape[0]:
+    for name, count, axis in zip(SIDES, shape, ("row", "column"), strict=True):
+        if name not in vars(params):
+            continue
+        layer = check_layer(getattr(params, name), name)
+        if layer.num_features != count:
+            raise ValueError(
+                f"weights has {count} {axis}s, but the {layer.num_columns} columns of {layer} have "
+                f"{layer.num_features} features. Give the weights and {name}_bias a {axis} for each "
+                "feature: one for each category of a categorical column, and one for any other."
+            )
+        params = params.replace(**{name: layer})
+    check_sides(params.layer, params.hidden_layer)
+    return params
+
+
+def check_sides(visible: Layer, hidden: Layer) -> None:
+    if not all(run.kind.may_be_visible for run in visible.runs):
         raise ValueError(
-            f"weights has {shape[0]} rows, but the {layer.num_columns} columns of {layer} have "
-            f"{layer.num_features} features. Give the weights and visible_bias a row for each "
-            "feature: one for each category of a categorical column, and one for any other column."
+            f"{visible} cannot be the visible layer: rectified units serve only as hidden ones. "
+            "Pass it as hidden=, and use Gaussian for real-valued data."
         )
-    return params.replace(visible=layer)
+    if not (visible.layout.is_discrete or hidden.layout.is_discrete):
+        raise ValueError(
+            f"Both {visible} and {hidden} hold real numbers, so the model has no discrete layer to "
+            "sum over. Make one of them all Binary or Categorical."
+        )
 
 
 def check_params(params: RBM) -> RBM:
-    """`params`, checked and cast to the working dtype."""
+    """`params`, checked and cast to the working dtype. What is concrete is now on the host."""
     params = check_shapes(params)
-    leaves = _named_leaves(params)
-    wide = any(leaf.dtype == np.float64 for _, leaf in leaves)
+    wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(params))
     dtype = jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
-    known = [(name, values) for name, leaf in leaves if (values := concrete(leaf)) is not None]
-    for name, values in known:
-        _check_finite(values, name, dtype)
-        if name == "visible_bias" and not params.layer.is_binary and np.isneginf(values).any():
-            _check_normalisable(params.layer, values)
-    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), params)
-    return params if len(known) == len(leaves) else _nan_if_invalid(params)
+
+    def cast(path: Any, leaf: Array) -> Array:
+        if (values := concrete(leaf)) is None:
+            return leaf.astype(dtype)
+        _check_finite(values, path[-1].name, dtype)
+        return values.astype(dtype, copy=False)
+
+    params = jax.tree.map_with_path(cast, params)
+    for name, layer in zip(FIELDS[1:], (params.layer, params.hidden_layer), strict=True):
+        if (
+            xp.is_host(bias := getattr(params, name))
+            and not (fine := _has_states(layer, bias)).all()
+        ):
+            raise ValueError(
+                f"Every {name} of column {fine.argmin()} is -inf, which leaves it no state. A "
+                "categorical column needs at least one finite bias, and a real one its only one."
+            )
+    if xp.is_host(params):
+        return params
+    # Every result depends on a bias, so the weights need no copy.
+    return params.replace(**_biases_or_nan(params))
 
 
 def _check_finite(values: np.ndarray, name: str, dtype: np.dtype) -> None:
@@ -85,30 +125,34 @@ def _check_finite(values: np.ndarray, name: str, dtype: np.dtype) -> None:
         )
 
 
-def _is_normalisable(layer: Layer, bias: jax.Array) -> jax.Array:
+def _has_states(layer: Layer, bias: Array) -> Array:
     """For each column, whether its biases of -inf leave it a distribution."""
-    return jnp.isfinite(layer.normaliser(jnp.where(jnp.isneginf(bias), bias, 0)))
+    if layer.layout.is_binary:
+        return np.True_
+    allowed = xp.concatenate([bias > -np.inf, np.array([True, False])])[layer.layout.choices].any(1)
+    starts = np.cumsum(layer.layout.widths) - layer.layout.widths
+    return allowed & (~layer.layout.real | (bias[starts] > -np.inf))
 
 
-def _check_normalisable(layer: Layer, bias: np.ndarray) -> None:
-    with jax.ensure_compile_time_eval():
-        valid = np.asarray(_is_normalisable(layer, jnp.asarray(bias, np.float32)))
-    if not valid.all():
-        raise ValueError(
-            f"Every visible_bias of column {valid.argmin()} is -inf, which leaves it no state. "
-            "A categorical column needs at least one finite bias, and a Gaussian one its only one."
-        )
-
-
-@jax.jit
-def _nan_if_invalid(params: RBM) -> RBM:
-    leaves = [jnp.maximum(x, 0) if name in FIELDS[1:] else x for name, x in _named_leaves(params)]
+@host_or_jit
+def _biases_or_nan(params: RBM) -> dict[str, Array]:
+    leaves = [xp.maximum(x, 0) if name in FIELDS[1:] else x for name, x in _named_leaves(params)]
     # Zero times anything but a finite number is NaN. One sum compiles faster than many tests.
-    valid = (0 * jnp.concatenate([leaf.ravel() for leaf in leaves])).sum() == 0
-    if not params.layer.is_binary:
-        valid &= _is_normalisable(params.layer, params.visible_bias).all()
-    # Every result depends on a bias, so the weights need no copy.
-    return params.replace(**{n: nan_unless(valid, getattr(params, n)) for n in FIELDS[1:]})
+    valid = (0 * xp.concatenate([leaf.ravel() for leaf in xp.stop_gradient(leaves)])).sum() == 0
+    valid &= _has_states(params.layer, params.visible_bias).all()
+    valid &= _has_states(params.hidden_layer, params.hidden_bias).all()
+    return {name: nan_unless(valid, getattr(params, name)) for name in FIELDS[1:]}
+
+
+def for_results(params: RBM, *sides: str) -> RBM:
+    """Checked `params`, for a caller that gives states or means of those layers."""
+    names = [side for side in sides if side in vars(params)]
+    dtype = params.weights.dtype
+    return params.replace(**{n: units.for_results(getattr(params, n), dtype) for n in names})
+
+
+def without_units(params: RBM) -> RBM:
+    return map_layers(units.without_units, params)
 
 
 def check_finite_biases(params: RBM, caller: str) -> RBM:
@@ -120,16 +164,14 @@ def check_finite_biases(params: RBM, caller: str) -> RBM:
                 f"{name}{first_index(np.isneginf(values))} is -inf, but {caller} needs finite "
                 "biases. A bias of -30 also keeps a unit off."
             )
-    if all(values is not None for values in biases):
-        return params
-    valid = jnp.isfinite(jnp.concatenate([params.visible_bias, params.hidden_bias])).all()
+    valid = xp.isfinite(xp.concatenate([params.visible_bias, params.hidden_bias])).all()
     return jax.tree.map(lambda field: nan_unless(valid, field), params)
 
 
 def check_room(params: RBM, count: int, name: str) -> None:
     """Refuses more states, or chains, than the device can hold with their working copies."""
     size = 3 * count * (sum(params.weights.shape) + 2) * params.weights.dtype.itemsize
-    checks.check_memory(size, f"{name}={count:,}", "Ask for fewer at a time.")
+    check_memory(size, f"{name}={count:,}", "Ask for fewer at a time.")
 
 
 def check_connections(params: RBM, connections: ArrayLike | None) -> np.ndarray | None:
@@ -152,14 +194,18 @@ def connected(params: RBM, connections: ArrayLike | None) -> RBM:
     """With 0 for each weight outside the connections."""
     if connections is None:
         return params
-    return params.replace(weights=checks.select(connections, params.weights, False))
+    return params.replace(weights=select(connections, params.weights, False))
 
 
-def check_binary(params: RBM, caller: str) -> RBM:
-    """`params`, checked, for a caller that can express only binary units."""
-    if not (params := check_params(params)).layer.is_binary:
-        raise ValueError(
-            f"{caller} can express only binary units, but the visible layer is {params.layer}. "
-            "Use the model as it is, or keep it with jrbm.save."
-        )
-    return params
+@entry
+def transpose(params: RBM) -> RBM:
+    """The same model with its layers swapped. It has the same log Z. Rectified units cannot move.
+
+    Example:
+        >>> import jax, jrbm
+        >>> jrbm.transpose(jrbm.init(jax.random.key(0), 5, 3)).weights.shape
+        (3, 5)
+    """
+    params = check_params(params)
+    check_sides(params.hidden_layer, params.layer)
+    return swap_layers(params)

@@ -1,19 +1,17 @@
 """Contrastive divergence: chains that restart at the data."""
 
-import jax
 import jax.numpy as jnp
 
-from jrbm._base import random
+from jrbm._base import Array, random
 from jrbm._model import RBM, Data
-from jrbm._train.batches import Batch
-from jrbm._train.history import ChainHistory
+from jrbm._train.gradients import Batch, Outcome, contrast, run_chains
 from jrbm._train.recipe import Method, Recipe
-from jrbm._train.slopes import Outcome, contrast, run_chains
+from jrbm._train.results import ChainHistory
 from jrbm._train.state import FitState
 
 
 def step(
-    recipe: Recipe, seed: jax.Array, params: RBM, data: Data, state: FitState, batch: Batch
+    recipe: Recipe, seed: Array, params: RBM, data: Data, state: FitState, batch: Batch
 ) -> Outcome:
     # Rows of a drawn batch already come in proportion to their weights.
     if recipe.batch_size is None:

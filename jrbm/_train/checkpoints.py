@@ -1,5 +1,6 @@
 """A run on disk, which the same call picks up again. docs/file-format.md describes the format."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -8,25 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jrbm._base import write_atomically
+from jrbm._base import Array, is_key, key_words, write_atomically, xp
+from jrbm._train.optimizers import probe
 from jrbm._train.state import Run
+from jrbm._train.update import Setting
 
-_VERSION_KEY, _CALL_KEY, _OPTIMIZER = "jrbm_checkpoint_version", "jrbm_call", "optimizer_probe"
+_VERSION_KEY, _CALL_KEY, _DIGEST_KEY = "jrbm_checkpoint_version", "jrbm_call", "jrbm_digest"
+_VERSION, _FIRST_VERSION, _OPTIMIZER = "1.1", "1", "optimizer_probe"
 # Writing takes at most about one part in this many of the run's time.
 _RUN_PER_WRITE = 10
 
 
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
-
-
 def _on_host(leaf: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
+    """As a device would hold it."""
+    array = np.asarray(key_words(leaf))
+    return np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype), order="C")
 
 
 def _digest(tree: Any) -> str:
@@ -37,16 +38,39 @@ def _digest(tree: Any) -> str:
     return total.hexdigest()
 
 
+def _digest_of_file(tensors: dict[str, np.ndarray], call: str) -> str:
+    total = hashlib.sha256(call.encode())
+    for name, array in sorted(tensors.items()):
+        total.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
+    return total.hexdigest()
+
+
 class Checkpoint:
-    """`arrays` and `options` tell one call from another. An optimizer shows in what it does."""
+    """Arrays and options tell one call from another. An optimizer shows in what it does."""
 
     def __init__(
-        self, path: Any, arrays: dict[str, Any], options: dict[str, Any], probe: jax.Array
+        self, path: Any, setting: Setting, run: Run, arrays: dict[str, Any], options: dict[str, Any]
     ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"checkpoint is {path!r}, but must be the path of a file.")
-        self._path, self._probe, self._due = Path(path), np.asarray(probe), 0.0
+        recipe, data, connections, validation, every, last_step = setting
+        params, count = run.params, int(last_step - run.state.step)
+        arrays = arrays | {"params": params, "data": data[:3], "connections": connections}
+        arrays["validation"] = validation and validation.data[:3]
+        options = options | {
+            "num_steps": count,
+            "callback_every": every,
+            "layer": repr(params.layer),
+        }
+        options["hidden"] = params.hidden and repr(params.hidden)
+        names = ["batch_size", "num_chains", "gibbs_steps"] + ["center"] * (
+            not recipe.optimizer.holds_model
+        )
+        options |= {name: getattr(recipe, name) for name in names}
+        counts = np.array([0, count // 2, count], np.int32)
+        self._probe = np.asarray(probe(recipe.optimizer, params, run.state.optimizer, counts))
         self._call = options | {name: _digest(tree) for name, tree in arrays.items()}
+        self._path, self._due = Path(path), 0.0
 
     def _refuse(self, cause: str) -> ValueError:
         return ValueError(
@@ -55,24 +79,16 @@ class Checkpoint:
         )
 
     def resume(self, run: Run) -> Run:
-        """The saved run, or else `run`, which is saved at once so that a bad path fails early."""
+        """The saved run, or else `run`."""
         if not self._path.exists():
-            self.save(run, force=True)
-            self._due = 0.0
             return run
-        self._path.open("rb").close()
-        try:
-            with safetensors.safe_open(self._path, framework="numpy") as file:
-                metadata = file.metadata() or {}
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except safetensors.SafetensorError as error:
-            raise self._refuse(f"is damaged, or is not a checkpoint ({error})") from None
-        if (version := metadata.get(_VERSION_KEY)) != "1":
-            newer = f"has checkpoint version {version}, which needs a newer jrbm"
-            raise self._refuse("is not a checkpoint" if version is None else newer)
-        call = json.loads(metadata[_CALL_KEY])
+        tensors, call = self._read()
         differing = [name for name, value in self._call.items() if call.get(name) != value]
-        if not differing and not np.allclose(tensors[_OPTIMIZER], self._probe, 1e-4, 0, True):
+        # Version 1 probed one scale of loss.
+        found = tensors[_OPTIMIZER].ravel()
+        if not differing and not np.allclose(
+            found, self._probe.ravel()[: found.size], 1e-4, 0, True
+        ):
             differing = ["optimizer"]
         leaves, structure = jax.tree.flatten(run)
         saved: list[Any] = [tensors.get(str(index)) for index in range(len(leaves))]
@@ -82,22 +98,51 @@ class Checkpoint:
             raise self._refuse(f"belongs to a run with another {', '.join(differing)}")
         return jax.tree.unflatten(structure, map(restore, saved, leaves))
 
-    def save(self, run: Run, *, force: bool = False) -> None:
-        if not force and time.monotonic() < self._due:
-            return
+    def _read(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        self._path.open("rb").close()
+        try:
+            with safetensors.safe_open(self._path, framework="numpy") as file:
+                metadata = file.metadata() or {}
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise self._refuse(f"is damaged, or is not a checkpoint ({error})") from None
+        if (version := metadata.get(_VERSION_KEY)) not in (_VERSION, _FIRST_VERSION):
+            newer = f"has checkpoint version {version}, so it is damaged or needs a newer jrbm"
+            raise self._refuse("is damaged, or is not a checkpoint" if version is None else newer)
+        text, call = metadata.get(_CALL_KEY, ""), None
+        with contextlib.suppress(ValueError):
+            call = json.loads(text)
+        is_whole = version == _FIRST_VERSION or metadata.get(_DIGEST_KEY) == _digest_of_file(
+            tensors, text
+        )
+        if not (is_whole and isinstance(call, dict) and _OPTIMIZER in tensors):
+            raise self._refuse("is damaged: its contents are not those that were written")
+        return tensors, call
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def save(self, run: Run) -> None:
         started = time.monotonic()
         tensors = {str(index): _on_host(leaf) for index, leaf in enumerate(jax.tree.leaves(run))}
-        metadata = {_VERSION_KEY: "1", _CALL_KEY: json.dumps(self._call)}
-        write_atomically(
-            self._path, safetensors.numpy.save(tensors | {_OPTIMIZER: self._probe}, metadata)
-        )
+        tensors[_OPTIMIZER], call = self._probe, json.dumps(self._call)
+        metadata = {
+            _VERSION_KEY: _VERSION,
+            _CALL_KEY: call,
+            _DIGEST_KEY: _digest_of_file(tensors, call),
+        }
+        write_atomically(self._path, safetensors.numpy.save(tensors, metadata))
         self._due = started + _RUN_PER_WRITE * (time.monotonic() - started)
 
 
-def restore(saved: Any, like: Any) -> jax.Array:
+def restore(saved: Any, like: Any) -> Array:
     """A leaf from a file, with the type that it had. NumPy keeps a bfloat16 as bare bytes."""
-    if _is_key(like):
-        return saved if _is_key(saved) else jax.random.wrap_key_data(saved, dtype=like.dtype)
+    if is_key(like):
+        return (
+            saved
+            if is_key(saved)
+            else jax.random.wrap_key_data(saved, impl=jax.random.key_impl(like))
+        )
     if isinstance(saved, np.ndarray) and saved.dtype == f"V{like.dtype.itemsize}":
         saved = saved.view(like.dtype)
-    return jnp.asarray(saved, like.dtype)
+    return xp.asarray(saved, like.dtype)

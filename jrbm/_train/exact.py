@@ -1,36 +1,41 @@
 """The exact gradient, by enumeration."""
 
+import dataclasses
 from functools import partial
 
 import jax
 
-from jrbm._exact import Options, Sum, sum_out_holes
-from jrbm._model import RBM, Data, hidden_input, log_density, recentre
-from jrbm._train.batches import Batch
-from jrbm._train.history import ExactHistory
-from jrbm._train.losses import weighted_mean
+from jrbm._base import Array
+from jrbm._exact import log_likelihoods
+from jrbm._model import RBM, Data, hidden_input, hidden_means
+from jrbm._train import pcd
+from jrbm._train.gradients import Batch, Gradient, Outcome, run_chains
+from jrbm._train.losses import weighted_sum
 from jrbm._train.recipe import Method, Recipe
-from jrbm._train.slopes import Outcome, Slope
+from jrbm._train.results import AutomaticHistory, ExactHistory
 from jrbm._train.state import FitState
 
 
-def _loss(recipe: Recipe, batch: Batch, params: RBM) -> jax.Array:
-    frame, options = recentre(params), Options(graph=recipe.graph)
-    params, v = frame.params, frame.enter(params.layer.features(batch.rows))
-    if batch.observed is None:
-        logs = log_density(params, v)
-    else:
-        logs = sum_out_holes(params, v, batch.observed, options, most_holes=recipe.most_holes)
-    return Sum(params, options).log_z() - weighted_mean(logs, batch.shares)
+def _loss(recipe: Recipe, batch: Batch, params: RBM) -> Array:
+    logs = log_likelihoods(params, batch.rows, recipe.graph, recipe.most_holes)
+    return -weighted_sum(logs, batch.weights)
 
 
 def step(
-    recipe: Recipe, seed: jax.Array, params: RBM, data: Data, state: FitState, batch: Batch
+    recipe: Recipe, seed: Array, params: RBM, data: Data, state: FitState, batch: Batch
 ) -> Outcome:
     loss = partial(_loss, recipe, batch)
-    value, gradient = jax.value_and_grad(loss)(params)
-    slope = Slope(value, gradient, hidden_input(params, batch.features), {"log_likelihood": -value})
-    return slope._replace(loss=loss) if recipe.is_deterministic else slope, state
+    value, slopes = jax.value_and_grad(loss)(params)
+    gradient = Gradient(
+        value, slopes, hidden_input(params, batch.features), {"log_likelihood": -value}
+    )
+    if state.chains is not None:
+        # They only follow along, for `flip_rate` and for a run that goes on with "pcd".
+        v, h = run_chains(seed, params, state.chains, 1)
+        gradient.figures["flip_rate"] = abs(hidden_means(params, v) - h).mean()
+        state = dataclasses.replace(state, chains=v)
+    return gradient._replace(loss=loss) if recipe.is_deterministic else gradient, state
 
 
 METHOD = Method(lambda *_: {}, step, ExactHistory, is_exact=True, has_chains=False)
+WITH_CHAINS = Method(pcd.init, step, AutomaticHistory, is_exact=True)

@@ -1,4 +1,4 @@
-"""`fit`: the checks before training, and the loop around its steps."""
+"""`fit`: the checks before training."""
 
 import dataclasses
 import math
@@ -8,37 +8,44 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
-from jrbm import _base
-from jrbm._base import ArrayLike, Progress, checks, concrete, is_traced, labels, nan_unless
+from jrbm._base import ArrayLike, checks, entry, is_traced, labels, nan_unless, random, to_host, xp
 from jrbm._exact import choose_graph, count_terms
+from jrbm._layers import units
 from jrbm._model import (
     RBM,
+    Data,
     check_connections,
     check_data,
     check_finite_biases,
     check_params,
     connected,
+    precision,
 )
-from jrbm._train import balanced, cd, collapse, exact, pcd, tempering, update
-from jrbm._train.centring import probe_optimizer
+from jrbm._train import cd, collapse, exact, loop, pcd, tempering, update
 from jrbm._train.checkpoints import Checkpoint, restore
-from jrbm._train.history import figure_names
-from jrbm._train.recipe import make_recipe
-from jrbm._train.results import FitResult, make_result
-from jrbm._train.state import FitState, Run
+from jrbm._train.recipe import Method, make_recipe
+from jrbm._train.results import FitResult
+from jrbm._train.state import FitState
 from jrbm._train.update import Setting
-from jrbm._train.validation import first_watch, has_stopped, make_validation
+from jrbm._train.validation import first_watch, make_validation
 
 if TYPE_CHECKING:
     import optax
 
 _METHODS = {"pcd": pcd.METHOD, "cd": cd.METHOD, "tempered": tempering.METHOD, "exact": exact.METHOD}
-# The history's buffer grows in steps of this size, so that most runs share a compiled loop.
-_ENTRIES = 1024
+# An exact gradient with this many terms costs about as much as a step with chains.
+_CHEAP_TERMS = 2**19
+
+
+def _choose_method(method: str | None, terms: float, data: Data, wants_chains: bool) -> Method:
+    """With none named, the exact gradient where that is cheap. With holes it never is."""
+    if method is not None:
+        checks.check_choice(method, "method", tuple(_METHODS))
+        return _METHODS[method]
+    is_cheap = terms <= _CHEAP_TERMS and data.observed is None
+    return exact.WITH_CHAINS if is_cheap and not wants_chains else pcd.WITH_JUMPS
 
 
 def _check_state(state: Any, expected: FitState) -> FitState:
@@ -50,7 +57,7 @@ def _check_state(state: Any, expected: FitState) -> FitState:
     watch = expected.watch and (state.watch or expected.watch)
     state = dataclasses.replace(state, watch=watch)
     for field in dataclasses.fields(state):
-        given, wanted = (jax.tree.map(jnp.shape, getattr(s, field.name)) for s in (state, expected))
+        given, wanted = (jax.tree.map(np.shape, getattr(s, field.name)) for s in (state, expected))
         if jax.tree.flatten(given) != jax.tree.flatten(wanted):
             raise ValueError(
                 f"state.{field.name} does not suit this call. Resume with the same method, kind of "
@@ -59,6 +66,7 @@ def _check_state(state: Any, expected: FitState) -> FitState:
     return jax.tree.map(restore, state, expected)
 
 
+@entry
 def fit(
     key: jax.Array,
     params: RBM,
@@ -67,6 +75,7 @@ def fit(
     num_steps: int,
     method: str | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
+    weight_decay: float | None = None,
     batch_size: int | None = 100,
     num_chains: int | None = None,
     gibbs_steps: int | None = None,
@@ -87,7 +96,7 @@ def fit(
     """Trains a model by maximum likelihood.
 
     Without a callback or a checkpoint it works under `jit`, and under `vmap` over keys, parameters
-    and learning rates. If the model ends with a mode lost or invented, it warns.
+    and learning rates. It warns if the model ends with a mode far from its share of the data.
 
     Args:
         key: A JAX random key. A resumed run ignores it, and goes on from its state.
@@ -101,7 +110,8 @@ def fit(
         optimizer: Any optax optimizer. The default is Adam, with a rate that falls along a cosine
             to 0 at the last step. On resuming, the rate is that of one run of all the steps so far
             and to come. So an interrupted run goes on unchanged, and a finished one warms up again.
-            Except with `"exact"`, the default has a slight weight decay, to keep chains moving.
+        weight_decay: The strength of the default optimizer's penalty on `abs(W) + W²/2`. With None
+            it is slight, to keep chains moving, or 0 with `"exact"`.
         batch_size: The rows for each step, drawn with replacement. `None` takes all rows. With
             `"exact"` that allows a line search, as in `optax.lbfgs`.
         num_chains: The number of chains, at each temperature if there are several.
@@ -128,6 +138,7 @@ def fit(
         FloatingPointError: The run diverged. Its `.result` holds the last finite parameters. A
             traced run sets `diverged` instead.
         KeyboardInterrupt: On Ctrl-C. Its `.result` holds the run so far.
+        OSError: The checkpoint could not be written. So does its `.result`, once the run has begun.
 
     Example:
         >>> import jax, jrbm
@@ -138,14 +149,16 @@ def fit(
         >>> print(jnp.exp(jrbm.log_marginal(result.params, data)).sum() > 0.9)
         True
     """
-    key, params = checks.check_key(key), check_finite_biases(check_params(params), "fit")
+    seed, params = random.seed_from(key), check_finite_biases(check_params(params), "fit")
     num_steps = checks.check_count(num_steps, "num_steps", minimum=0)
     every = checks.check_count(callback_every, "callback_every", maximum=math.inf)
     every = min(every, checks.MOST_COUNT)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback is {callback!r}, but must be a function of the result so far.")
     max_units = checks.check_count(max_units, "max_units", minimum=0, maximum=math.inf)
-    if (rows := check_data(params.layer, data, sample_weight, observed)) is None:
+    if (
+        rows := check_data(params.layer, params.weights.dtype, data, sample_weight, observed)
+    ) is None:
         raise ValueError("data is None. Pass a table with a row for each state.")
     held_out, links = None, check_connections(params, connections)
     graph = choose_graph(
@@ -159,135 +172,81 @@ def fit(
         )
     elif patience is not None or validation_observed is not None:
         raise ValueError("patience and validation_observed need held-out rows. Pass validation=.")
-    if method is None:
-        chosen = balanced.choose(
-            count_terms(params, graph, max_units), rows, (num_chains, gibbs_steps) != (None, None)
-        )
-    else:
-        checks.check_choice(method, "method", tuple(_METHODS))
-        chosen = _METHODS[method]
+    wants_chains = (num_chains, gibbs_steps) != (None, None)
+    chosen = _choose_method(method, count_terms(params, graph, max_units), rows, wants_chains)
+    sizes: dict[str, Any] = {
+        "batch_size": batch_size,
+        "num_chains": num_chains,
+        "gibbs_steps": gibbs_steps,
+    }
     recipe = make_recipe(
         params,
         rows,
         chosen,
-        optimizer,
-        batch_size,
-        num_chains,
-        gibbs_steps,
-        center,
-        graph if chosen.is_exact else None,
+        graph,
+        optimizer=optimizer,
+        weight_decay=weight_decay,
+        center=center,
+        **sizes,
     )
+    valid = rows.valid
+    if rows.observed is not None and chosen.has_chains:
+        valid &= units.check_resolved(params.layer, params.weights.dtype, "draws for its holes")
+    params = jax.tree.map(lambda field: nan_unless(valid, field), connected(params, links))
 
-    mask = None if links is None else jnp.asarray(links)
-    params = connected(params, mask)
-    if is_traced(rows):
-        params = jax.tree.map(lambda field: nan_unless(rows.valid, field), params)
-    watch, start = held_out and first_watch(params), (recipe, key, params, rows)
-    if state is None:
-        state = dataclasses.replace(update.first_state(*start), watch=watch)
-    else:
-        blank = jax.eval_shape(update.first_state, *start)
-        state = _check_state(state, dataclasses.replace(blank, watch=watch))
-        offset = concrete(state.hidden_offset)
-        if center and recipe.optimizer.holds_model and offset is not None and offset.any():
-            # Earlier releases centred these too, and left a state in those terms.
-            recipe = dataclasses.replace(recipe, center=True)
-
-    first_step = state.step if is_traced(state.step) else np.asarray(state.step)
-    if not is_traced(first_step):
-        checks.check_count(int(first_step) + num_steps, "The last step", minimum=0)
-    setting = Setting(recipe, rows, mask, held_out, every, first_step + num_steps)
-    entries = (num_steps // every // _ENTRIES + 1) * _ENTRIES
-    checks.check_memory(64 * entries, "The history", "Raise callback_every.")
-    figures = np.zeros((entries, len(figure_names(chosen.history)) + 1), params.weights.dtype)
-    run = Run(params, state, *jax.device_put((np.False_, figures)))
-    step = Partial(update.step, setting, num_steps)
-
-    if is_traced(step, run) or _base.closes_over_tracers(step, run):
-        if callback is not None or checkpoint is not None:
-            raise ValueError(
-                "A callback or a checkpoint cannot run under jit or vmap. Leave it out, or call "
-                "fit outside them."
-            )
-        run = _base.run_whole(step, run, num_steps)
-        return _judged(setting, make_result(setting, run, first_step, num_steps), num_steps)
-
-    file = None
+    traced = is_traced(seed, params, rows, held_out, state) or recipe.optimizer.has_tracers
+    if traced and (callback is not None or checkpoint is not None):
+        raise ValueError(
+            "A callback or a checkpoint cannot run under jit or vmap. Leave it out, or call fit "
+            "outside them."
+        )
+    if traced:
+        recipe = dataclasses.replace(recipe, optimizer=recipe.optimizer.alone())
+    first = update.first_state(recipe, seed, params, rows)
+    first = dataclasses.replace(first, watch=held_out and first_watch(params))
+    start = first if state is None else to_host(_check_state(state, first))
+    if xp.is_host(start.step):
+        checks.check_count(int(start.step) + num_steps, "The last step", minimum=0)
+    setting = Setting(recipe, rows, links, held_out, every, start.step + num_steps)
+    run, file = loop.first_run(setting, params, start, num_steps), None
     if checkpoint is not None:
-        arrays = {"key": key, "params": params, "data": rows[:3], "connections": mask}
-        arrays |= {"validation": held_out and held_out.data[:3], "state": (state.step, state.seed)}
-        options = {"num_steps": num_steps, "method": method, "center": recipe.center}
-        options |= {"callback_every": every, "patience": patience, "layer": repr(params.layer)}
-        options |= {n: getattr(recipe, n) for n in ("batch_size", "num_chains", "gibbs_steps")}
-        probe = probe_optimizer(
-            recipe, params, state, np.array([0, num_steps // 2, num_steps], np.int32)
+        origin = start.seed if state else jax.random.bits(key, (2,), np.uint32)
+        options = {
+            "method": method,
+            "patience": patience,
+            "weight_decay": weight_decay and float(weight_decay),
+        }
+        file = Checkpoint(
+            checkpoint, setting, run, {"key": key, "state": (start.step, origin)}, options
         )
-        file = Checkpoint(checkpoint, arrays, options, probe)
-    result = _run_in_blocks(setting, step, run, num_steps, callback, file, progress)
-    if (result := _judged(setting, result, int(result.step))).collapsed:
-        remedy = "Train it again with no method named" if method else "Train it for longer"
-        warnings.warn(
-            "The model has lost a mode of the data, or invented one, so its likelihood is poor. "
-            f"{remedy}, or with method='tempered', or with method='exact' if it is small enough.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    is_resumed = held_out is not None and state is not None and state.watch is not None
+    if traced:
+        result = loop.train_whole(setting, run, num_steps, is_resumed)
+    else:
+        result = loop.train(setting, run, num_steps, is_resumed, callback, file, progress)
+    if not chosen.is_exact and (num_steps if traced else int(result.step)) >= collapse.LEAST_STEPS:
+        flag = collapse.has_collapsed(result.params, result.state, rows)
+        result = dataclasses.replace(result, collapsed=flag)
+    if not traced:
+        _warn(result, method, int(result.step) - int(start.step) >= min(every, max(num_steps, 1)))
     return result
 
 
-def _judged(setting: Setting, result: FitResult, num_steps: int) -> FitResult:
-    if setting.recipe.method.is_exact or num_steps < collapse.LEAST_STEPS:
-        return result
-    flag = collapse.has_collapsed(result.params, result.state, setting.data)
-    return dataclasses.replace(result, collapsed=flag)
-
-
-def _run_in_blocks(
-    setting: Setting,
-    step: Partial,
-    run: Run,
-    num_steps: int,
-    callback: Callable[[FitResult], Any] | None,
-    file: Checkpoint | None,
-    progress: bool | None,
-) -> FitResult:
-    first_step, every = np.asarray(run.state.step), setting.every
-    run = run if file is None else file.resume(run)
-    reported, pause = int(run.state.step) - int(first_step), every if callback or file else None
-
-    def so_far() -> FitResult:
-        return make_result(setting, run, first_step, None)
-
-    try:
-        with Progress("Training", num_steps, progress) as bar:
-            bar.advance(reported)
-            for done, run in _base.blocks(step, run, num_steps, done=reported, pause_every=pause):  # noqa: B020
-                bar.advance(done - reported)
-                reported = done
-                if run.diverged:
-                    raise _with_result(_divergence(int(run.state.step) + 1), so_far())
-                if file:
-                    file.save(run)
-                if callback and done % every == 0 and callback(so_far()):
-                    break
-                if has_stopped(setting.validation, run.state):
-                    break
-    except KeyboardInterrupt as interrupt:
-        _with_result(interrupt, so_far())
-        raise
-    finally:
-        if file and not run.diverged:
-            file.save(run, force=True)
-    return so_far()
-
-
-def _divergence(step: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"Training diverged at step {step}: the parameters overflowed or became NaN. Lower the "
-        "learning rate. The last finite parameters are in this error's .result.params."
-    )
-
-
-def _with_result(error: BaseException, result: FitResult) -> BaseException:
-    vars(error)["result"] = result
-    return error
+def _warn(result: FitResult, method: str | None, was_scored: bool) -> None:
+    problems = []
+    if result.collapsed:
+        remedy = "Train it again with no method named" if method else "Train it for longer"
+        problems.append(
+            "The model has lost a mode of the data, or given one far too much mass, so its "
+            f"likelihood is poor. {remedy}, or with method='tempered', or with method='exact' if it "
+            "is small enough."
+        )
+    if (watch := result.state.watch) is not None and was_scored:
+        best = np.asarray(watch.scores)[0]
+        if not precision.is_resolved(best, best.dtype):
+            problems.append(
+                f"The best validation score is {best:.3g}, too low to tell models apart, so "
+                "best_params means nothing. Look for an outlier among the validation rows."
+            )
+    for problem in problems:
+        warnings.warn(problem, RuntimeWarning, stacklevel=4)

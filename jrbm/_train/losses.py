@@ -1,23 +1,30 @@
-"""Objectives that need no log Z."""
+"""The objective for a training loop of one's own."""
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
-from jrbm._base import ArrayLike, checks, labels, random
-from jrbm._layers import check_features
-from jrbm._model import RBM, by_column, check_params, each_group, in_batches, log_density, recentre
+from jrbm._base import Array, ArrayLike, as_array, checks, dense, entry, host_or_jit, labels, xp
+from jrbm._layers import Rounded, cast_states, check_states, to_features
+from jrbm._model import RBM, check_params, log_density, recentre
 
 
-def weighted_mean(values: jax.Array, shares: jax.Array | None) -> jax.Array:
+def weighted_sum(values: Array, weights: Array) -> Array:
+    """A row of weight zero is left out, even if it is impossible."""
+    return (xp.where((weights == 0) & xp.isinf(values), 0, values) * weights).sum()
+
+
+@host_or_jit
+def _contrast(params: RBM, v: Rounded, negatives: Rounded, shares: Array | None) -> Array:
+    frame = recentre(params)
+    positive, negative = (
+        log_density(frame.params, frame.visible.enter(to_features(params.layer, states)))
+        for states in (v, negatives)
+    )
     if shares is None:
-        return values.mean()
-    # A row of weight zero is left out, even if it is impossible.
-    return (
-        jnp.where((shares == 0) & jnp.isinf(values), 0, values) * shares.astype(values.dtype)
-    ).mean()
+        return negative.mean() - positive.mean()
+    return negative.mean() - weighted_sum(positive, shares.astype(positive.dtype) / shares.size)
 
 
+@entry
 def contrastive_loss(
     params: RBM, v: ArrayLike, negatives: ArrayLike, *, sample_weight: ArrayLike | None = None
 ) -> jax.Array:
@@ -43,50 +50,14 @@ def contrastive_loss(
     labels.check_columns(v=v, negatives=negatives)
     labels.check_rows(v=v, sample_weight=sample_weight)
     params = check_params(params)
-    v = check_features(params.layer, v, params.weights.dtype)
-    negatives = checks.as_array(negatives, "negatives")
-    if isinstance(negatives, jax.core.Tracer):
-        negatives = lax.stop_gradient(negatives)
-    negatives = check_features(params.layer, negatives, v.dtype, "negatives")
-    for name, states in (("v", v), ("negatives", negatives)):
+    given = {"v": dense(v), "negatives": xp.stop_gradient(as_array(negatives, "negatives"))}
+    rows = [check_states(params.layer, states, name) for name, states in given.items()]
+    for name, states in zip(given, rows, strict=True):
         if states.size == 0:
             raise ValueError(f"{name} is empty, so it has no mean. Pass at least one row.")
     shares = None
     if sample_weight is not None:
-        shares = checks.check_sample_weight(sample_weight, v.shape[:-1])
-    frame = recentre(params)
-    positive, negative = (log_density(frame.params, frame.enter(x)) for x in (v, negatives))
-    return negative.mean() - weighted_mean(positive, shares)
-
-
-def sampled_pseudolikelihood(
-    seed: jax.Array, params: RBM, v: jax.Array, inputs: jax.Array
-) -> jax.Array:
-    """An unbiased estimate for each row, from one random column of each kind."""
-    logs = params.layer.base(v).sum(1)
-    for group in params.layer.groups():
-        features, weights, bias = by_column(group, params, v)
-        columns = random.integers(random.spawn(seed, len(v)), len(bias))
-        picked = features[jnp.arange(len(v)), columns], weights[columns], bias[columns]
-        logs += len(bias) * group.layer.log_conditionals(*picked, inputs)
-    return logs
-
-
-def _score_rows(params: RBM, v: jax.Array) -> jax.Array:
-    logs = [params.layer.base(v), *each_group("log_conditionals", params, v)]
-    return jnp.broadcast_to(jnp.hstack(logs).sum(1, keepdims=True), v.shape)
-
-
-def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
-    """`Σ_i log p(v_i | the other columns)`, exactly, for each state and at any size.
-
-    It is on its own scale, and is no bound on `log p(v)`. A Gaussian column gives a density, whose
-    normaliser is integrated on a grid that is exact to rounding.
-
-    Example:
-        >>> import jrbm
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(f"{jrbm.log_pseudolikelihood(model, [1, 0]):.4f}")
-        -1.6304
-    """
-    return in_batches(_score_rows, lambda _, logs: logs[..., 0], params, v, progress)
+        shares = checks.check_sample_weight(sample_weight, rows[0].shape[:-1])
+    return _contrast(
+        params, *(cast_states(params.layer, x, params.weights.dtype) for x in rows), shares
+    )

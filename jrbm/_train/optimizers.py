@@ -3,30 +3,45 @@
 import dataclasses
 import functools
 import inspect
-import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import partial_eval
 
-from jrbm._base import close, is_traced
+from jrbm._base import Array, close, jit, key_words, structure_of, xp
 from jrbm._model import RBM
 
+# Gradients of these sizes bring out a clip, an epsilon and a weight decay.
+_PROBE_SCALES = (1.0, 1e4, 1e-7, 0.0)
 
+
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     """Two that do the same arithmetic are equal, and so share a compiled loop."""
 
     transformation: Any = dataclasses.field(compare=False)
     identity: Any
-    # Whether its state is half of the model, which the user combines with the parameters.
+    # Whether its state starts from the parameters, so that their coordinates must stay put.
     holds_model: bool = False
+    has_tracers: bool = False  # as it does under `vmap` over its rate
+    is_default: bool = False
+
+    def alone(self) -> "Optimizer":
+        """One that shares no program, since equal values say nothing of derivatives."""
+        return self if self.is_default else dataclasses.replace(self, identity=self.transformation)
 
     def init(self, params: RBM) -> Any:
         # A line search starts with Python scalars, whose types a loop would change.
         state = self.transformation.init(params)
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+
+    def first_state(self, params: RBM) -> Any:
+        if not self.is_default:
+            return _init(self, params)
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(self.init, params))
 
     def update(self, gradient: RBM, state: Any, params: RBM, value: Any, loss: Any) -> Any:
         update, extras = self.transformation.update, {}
@@ -38,60 +53,83 @@ class Optimizer:
         # A float64 option would widen the state, which a loop cannot allow.
         return updates, jax.tree.map(_as_type_of, new, state)
 
-    def toy_step(self, params: RBM, state: Any) -> Any:
+    def toy_step(self, params: RBM, state: Any, scale: Any = 1.0) -> Any:
         """An update for a made-up loss."""
 
         def loss(tree: RBM) -> Any:
-            return sum(jnp.square(leaf - 0.3).sum() for leaf in jax.tree.leaves(tree))
+            return scale * sum(jnp.square(leaf - 0.3).sum() for leaf in jax.tree.leaves(tree))
 
         value, gradient = jax.value_and_grad(loss)(params)
         return self.update(gradient, state, params, value, loss)
 
 
-def _as_type_of(new: Any, old: jax.Array) -> Any:
+def _as_type_of(new: Any, old: Array) -> Any:
     return new if jnp.result_type(new) == old.dtype else jnp.asarray(new, old.dtype)
 
 
-def _as_numbers(leaf: jax.Array) -> jax.Array:
-    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return (jax.random.key_data(leaf) if is_key else leaf).ravel().astype(np.float32)
+_init = jit(Optimizer.init, 0)
 
 
-def _name(transformation: Any, state: Any) -> str:
-    """From the types in its state, since optax's functions have no names of their own."""
-    words = dict.fromkeys(re.findall(r"(?:ScaleBy)?(\w+?)State\b", str(jax.tree.structure(state))))
-    names = [re.sub("(?<=.)([A-Z])", r"_\1", word).lower() for word in words if word != "Empty"]
-    return ", ".join(names) or str(getattr(transformation.init, "__qualname__", transformation))
+@functools.partial(jit, level=0)
+def probe(optimizer: Optimizer, params: RBM, state: Any, counts: Array) -> Array:
+    """The size of three steps on a made-up loss, for each scale of it and each count of steps."""
+    import optax
+
+    def sizes(case: tuple[Array, Array]) -> Array:
+        def step(carry: Any, _: None) -> tuple[Any, Array]:
+            point, (updates, own) = carry[0], optimizer.toy_step(*carry, case[0])
+            updates = optax.tree.cast_like(updates, point)
+            return (optax.apply_updates(point, updates), own), optax.tree.norm(updates)
+
+        own = jax.tree.map(
+            lambda x: x + case[1] if x.dtype == counts.dtype and not x.ndim else x, state
+        )
+        return jax.lax.scan(step, (optax.tree.ones_like(params), own), length=3)[1]
+
+    scales = np.array(_PROBE_SCALES, params.weights.dtype)
+    cases = np.repeat(scales, len(counts)), jnp.tile(counts, len(scales))
+    return jax.lax.map(sizes, cases).reshape(len(scales), len(counts), -1)
+
+
+def _described(transformation: Any, state: Any) -> str:
+    """For a message, since optax's functions have no names of their own."""
+    if state is None:
+        return str(getattr(transformation.init, "__qualname__", transformation))
+    parts = state if type(state) is tuple else [state]
+    return ", ".join(type(part).__name__ for part in parts).lower()
 
 
 @functools.lru_cache(maxsize=8)
 def _examine(transformation: Any, structure: Any, likes: tuple[Any, ...]) -> Optimizer:
     optimizer, params, state = Optimizer(transformation, transformation), None, None
 
-    def first_step(*leaves: jax.Array) -> jax.Array:
+    def first_step(*leaves: Array) -> Array:
         point = structure.unflatten(leaves)
         start = optimizer.init(point)
         updates, new = optimizer.toy_step(point, start)
         if [x.shape for x in jax.tree.leaves(updates)] != [x.shape for x in leaves]:
             raise TypeError("its updates are not shaped as the parameters")
-        return jnp.concatenate(list(map(_as_numbers, jax.tree.leaves((start, updates, new)))))
+        return jnp.concatenate(
+            [
+                key_words(x).ravel().astype(np.float32)
+                for x in jax.tree.leaves((start, updates, new))
+            ]
+        )
 
     try:
         params = structure.unflatten(likes)
-        state = jax.eval_shape(optimizer.init, params)
+        start, state = jax.make_jaxpr(optimizer.init, return_shape=True)(params)
         traced = close(first_step, *likes)
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise ValueError(
-            f"fit cannot drive this optimizer ({_name(transformation, state)}): {error}. It passes "
+            f"fit cannot drive this optimizer ({_described(transformation, state)}): {error}. It passes "
             "an RBM and its mean gradient, with value, grad and value_fn. For an optimizer that "
             "needs more, write your own loop around contrastive_loss or log_marginal."
         ) from error
-    shape, constants = jax.tree.structure(state), jax.tree.leaves(traced)
-    identity = transformation
-    if not is_traced(constants):
-        values = (np.asarray(x if x.dtype.kind in "biuf" else _as_numbers(x)) for x in constants)
-        identity = traced.program, shape, tuple(x.tobytes() for x in values)
-    return Optimizer(transformation, identity, "ScheduleFree" in str(shape))
+    _, reads = partial_eval.dce_jaxpr(start.jaxpr, True)
+    constants = jax.tree.leaves(traced)
+    identity = traced.program, jax.tree.structure(state), structure_of(constants)
+    return Optimizer(transformation, identity, any(reads), xp.has_tracers(constants))
 
 
 def check_optimizer(transformation: Any, params: RBM) -> Optimizer:

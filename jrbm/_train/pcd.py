@@ -1,19 +1,22 @@
-"""Persistent chains, with scouts that look for modes that the chains have lost."""
+"""Persistent chains, with scouts that look for lost modes, and jumps between the modes.
+
+If a model fits its data, the hidden states that rows of data lead to are about as frequent as the
+model's own. So they make good proposals, in every mode that the data has, and Metropolis and
+Hastings' rule gives each mode the model's own share of the chains.
+"""
 
 import dataclasses
 from functools import partial
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jrbm._base import random
-from jrbm._model import RBM, Data, hidden_input, log_density
-from jrbm._train.batches import Batch
-from jrbm._train.history import ChainHistory
-from jrbm._train.jumps import jump
+from jrbm._base import Array, dot, logsumexp, random, xp
+from jrbm._model import RBM, Data, hidden_input, log_density, visible_input
+from jrbm._train.gradients import Batch, Outcome, contrast, run_chains
 from jrbm._train.recipe import Method, Recipe
-from jrbm._train.slopes import Outcome, contrast, run_chains
+from jrbm._train.results import ChainHistory
 from jrbm._train.state import FitState
 
 _NUM_SCOUTS = 8
@@ -25,28 +28,43 @@ _SWEEPS_PER_TRIP = 30
 _SCOUT_LEAD = 2.0
 # Rows that mark the modes for a jump. They cost about as much as a sweep.
 _NUM_ANCHORS = 120
+# Half of the proposals have their logits shrunk by this, to cover the states between the rows.
+_LOOSENING = 0.5
 
 
-def init(
-    recipe: Recipe, seed: jax.Array, params: RBM, data: Data, means: jax.Array
-) -> dict[str, jax.Array]:
+def init(recipe: Recipe, seed: Array, params: RBM, data: Data, means: Array) -> dict[str, Array]:
     count = recipe.num_chains + _NUM_SCOUTS * (recipe.num_chains >= _LEAST_CHAINS_FOR_SCOUTS)
-    return {"chains": data.take_filled(params.layer, data.pick(seed, count), means)}
+    return {"chains": data.draw(seed, count, params.layer, means)}
 
 
-def scout_starts(seed: jax.Array, params: RBM, rows: jax.Array) -> jax.Array:
+def scout_starts(seed: Array, params: RBM, rows: Array) -> Array:
     """The rows, with anything from none to all of their columns inverted."""
     layer, (count, width) = params.layer, rows.shape
     noise = random.uniform(random.spawn(seed, count), layer.num_columns + width, rows.dtype)
-    coins, ties = jnp.split(noise, [layer.num_columns], axis=1)
-    inverted = layer.spread(coins <= jnp.linspace(0, 1, count, dtype=rows.dtype)[:, None])
-    opposite = layer.mode(layer.mean(jnp.zeros_like(rows[:1])) - rows + 1e-3 * ties)
-    return jnp.where(inverted, opposite, rows)
+    coins, ties = xp.split(noise, [layer.num_columns], axis=1)
+    inverted = layer.layout.spread(coins <= np.linspace(0, 1, count, dtype=rows.dtype)[:, None])
+    opposite = layer.mode(layer.mean(np.zeros((1, width), rows.dtype)) - rows + 1e-3 * ties)
+    return xp.where(inverted, opposite, rows)
 
 
-def _recall_scouts(
-    seed: jax.Array, params: RBM, v: jax.Array, row: jax.Array, trip: jax.Array
-) -> jax.Array:
+def jump(
+    params: RBM, anchors: Array, first: int, last: int, seeds: Array, *states: Array
+) -> tuple[Array, ...]:
+    """For `sweep` to revise some of its chains with. `anchors` are hidden inputs, of none of them."""
+    layer, (seeds, h, inputs) = params.hidden_layer, (x[first:last] for x in (seeds, *states))
+    logits = xp.concatenate([anchors, _LOOSENING * anchors])
+    chosen = random.integers(random.fold(seeds, 2), len(logits))
+    proposed = layer.draw(random.fold(seeds, 3), logits[chosen])
+    moved, both = visible_input(params, proposed), xp.stack([h, proposed])
+    log_q = logsumexp(dot(both, logits.T) - layer.normaliser(logits).sum(1)[None, None])
+    gain = params.layer.normaliser_change(inputs, moved).sum(1)
+    gain += dot(proposed - h, params.hidden_bias) + log_q[0] - log_q[1]
+    taken = xp.log(random.uniform(random.fold(seeds, 4), 1, h.dtype)) < gain[:, None]
+    new = xp.where(taken, proposed, h), xp.where(taken, moved, inputs)
+    return tuple(xp.put(x, slice(first, last), own) for x, own in zip(states, new, strict=True))
+
+
+def _recall_scouts(seed: Array, params: RBM, v: Array, row: Array, trip: Array) -> Array:
     """Ends a trip of the scouts, which are the last rows of `v`, and starts the next.
 
     The gradient is blind to a mode that no chain visits, so one can grow to outweigh the data by
@@ -64,7 +82,7 @@ def _recall_scouts(
 
 def step(
     recipe: Recipe,
-    seed: jax.Array,
+    seed: Array,
     params: RBM,
     data: Data,
     state: FitState,
@@ -75,18 +93,15 @@ def step(
     chains, count = state.chains, recipe.num_chains
     if len(chains) > count:
         trip, age = divmod(state.step, -(-_SWEEPS_PER_TRIP // recipe.gibbs_steps))
-        row = batch.features[trip % len(batch.rows)]
+        row = batch.features[trip % len(batch.features)]
         recall = partial(_recall_scouts, random.fold(seed, 0), params, chains, row, trip)
         chains = lax.cond(age == 0, recall, lambda: state.chains)
 
-    def revise(seeds: jax.Array, *states: jax.Array) -> tuple[jax.Array, ...]:
+    def revise(seeds: Array, *states: Array) -> tuple[Array, ...]:
         # Scouts mark modes to jump to, and so may not jump themselves.
-        rows = data.take_filled(
-            params.layer, data.pick(random.fold(seed, 2), _NUM_ANCHORS), state.visible_offset
-        )
+        rows = data.draw(random.fold(seed, 2), _NUM_ANCHORS, params.layer, state.visible_offset)
         anchors = hidden_input(params, jnp.concatenate([rows, chains[count:]]))
-        moved = jump(seeds[:count], params, anchors, *(x[:count] for x in states))
-        return tuple(x.at[:count].set(new) for x, new in zip(states, moved, strict=True))
+        return jump(params, anchors, 0, count, seeds, *states)
 
     v, h = run_chains(
         random.fold(seed, 1), params, chains, recipe.gibbs_steps, revise if jumps else None
@@ -95,3 +110,4 @@ def step(
 
 
 METHOD = Method(init, step, ChainHistory)
+WITH_JUMPS = Method(init, partial(step, jumps=True), ChainHistory)

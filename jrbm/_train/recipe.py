@@ -3,16 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jrbm._base import checks, concrete
+from jrbm._base import Array, as_array, checks, concrete, nan_unless, xp
 from jrbm._exact import Graph
+from jrbm._layers import Holes
 from jrbm._model import RBM, Data, check_room
-from jrbm._train.history import History
 from jrbm._train.optimizers import Optimizer, check_optimizer
+from jrbm._train.results import History
 
 _NUM_CHAINS = 100
 # Smaller models have cheaper sweeps, and get more of them, within these bounds.
@@ -31,7 +33,7 @@ class Method(NamedTuple):
 
     # (recipe, seed, params, data, means) -> the fields of a first `FitState` that are its own
     init: Callable[..., dict[str, Any]]
-    # (recipe, seed, params, data, state, batch) -> a `Slope`, and the new state
+    # (recipe, seed, params, data, state, batch) -> a `Gradient`, and the new state
     step: Callable[..., Any]
     history: type[History]
     is_exact: bool = False
@@ -45,12 +47,11 @@ class Method(NamedTuple):
 class Recipe:
     method: Method
     optimizer: Optimizer
-    has_default_optimizer: bool
     batch_size: int | None
     num_chains: int
     gibbs_steps: int
     center: bool
-    most_holes: int | None
+    most_holes: int | None  # of a row: among its sheared columns, or with no chains among all
     graph: Graph | None
 
     @property
@@ -58,27 +59,42 @@ class Recipe:
         return self.method.is_exact and self.batch_size is None
 
 
-def _decay(gradient: RBM, params: RBM) -> RBM:
-    pull = _WEIGHT_DECAY * (jnp.sign(params.weights) + params.weights)
+def _decay(strength: Any, gradient: RBM, params: RBM) -> RBM:
+    pull = strength * (jnp.sign(params.weights) + params.weights)
     return gradient.replace(weights=gradient.weights + pull)
 
 
-def _default_optimizer(noisy: bool, has_chains: bool) -> Optimizer:
+def _default_optimizer(noisy: bool, has_chains: bool, weight_decay: Any) -> Optimizer:
     # Imported late: optax takes longer to load than the rest of the library.
     import optax
 
-    adam = optax.scale_by_adam(**_NOISY_ADAM if noisy else _QUIET_ADAM)
-    chained = optax.chain(optax.stateless(_decay), adam) if has_chains else adam
-    return Optimizer(chained, (noisy, has_chains))
+    strength = _WEIGHT_DECAY * has_chains if weight_decay is None else _check_decay(weight_decay)
+    steps = optax.scale_by_adam(**_NOISY_ADAM if noisy else _QUIET_ADAM)
+    if has_chains or weight_decay is not None:
+        steps = optax.chain(optax.stateless(partial(_decay, strength)), steps)
+    is_traced = xp.has_tracers(strength)
+    identity = steps if is_traced else (noisy, has_chains, weight_decay is None, strength)
+    return Optimizer(steps, identity, has_tracers=is_traced, is_default=True)
 
 
-def default_rate(num_hidden: int, step: jax.Array, last_step: jax.Array) -> jax.Array:
+def _check_decay(weight_decay: Any) -> Any:
+    array = as_array(weight_decay, "weight_decay")
+    if (known := concrete(array)) is None and not array.ndim:
+        return nan_unless(array >= 0, array.astype("float32"))
+    if array.ndim or not 0 <= known < math.inf:  # type: ignore[operator]
+        raise ValueError(
+            f"weight_decay is {weight_decay}, but must be one finite number, 0 or more."
+        )
+    return float(known)  # type: ignore[arg-type]
+
+
+def default_rate(params: RBM, step: Array, last_step: Array) -> Array:
     """Adam's learning rate, which falls from its peak at step 0 to nothing at `last_step`.
 
     The square gives a long tail of small steps, in which chains can catch up with the model.
     """
     length = jnp.maximum(last_step, 1000) / 10_000
-    peak = _PEAK_RATE / math.sqrt(max(num_hidden, 10) / 20) * length**-0.25
+    peak = _PEAK_RATE / math.sqrt(max(len(params.hidden_bias), 10) / 20) * length**-0.25
     return peak * jnp.square((1 + jnp.cos(jnp.pi * (step / last_step))) / 2)
 
 
@@ -86,12 +102,14 @@ def make_recipe(
     params: RBM,
     data: Data,
     method: Method,
+    graph: Graph | None,
+    *,
     optimizer: Any,
+    weight_decay: Any,
     batch_size: int | None,
     num_chains: int | None,
     gibbs_steps: int | None,
     center: bool,
-    graph: Graph | None,
 ) -> Recipe:
     if batch_size is not None:
         batch_size = checks.check_count(batch_size, "batch_size")
@@ -102,20 +120,28 @@ def make_recipe(
         sweeps = min(_MOST_SWEEPS, max(_LEAST_SWEEPS, round(_TERMS_PER_STEP / params.weights.size)))
         gibbs_steps = max(1, sweeps // method.sweep_cost)
     has_chains, is_noisy = method.has_chains, not method.is_exact or batch_size is not None
-    mask = None if data.observed is None or has_chains else concrete(data.observed)
+    most_holes = None
+    if data.observed is not None and has_chains:
+        most_holes = Holes.most_in(params.layer, data.observed)
+    elif data.observed is not None and (mask := concrete(data.observed)) is not None:
+        most_holes = int((~mask).sum(1).max())
     check_room(params, num_chains := checks.check_count(num_chains, "num_chains"), "num_chains")
     if optimizer is None:
-        chosen = _default_optimizer(is_noisy, has_chains)
+        chosen = _default_optimizer(is_noisy, has_chains, weight_decay)
+    elif weight_decay is not None:
+        raise ValueError(
+            "weight_decay is the default optimizer's, but optimizer= replaces that. Leave one out, "
+            "or use the optimizer's own decay, as in optax.adamw."
+        )
     else:
         chosen = check_optimizer(optimizer, params)
     return Recipe(
         method=method,
         optimizer=chosen,
-        has_default_optimizer=optimizer is None,
         batch_size=batch_size,
         num_chains=num_chains,
         gibbs_steps=checks.check_count(gibbs_steps, "gibbs_steps"),
-        center=bool(center) and not chosen.holds_model,
-        most_holes=None if mask is None else int((~mask).sum(1).max()),
-        graph=graph,
+        center=bool(center),
+        most_holes=most_holes,
+        graph=graph if method.is_exact else None,
     )

@@ -1,16 +1,67 @@
 """What `fit` returns."""
 
 import dataclasses
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jrbm._model import RBM
-from jrbm._train.history import History
-from jrbm._train.state import FitState, Run
-from jrbm._train.update import Setting
+from jrbm._train.state import FitState
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class History:
+    """Figures from one call of `fit`. Each entry is a mean over the steps since the one before.
+
+    An exact gradient adds `log_likelihood`, the exact mean `log p` of the batches. All methods but
+    `"exact"` add `flip_rate`, the mean change of the chains' hidden features in a sweep: near 0,
+    the chains are stuck. `"tempered"` also adds `swap_rate`, the share of swaps that are accepted.
+
+    Attributes:
+        step: The step at which each entry ends.
+        log_pseudolikelihood: An unbiased estimate of the batches' mean `log_pseudolikelihood`, from
+            one random column of each row. Holes count as they were filled for that step.
+        gradient_norm: The norm of the gradient that the optimizer was given.
+        validation: The mean score of the validation rows at the end of each entry, or None.
+        validation_metric: What that score is. `"log_likelihood"` is the exact log p. Where that
+            would cost more than the training, `"log_pseudolikelihood"` is taken from a fixed sample
+            of cells, with each hole at its column's mean.
+    """
+
+    step: jax.Array
+    log_pseudolikelihood: jax.Array
+    gradient_norm: jax.Array
+    _: dataclasses.KW_ONLY
+    validation: jax.Array | None = None
+    validation_metric: str | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExactHistory(History):
+    log_likelihood: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ChainHistory(History):
+    flip_rate: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TemperedHistory(ChainHistory):
+    swap_rate: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class AutomaticHistory(ChainHistory):
+    log_likelihood: jax.Array
+
+
+def figure_names(history: type[History]) -> list[str]:
+    return [field.name for field in dataclasses.fields(history) if not field.kw_only][1:]
 
 
 @jax.tree_util.register_dataclass
@@ -24,8 +75,8 @@ class FitResult:
         history: Figures from this call, with an entry every `callback_every` steps and at the end.
         step: The number of steps taken, over all calls.
         diverged: Whether the run stopped because its next parameters were not finite.
-        collapsed: Whether `params` was found to have lost a mode of the data, or invented one. Only
-            the end of a run with chains is checked, and False is no proof.
+        collapsed: Whether `params` was found to have given a mode far more or less mass than the
+            data has. Only the end of a run with chains is checked, and False is no proof.
     """
 
     params: RBM
@@ -43,23 +94,3 @@ class FitResult:
     def __repr__(self) -> str:
         flags = f"diverged={self.diverged}, collapsed={self.collapsed}"
         return f"FitResult({self.params!r}, step={self.step}, {flags})"
-
-
-def make_result(setting: Setting, run: Run, first_step: Any, planned: int | None) -> FitResult:
-    """`planned` sets the history's length in a traced run, which cannot count its steps."""
-    # On the host, histories of every length compile nothing.
-    xp: Any = np if planned is None else jnp
-    done, every = xp.asarray(run.state.step) - first_step, setting.every
-    starts = xp.arange(0, done if planned is None else planned, every, dtype=np.int32)
-    ends = xp.minimum(starts + every, done)
-    sums, counts = xp.asarray(run.figures)[: len(starts)], xp.maximum(ends - starts, 0)
-    means = sums[:, :-1] / counts.astype(sums.dtype)[:, None]
-    history = setting.recipe.method.history(*map(jax.device_put, [first_step + ends, *means.T]))
-    if setting.validation is not None:
-        # An entry that was cut short has no score.
-        is_scored = (counts == every) | ((counts > 0) & (first_step + ends == setting.last_step))
-        scores = jax.device_put(xp.where(is_scored, sums[:, -1], xp.nan))
-        metric = setting.validation.metric
-        history = dataclasses.replace(history, validation=scores, validation_metric=metric)
-    collapsed = jax.device_put(np.False_)
-    return FitResult(run.params, run.state, history, run.state.step, run.diverged, collapsed)

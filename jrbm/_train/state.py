@@ -16,7 +16,7 @@ class Watch(NamedTuple):
     average: RBM  # over the steps of the history's present entry
     scores: jax.Array  # the best of a model, and of an average
     stale: jax.Array  # the checks since either rose
-    tired_at: jax.Array  # the step at which patience ran out
+    patience_ended: jax.Array  # at which step
     last_step: jax.Array
 
 

@@ -3,15 +3,14 @@
 import dataclasses
 import math
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jrbm._base import loop, random
+from jrbm._base import Array, random, xp
 from jrbm._model import RBM, Data, tempered
-from jrbm._train.batches import Batch
-from jrbm._train.history import TemperedHistory
+from jrbm._train.gradients import Batch, Outcome, contrast
 from jrbm._train.recipe import Method, Recipe
-from jrbm._train.slopes import Outcome, contrast
+from jrbm._train.results import TemperedHistory
 from jrbm._train.state import FitState
 
 # Neighbours stay close enough to swap if the rungs grow as the root of the number of units.
@@ -22,17 +21,15 @@ _LADDER_RATE = 0.05
 _LEAST_GAP = 1e-4
 
 
-def init(
-    recipe: Recipe, seed: jax.Array, params: RBM, data: Data, means: jax.Array
-) -> dict[str, jax.Array]:
+def init(recipe: Recipe, seed: Array, params: RBM, data: Data, means: Array) -> dict[str, Array]:
     rungs = min(_MOST_RUNGS, max(_LEAST_RUNGS, round(math.sqrt(sum(params.weights.shape)))))
-    chains = data.take_filled(params.layer, data.pick(seed, recipe.num_chains), means)
-    betas = jnp.linspace(1, 0, rungs, dtype=means.dtype)
-    return {"chains": jnp.tile(chains, (rungs, 1, 1)), "betas": betas}
+    chains = data.draw(seed, recipe.num_chains, params.layer, means)
+    betas = np.linspace(1, 0, rungs, dtype=means.dtype)
+    return {"chains": xp.tile(chains, (rungs, 1, 1)), "betas": betas}
 
 
 def step(
-    recipe: Recipe, seed: jax.Array, params: RBM, data: Data, state: FitState, batch: Batch
+    recipe: Recipe, seed: Array, params: RBM, data: Data, state: FitState, batch: Batch
 ) -> Outcome:
     assert state.chains is not None
     assert state.betas is not None
@@ -41,11 +38,11 @@ def step(
     base, gaps = params.layer.inputs_for(state.visible_offset, 0), -jnp.diff(state.betas)
     ladder = tempered.between(state.betas[:, None, None], base)
 
-    def advance(turn: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def advance(turn: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         seeds = random.fold(all_seeds, turn)
         v, h, to_visible, _ = tempered.sweep(seeds, params, carry[0], ladder)
-        slope = tempered.slope(params, v, h, to_visible - base[None, None])
-        chance = jnp.exp(jnp.minimum(0, gaps[:, None] * (slope[1:] - slope[:-1])))
+        terms = tempered.coupled_terms(params, v, h, to_visible - base[None, None])
+        chance = jnp.exp(jnp.minimum(0, gaps[:, None] * (terms[1:] - terms[:-1])))
         # Even and odd pairs take turns, which carries a state along the ladder fastest.
         due = (jnp.arange(rungs - 1) + state.step * sweeps + turn) % 2 == 0
         coins = random.uniform(random.fold(seeds[1:], 2), 1, v.dtype)[..., 0]
@@ -55,13 +52,13 @@ def step(
         return v[source], h[source][0], carry[2] + chance.mean(1) / sweeps
 
     h = jnp.zeros_like(state.chains, shape=(count, len(params.hidden_bias)))
-    v, h, rates = loop(0, sweeps, advance, (state.chains, h, jnp.zeros_like(gaps)))
+    v, h, rates = xp.loop(0, sweeps, advance, (state.chains, h, jnp.zeros_like(gaps)))
     # Widen the gaps that are crossed easily, until all are crossed alike.
     gaps = jnp.maximum(gaps * jnp.exp(_LADDER_RATE * (rates - rates.mean())), _LEAST_GAP)
     betas = 1 - jnp.pad(jnp.cumsum(gaps), (1, 0)) / gaps.sum()
-    slope = contrast(params, batch, v[0], h)
-    slope = slope._replace(figures=slope.figures | {"swap_rate": rates.mean()})
-    return slope, dataclasses.replace(state, chains=v, betas=betas)
+    gradient = contrast(params, batch, v[0], h)
+    gradient = gradient._replace(figures=gradient.figures | {"swap_rate": rates.mean()})
+    return gradient, dataclasses.replace(state, chains=v, betas=betas)
 
 
 METHOD = Method(init, step, TemperedHistory, sweep_cost=8)

@@ -1,18 +1,28 @@
 """A run's first state, and one step: a batch, the method's gradient, and a centred update."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jrbm._base import jit_light, random, sigmoid
-from jrbm._model import RBM, Data, column_means, hidden_input, standardise
-from jrbm._train.batches import draw_batch, fill_holes, first_guesses
-from jrbm._train.centring import apply_optimizer, centred
-from jrbm._train.history import figure_names
-from jrbm._train.losses import sampled_pseudolikelihood, weighted_mean
-from jrbm._train.recipe import Recipe
+from jrbm._base import Array, dot, host_or_jit, random
+from jrbm._layers import units
+from jrbm._model import (
+    RBM,
+    Data,
+    column_means,
+    connected,
+    hidden_means,
+    sampled_pseudolikelihood,
+    standardise,
+)
+from jrbm._train.gradients import Gradient, draw_batch, fill_holes, first_guesses
+from jrbm._train.losses import weighted_sum
+from jrbm._train.recipe import Recipe, default_rate
+from jrbm._train.results import figure_names
 from jrbm._train.state import FitState, Run
 from jrbm._train.validation import Entry, Validation, has_stopped, observe, rate_factor
 
@@ -25,61 +35,114 @@ class Setting(NamedTuple):
 
     recipe: Recipe
     data: Data
-    connections: jax.Array | None
+    connections: Array | None
     validation: Validation | None
     every: int
     last_step: Any
 
 
-@jit_light
-def first_state(recipe: Recipe, key: jax.Array, params: RBM, data: Data) -> FitState:
-    seed, layer = random.make_seeds(key, ()), params.layer
-    means = column_means(layer, data, params.weights.dtype)
-    own = dict.fromkeys(["chains", "betas", "guesses"])
+def _shifted(params: RBM, visible: Array, hidden: Array) -> RBM:
+    return params.replace(
+        visible_bias=params.visible_bias + dot(params.weights, hidden),
+        hidden_bias=params.hidden_bias + dot(visible, params.weights),
+    )
+
+
+def centred(recipe: Recipe, state: FitState, params: RBM) -> RBM:
+    """The same model, with its weights acting on each layer's distance from its offset.
+
+    This takes the large mean direction out of the weights' gradient.
+    """
+    if not recipe.center:
+        return params
+    if state.origin is not None:
+        params = params.replace(visible=units.relative_to(params.layer, state.origin))
+    return _shifted(params, state.visible_offset, state.hidden_offset)
+
+
+def _plain(recipe: Recipe, state: FitState, seen: RBM) -> RBM:
+    """The inverse of `centred`."""
+    if not recipe.center:
+        return seen
+    if state.origin is not None:
+        seen = seen.replace(visible=units.absolute_from(seen.layer, state.origin))
+    return _shifted(seen, -state.visible_offset, -state.hidden_offset)
+
+
+@host_or_jit
+def _start(recipe: Recipe, seed: Array, params: RBM, data: Data) -> tuple[FitState, RBM]:
+    layer, dtype = params.layer, params.weights.dtype
+    means, own = column_means(layer, data, dtype), dict.fromkeys(["chains", "betas", "guesses"])
     own |= recipe.method.init(recipe, random.fold(seed, -1), params, data, means)
-    state = FitState(jnp.int32(0), seed, None, means, sigmoid(hidden_input(params, means)), **own)
     if data.observed is not None and recipe.method.has_chains:
-        state = dataclasses.replace(state, guesses=first_guesses(params, data, means))
-    if jax.tree.leaves(layer):
-        state = dataclasses.replace(state, origin=standardise(layer, data, means.dtype))
-    if recipe.optimizer.holds_model:
-        state = dataclasses.replace(state, hidden_offset=jnp.zeros_like(state.hidden_offset))
-    optimizer = recipe.optimizer.init(centred(recipe, state, params))
-    return dataclasses.replace(state, optimizer=optimizer)
+        own["guesses"] = first_guesses(layer, data, means)
+    origin = standardise(layer, data, dtype)[0] if jax.tree.leaves(layer) else None
+    hidden = hidden_means(params, means) * (0.0 if recipe.optimizer.holds_model else 1.0)
+    state = FitState(np.int32(0), seed, None, means, hidden, origin=origin, **own)  # type: ignore[arg-type]
+    return state, params if recipe.optimizer.holds_model else centred(recipe, state, params)
 
 
-def _is_sound(params: RBM) -> jax.Array:
+def first_state(recipe: Recipe, seed: Array, params: RBM, data: Data) -> FitState:
+    state, seen = _start(recipe, seed, params, data)
+    return dataclasses.replace(state, optimizer=recipe.optimizer.first_state(seen))
+
+
+def _apply_optimizer(
+    setting: Setting, params: RBM, state: FitState, gradient: Gradient
+) -> tuple[RBM, Any, Array]:
+    """The new parameters and optimizer state, and the gradient's norm."""
+    import optax
+
+    recipe, connections = setting.recipe, setting.connections
+    seen, plain = centred(recipe, state, params), partial(_plain, recipe, state)
+    _, to_plain = jax.linearize(plain, seen)
+    slopes = connected(jax.linear_transpose(to_plain, seen)(gradient.slopes)[0], connections)
+    updates, optimizer = recipe.optimizer.update(
+        slopes, state.optimizer, seen, gradient.value, lambda x: gradient.loss(plain(x))
+    )
+    factor = rate_factor(setting.validation, state)
+    if recipe.optimizer.is_default:
+        factor *= -default_rate(params, state.step, setting.last_step)
+    updates = optax.tree.cast_like(optax.tree.scale(factor, updates), seen)
+    moved = optax.apply_updates(params, to_plain(connected(updates, connections)))
+    if state.origin is not None:
+        moved = moved.replace(
+            visible=units.with_least_scale(moved.layer, params.layer, state.origin)
+        )
+    return moved, optimizer, optax.tree.norm(slopes)
+
+
+def _is_sound(params: RBM) -> Array:
     """False for NaN and infinity, and for weights so large that their squares overflow."""
-    others = jnp.concatenate(jax.tree.leaves(params.replace(weights=None)))
+    others = jnp.concatenate([x.ravel() for x in jax.tree.leaves(params.replace(weights=None))])
     return jnp.isfinite(jnp.square(params.weights).sum() + (0 * others).sum())
 
 
-def step(setting: Setting, num_steps: jax.Array, index: jax.Array, run: Run) -> Run:
-    recipe, data, connections, validation, every, last_step = setting
+def step(setting: Setting, num_steps: Array, index: Array, run: Run) -> Run:
+    recipe, data, _, validation, every, _ = setting
     params, state = run.params, run.state
     seeds = random.spawn(random.fold(state.seed, state.step), 4)
     batch = draw_batch(recipe, seeds[0], params, data, state.visible_offset)
     if state.guesses is not None:
         batch, guesses = fill_holes(recipe, seeds[1], params, batch, state.guesses)
         state = dataclasses.replace(state, guesses=guesses)
-    slope, state = recipe.method.step(recipe, seeds[2], params, data, state, batch)
-    logs = sampled_pseudolikelihood(seeds[3], params, batch.features, slope.hidden_inputs)
-    pseudolikelihood = weighted_mean(logs, batch.shares)
-    if slope.value is None:  # A plateau rule needs a loss that falls as the model improves.
-        slope = slope._replace(value=-pseudolikelihood)
-    new_params, optimizer, norm = apply_optimizer(
-        recipe, params, state, slope, last_step, rate_factor(validation, state), connections
-    )
+    gradient, state = recipe.method.step(recipe, seeds[2], params, data, state, batch)
+    logs = sampled_pseudolikelihood(seeds[3], params, batch.features, gradient.hidden_inputs)
+    pseudolikelihood = weighted_sum(logs, batch.weights)
+    if gradient.value is None:  # A plateau rule needs a loss that falls as the model improves.
+        gradient = gradient._replace(value=-pseudolikelihood)
+    new_params, optimizer, norm = _apply_optimizer(setting, params, state, gradient)
 
     figures = {"gradient_norm": norm, "log_pseudolikelihood": pseudolikelihood}
-    record = jnp.stack([(figures | slope.figures)[n] for n in figure_names(recipe.method.history)])
+    record = jnp.stack(
+        [(figures | gradient.figures)[n] for n in figure_names(recipe.method.history)]
+    )
 
     hidden_offset = state.hidden_offset
     # A line search needs its coordinates to stay put, and so does a copy of the model.
     if not (recipe.is_deterministic or recipe.optimizer.holds_model):
-        means = sigmoid(slope.hidden_inputs)
-        means = means if batch.shares is None else means * batch.shares[:, None]
-        hidden_offset += _OFFSET_RATE * (means.mean(0) - hidden_offset)
+        means = dot(batch.weights, params.hidden_layer.mean(gradient.hidden_inputs))
+        hidden_offset += _OFFSET_RATE * (means - hidden_offset)
 
     # A run that has stopped or diverged stands still, at its last sound parameters.
     is_running = ~(run.diverged | has_stopped(validation, state))

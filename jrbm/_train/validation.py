@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jrbm._base import ArrayLike, nan_unless, random
-from jrbm._exact import Graph, Options, Sum, count_terms, sum_out_holes
-from jrbm._model import RBM, Data, check_data, hidden_input, log_density, recentre
-from jrbm._train.losses import sampled_pseudolikelihood
+from jrbm._base import Array, ArrayLike, jit, nan_unless, random, to_host
+from jrbm._exact import Graph, count_terms, log_likelihoods
+from jrbm._model import RBM, Data, check_data, hidden_input, sampled_pseudolikelihood
+from jrbm._train.losses import weighted_sum
 from jrbm._train.state import FitState, Watch
 
 # A sum of this many terms costs about as much as a hundred steps on a model of that size.
@@ -23,6 +23,8 @@ _NEVER = np.iinfo(np.int32).max
 _ANNEALING = 0.5
 # A gain of fewer nats is no reason to go on.
 _LEAST_GAIN = 1e-3
+# Two programs round the same score differently, by less than this.
+_RESCORING_ERROR = 1e-4
 
 
 @jax.tree_util.register_dataclass
@@ -38,8 +40,8 @@ class Entry(NamedTuple):
     """Where a step lies in the history's present entry."""
 
     every: Any
-    position: jax.Array
-    is_last: jax.Array
+    position: Array
+    is_last: Array
 
 
 def make_validation(
@@ -50,67 +52,81 @@ def make_validation(
     graph: Graph | None,
     max_units: int,
 ) -> Validation:
-    data = check_data(params.layer, rows, None, observed, "validation")
+    data = check_data(params.layer, params.weights.dtype, rows, None, observed, "validation")
     assert data is not None
     terms = count_terms(params, graph, max_units) * (1 if data.observed is None else len(data.rows))
     metric = "log_likelihood" if terms <= _AFFORDABLE_TERMS else "log_pseudolikelihood"
     return Validation(data, graph, metric, patience)
 
 
-def _score(validation: Validation, state: FitState, params: RBM) -> jax.Array:
-    data, layer = validation.data, params.layer
-    v = data.take_filled(layer, jnp.arange(len(data.rows)), state.visible_offset)
-    if validation.metric == "log_pseudolikelihood":
+def _score(validation: Validation, state: FitState, params: RBM) -> Array:
+    data, index = validation.data, jnp.arange(len(validation.data.rows), dtype=np.int32)
+    rows = data.take(index, params.weights.dtype)
+    if validation.metric == "log_likelihood":
+        logs = log_likelihoods(params, rows, validation.graph)
+    else:
+        v = rows.features(params.layer, state.visible_offset)
         seeds, inputs = (
             random.spawn(state.seed, -(-_LEAST_CELLS // len(v))),
             hidden_input(params, v),
         )
-        logs = lax.map(lambda seed: sampled_pseudolikelihood(seed, params, v, inputs).mean(), seeds)
-        return nan_unless(data.valid, logs.mean())
-    frame, options = recentre(params), Options(graph=validation.graph)
-    if data.observed is None:
-        logs = log_density(frame.params, frame.enter(v))
-    else:
-        logs = sum_out_holes(frame.params, frame.enter(v), data.observed, options)
-    return nan_unless(data.valid, logs.mean() - Sum(frame.params, options).log_z())
+        logs = lax.map(lambda seed: sampled_pseudolikelihood(seed, params, v, inputs), seeds).mean(
+            0
+        )
+    return nan_unless(data.valid, weighted_sum(logs, data.weights(index, logs.dtype)))
 
 
 def first_watch(params: RBM) -> Watch:
-    scores, never = jnp.full(2, -jnp.inf, params.weights.dtype), jnp.int32(_NEVER)
-    return Watch(params, params, scores, jnp.int32(0), never, never)
+    scores, never = np.full(2, -np.inf, params.weights.dtype), np.int32(_NEVER)
+    return Watch(params, params, scores, np.int32(0), never, never)  # type: ignore[arg-type]
 
 
-def rate_factor(validation: Validation | None, state: FitState) -> jax.Array | float:
+@jit
+def resumed_watch(validation: Validation, params: RBM, state: FitState) -> Watch:
+    """The state's own, if these rows give its best model the same score. Otherwise a new one."""
+    assert state.watch is not None
+    score, known = _score(validation, state, state.watch.best), state.watch.scores[0]
+    is_same = jnp.isclose(score, known, _RESCORING_ERROR, _RESCORING_ERROR) | (known == -np.inf)
+    return jax.tree.map(
+        lambda old, new: jnp.where(is_same, old, new), state.watch, first_watch(params)
+    )
+
+
+def rate_factor(validation: Validation | None, state: FitState) -> Array | float:
     """1, until patience runs out. Then it falls to 0 at the last step."""
     if validation is None or validation.patience is None or state.watch is None:
         return 1.0
-    left, length = state.watch.last_step - state.step, state.watch.last_step - state.watch.tired_at
+    left, length = (
+        state.watch.last_step - state.step,
+        state.watch.last_step - state.watch.patience_ended,
+    )
     return jnp.square(jnp.clip(left / jnp.maximum(length, 1), 0, 1))
 
 
-def has_stopped(validation: Validation | None, state: FitState) -> jax.Array | bool:
+def has_stopped(validation: Validation | None, state: FitState) -> Array | bool:
     if validation is None or validation.patience is None or state.watch is None:
         return False
-    return state.step >= state.watch.last_step
+    step, last_step = to_host((state.step, state.watch.last_step))
+    return step >= last_step
 
 
 def _check(
-    validation: Validation, params: RBM, state: FitState, watch: Watch, every: jax.Array
-) -> tuple[Watch, jax.Array]:
+    validation: Validation, params: RBM, state: FitState, watch: Watch, every: Array
+) -> tuple[Watch, Array]:
     # The score swings with the noise of the steps, but that of their average shows the trend.
     models = [params] if validation.patience is None else [params, watch.average]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
     scores = lax.map(lambda model: _score(validation, state, model), stacked)
-    is_best = scores[0] > watch.scores[0]
+    is_best = (scores[0] > watch.scores[0]) | (watch.scores[0] == -np.inf)
     best = jax.tree.map(lambda new, old: jnp.where(is_best, new, old), params, watch.best)
     stale = jnp.where((scores > watch.scores + _LEAST_GAIN).any(), 0, watch.stale + 1)
     watch = watch._replace(best=best, scores=jnp.fmax(watch.scores, scores), stale=stale)
     if validation.patience is not None:
-        is_tired = (stale >= validation.patience) & (watch.tired_at == _NEVER)
+        is_over = (stale >= validation.patience) & (watch.patience_ended == _NEVER)
         entries = jnp.ceil(_ANNEALING * (state.step / every)).astype(np.int32)
         watch = watch._replace(
-            tired_at=jnp.where(is_tired, state.step, watch.tired_at),
-            last_step=jnp.where(is_tired, state.step + entries * every, watch.last_step).astype(
+            patience_ended=jnp.where(is_over, state.step, watch.patience_ended),
+            last_step=jnp.where(is_over, state.step + entries * every, watch.last_step).astype(
                 np.int32
             ),
         )
@@ -119,7 +135,7 @@ def _check(
 
 def observe(
     validation: Validation, params: RBM, state: FitState, entry: Entry
-) -> tuple[FitState, jax.Array]:
+) -> tuple[FitState, Array]:
     """After a step: the new state, and the score if an entry of the history ends here, or 0."""
     assert state.watch is not None
     share = 1 / (1 + entry.position.astype(params.weights.dtype))

@@ -17,7 +17,7 @@ KEY = jax.random.key(0)
 estimate = partial(jrbm.estimate_log_partition, num_sweeps=100_000)
 # Wide enough for the single flips.
 PARAMS = oracle.random_model(48, 8, 0.6)
-SOUND = verdict.Evidence(
+SOUND = verdict.Record(
     forward=np.zeros(100),
     families=np.full(100, 0.01),
     lineages=np.zeros(100),

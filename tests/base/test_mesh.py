@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jrbm
-from jrbm._exact import holes
+from jrbm._exact import rows as holes
 from tests import oracle
 from tests.layers.oracle import MIXED, Truth
 from tests.oracle import assert_close, assert_fields_close

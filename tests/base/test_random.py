@@ -8,7 +8,7 @@ KEY = jax.random.key(0)
 
 
 def test_uniforms_are_independent_across_chains_steps_and_units():
-    seeds = random.spawn(random.make_seeds(KEY, ()), 128)
+    seeds = random.spawn(random.seed_from(KEY), 128)
     u = np.float64([random.uniform(random.fold(seeds, step), 128, float) for step in range(64)])
     assert kstest(u.ravel(), "uniform").pvalue > 1e-3
     # Any correlation at any lag shows as a peak in the spectrum, whose entries are exponential.
@@ -18,6 +18,6 @@ def test_uniforms_are_independent_across_chains_steps_and_units():
 
 def test_weighted_draws_keep_rare_entries_and_skip_zeros():
     weights = np.float32([0, 3, 0, 0, 1e-3, 1, 0])
-    picks = random.descend(random.sum_tree(weights), random.make_seeds(KEY, (1_000_000,)))
+    picks = random.descend(random.sum_tree(weights), random.spawn(random.seed_from(KEY), 1_000_000))
     counts, expected = np.bincount(picks, minlength=7), 1e6 * weights / weights.sum()
     assert (abs(counts - expected) <= 4 * np.sqrt(expected)).all()

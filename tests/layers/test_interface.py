@@ -6,6 +6,7 @@ import pytest
 
 import jrbm
 from jrbm._base import random
+from jrbm._layers import Rounded, to_features, to_states
 from tests.layers.oracle import KINDS, Truth
 from tests.oracle import assert_close
 
@@ -25,17 +26,17 @@ def test_the_mean_is_the_slope_of_the_normaliser(layer):
     assert_close(layer.mean(x), jax.grad(lambda x: layer.normaliser(x).sum())(x))
     assert_close(layer.normaliser_change(x, other), layer.normaliser(other) - layer.normaliser(x))
     assert_close(layer.mean(layer.inputs_for(layer.mean(x), 0)), layer.mean(x))
-    assert_close(layer.normaliser(np.float32(layer.blank_bias())), 0)
+    assert_close(layer.normaliser(layer.layout.blank_bias(np.float32)), 0)
 
 
 def test_draws_are_states_with_the_right_mean_and_entropy(layer):
     x, count = inputs(layer), 100_000
-    v = layer.draw(random.make_seeds(jax.random.key(0), (count,)), np.tile(x, (count, 1)))
-    assert layer.is_valid(layer.states(v)).all()
-    assert_close(layer.features(layer.states(v)), v)
+    v = layer.draw(random.spawn(random.seed_from(jax.random.key(0)), count), np.tile(x, (count, 1)))
+    assert layer.is_valid(to_states(layer, v)).all()
+    assert_close(to_features(layer, Rounded(to_states(layer, v))), v)
     assert_close(v.mean(0), layer.mean(x), atol=0.015)
     surprise = layer.normaliser(x).sum() - (v @ x).mean()
-    assert_close(layer.entropy(x).sum(), surprise, atol=0.03)
+    assert_close(layer.normaliser(x).sum() - x @ layer.mean(x), surprise, atol=0.03)
 
 
 def test_recentring_takes_out_a_huge_bias_and_changes_no_probability(layer):

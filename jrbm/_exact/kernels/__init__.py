@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
-from jrbm._base import jit_light
+from jrbm._base import host_or_jit, xp
 from jrbm._exact.kernels import direct, gaussian, split
 from jrbm._exact.kernels.direct import log_weight
+from jrbm._exact.kernels.gaussian import Cube
 from jrbm._exact.kernels.plan import Plan, Sides
 from jrbm._exact.tiles import Limits
 
@@ -14,14 +13,15 @@ from jrbm._exact.tiles import Limits
 _LEAST_TERMS, _LEAST_UNITS = 2**18, 9
 
 
-@jit_light(static_argnums=(1, 2, 3))
+@host_or_jit(static_argnums=(1, 2, 3))
 def make_plan(model: Sides, method: str, limits: Limits, num_devices: int) -> Any:
     """`method` is a user's, or `"states"` for the fastest plan that weighs each state alone."""
-    width, count = model.weights.shape
+    (width, count), plain = model.weights.shape, direct.make_plan(model, limits, num_devices)
     is_large = count >= _LEAST_UNITS and width << count >= _LEAST_TERMS
-    if method != "direct" and is_large and model.listed.is_binary:
-        if method == "auto" and np.isinf(model.summed.sizes).all():
-            return gaussian.make_plan(model, limits, num_devices)
-        if (plan := split.make_plan(model, limits, num_devices)) is not None:
-            return plan
-    return direct.make_plan(model, limits, num_devices)
+    if method == "direct" or not is_large or not model.listed.layout.is_binary:
+        return plain
+    if method == "auto" and model.summed.layout.is_linear:
+        return gaussian.make_plan(model, limits, num_devices)
+    if xp.is_host(model) and num_devices == 1 and plain.suits_host():
+        return plain
+    return split.make_plan(model, limits, num_devices) or plain

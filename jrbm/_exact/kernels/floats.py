@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jrbm._base import xp
+
 
 def _series(
     function: Callable[..., np.ndarray], degree: int, low: float, high: float
@@ -103,7 +105,7 @@ def log_of_product(factors: Sequence[jax.Array], shift: int = 0) -> jax.Array:
     )
 
 
-@jax.custom_jvp
+@xp.custom_jvp
 def quotient(above: jax.Array, below: jax.Array) -> jax.Array:
     return above / below
 

@@ -7,148 +7,123 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jrbm._base import dot, jit_light
+from jrbm._base import Array, dot, host_or_jit, xp
 from jrbm._exact.kernels import binary, categorical, gaussian
 from jrbm._exact.kernels.columns import Columns
-from jrbm._exact.kernels.leftovers import Leftovers, make_leftovers
 from jrbm._exact.kernels.plan import Sides
 from jrbm._exact.tiles import Limits, Tiling, columns_per_tile
-from jrbm._layers import Binary, Categorical, Gaussian
+from jrbm._layers import Binary, Categorical, Gaussian, Layer
 
 # Below this the tables cost more than they save.
 _LEAST_TILE_BITS = 9
 
 
 class Part(Protocol):
-    """The kernel of one group of columns."""
+    """The kernel of some columns of one kind."""
 
     @property
-    def columns(self) -> Columns:
-        """The group as the kernel has it: perhaps reordered and padded."""
+    def places(self) -> Array:
+        """Which of the summed features each of its own is. Padding lies past the end."""
 
-    @property
-    def places(self) -> jax.Array:
-        """Where each of the group's features now is."""
+    def log_normalisers(self, high: Array, total: Array) -> Array:
+        """`total`, plus Σ normaliser(b + W·h) for each state of a tile, shaped `(high, low)`."""
 
-    @property
-    def left_out(self) -> jax.Array | None:
-        """Which of the group's columns are out of the kernel's range, and so were blanked."""
-
-    def log_normalisers(self, high: jax.Array) -> jax.Array:
-        """Σ normaliser(b + W·h) for each state of a tile, shaped `(high, low)`."""
-
-    @staticmethod
-    def at_any_scale(columns: Columns, high: jax.Array) -> jax.Array:
-        """The same for a few columns that were left out."""
-
-    def weighted_means(self, high: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Sums of weight × mean(b + W·h), with a row for each low state, and for each high one."""
+    def sums(self, high: Array, weights: Array) -> Array:
+        """As `Columns.sums`."""
 
 
-_PARTS: dict[type, Callable[..., Any]] = {
-    Binary: binary.make_part,
-    Categorical: categorical.make_part,
-    Gaussian: gaussian.make_part,
+# Each gives the parts for a group of columns.
+_MAKERS: dict[type, Callable[[Columns, Array], list[Any]]] = {
+    Binary: binary.make_parts,
+    Categorical: categorical.make_parts,
+    Gaussian: gaussian.make_parts,
 }
-
-
-class _Group(NamedTuple):
-    part: Part
-    leftovers: Leftovers | None
-
-    def log_normalisers(self, high: jax.Array) -> jax.Array:
-        total = self.part.log_normalisers(high)
-        if self.leftovers is None:
-            return total
-        return self.leftovers.add_normalisers(self.part.at_any_scale, high, total)
-
-    def sums(self, high: jax.Array, weights: jax.Array) -> jax.Array:
-        part = self.part
-        sums = part.columns.sums(high, *part.weighted_means(high, weights))[:, part.places]
-        if self.leftovers is None or part.left_out is None:
-            return sums
-        left_out = jnp.repeat(part.left_out, len(part.places) // len(part.left_out))
-        return jnp.where(
-            left_out[None], self.leftovers.sums(high, weights)[:, : len(left_out)], sums
-        )
 
 
 class Split(NamedTuple):
     tiling: Tiling
-    groups: list[_Group]
-    listed_bias: jax.Array
-    listed_places: jax.Array  # where each of the caller's listed units now is
-    summed_places: jax.Array  # where each summed feature is, among those of all groups
+    summed: Layer
+    parts: list[Part]
+    listed_bias: Array
+    listed_places: Array  # where each of the caller's listed units now is
 
-    def _states(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-        dtype = self.listed_bias.dtype
-        return self.tiling.low_states(dtype), self.tiling.high_states(tile, dtype)
+    @property
+    def dtype(self) -> Any:
+        return self.listed_bias.dtype
 
-    def log_z(self, tile: jax.Array) -> jax.Array:
+    def suits_host(self, extra_terms: float = 0) -> bool:
+        return False
+
+    def _states(self, tile: Array) -> tuple[Array, Array]:
+        return self.tiling.low_states(self.dtype), self.tiling.high_states(tile, self.dtype)
+
+    def log_z(self, tile: Array) -> Array:
         log_weights = self.log_weights(tile)
         top = log_weights.max()
-        return top + jnp.log(jnp.exp(log_weights - top).sum(1).sum())
+        return top + xp.log(xp.exp(log_weights - top).sum(1).sum())
 
-    def log_weights(self, tile: jax.Array) -> jax.Array:
-        low, high = self._states(tile)
-        low_bias, high_bias = jnp.split(self.listed_bias, [low.shape[1]])
+    def log_weights(self, tile: Array) -> Array:
+        (low, high), cut = self._states(tile), self.tiling.low
+        total = xp.zeros_like(high, shape=(len(high), len(low)))
+        for part in self.parts:
+            total = part.log_normalisers(high, total)
         # Added last, so that under `vmap` models that differ only in c share the rest.
-        own = dot(high, high_bias)[:, None] + dot(low, low_bias)[None]
-        return sum((group.log_normalisers(high) for group in self.groups), start=0) + own
+        return total + (
+            dot(high, self.listed_bias[cut:])[:, None] + dot(low, self.listed_bias[:cut])[None]
+        )
 
-    def sums(self, tile: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def sums(self, tile: Array, weights: Array) -> tuple[list[Array], Array]:
         low, high = self._states(tile)
-        summed = jnp.hstack([group.sums(high, weights) for group in self.groups])
-        return summed, jnp.concatenate([dot(weights.sum(0), low), dot(weights.sum(1), high)])
+        listed = xp.concatenate([dot(weights.sum(0), low), dot(weights.sum(1), high)])
+        return [part.sums(high, weights) for part in self.parts], listed
 
-    def no_sums(self) -> tuple[jax.Array, ...]:
-        count, width = len(self.listed_bias), sum(len(x.part.places) for x in self.groups)
-        return tuple(jnp.zeros(x, self.listed_bias.dtype) for x in [(count + 1, width), count])
+    def no_sums(self) -> tuple[list[Array], Array]:
+        count = len(self.listed_bias)
+        summed = [np.zeros((count + 1, len(part.places)), self.dtype) for part in self.parts]
+        return summed, np.zeros(count, self.dtype)
 
-    def gradient(self, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
-        table = sums[0][:, self.summed_places]
-        return table[self.listed_places].T, table[-1], sums[1][self.listed_places]
+    def gradient(self, sums: tuple[list[Array], Array]) -> list[Array]:
+        rows, end = xp.hstack(sums[0]).T, self.summed.num_features
+        places = xp.concatenate([part.places for part in self.parts])
+        table = xp.put(xp.zeros_like(rows, shape=(end + 1, rows.shape[1])), places, rows)[:end]
+        return [table[:, self.listed_places], table[:, -1], sums[1][self.listed_places]]
 
-    def states(self, tile: jax.Array) -> Any:
-        return [x[:, self.listed_places] for x in self.tiling.halves(tile, self.listed_bias.dtype)]
+    def states(self, tile: Array) -> Any:
+        return [xp.take(x, self.listed_places, 1) for x in self.tiling.halves(tile, self.dtype)]
 
     def sibling(self, model: Sides) -> "Split":
-        return _ordered_plan(model, self.tiling, binary.invert(self.listed_places))
+        return _ordered_plan(model, self.tiling, xp.argsort(self.listed_places))
 
-    def states_at(self, seeds: jax.Array, tiles: jax.Array, places: jax.Array) -> jax.Array:
-        return self.tiling.states_at(tiles, places, self.listed_bias.dtype)[:, self.listed_places]
+    def states_at(self, seeds: Array, tiles: Array, places: Array) -> Array:
+        return self.tiling.states_at(tiles, places, self.dtype)[:, self.listed_places]
 
 
 def make_plan(model: Sides, limits: Limits, num_devices: int) -> Split | None:
-    """None if the tiles are too small to repay this kernel."""
+    """None if a kind of unit has no part, or if the tiles are too small to repay this kernel."""
     width, num_units = model.weights.shape
     sizes = (2,) * num_units
     bits = min(limits.state_bits, limits.term_bits - math.ceil(math.log2(width)))
     bits = columns_per_tile(sizes, bits, num_devices)
-    if bits < _LEAST_TILE_BITS:
+    if bits < _LEAST_TILE_BITS or any(run.kind not in _MAKERS for run in model.summed.runs):
         return None
     low = min(limits.low_bits, (bits + 3) // 2)
-    tiling = Tiling(sizes, low, bits - low, limits)
-
     # The weakest units become the low bits, which keeps the tables' entries small.
-    return _ordered_plan(model, tiling, jnp.argsort(jnp.square(model.weights).sum(0)))
+    order = xp.argsort(xp.square(model.weights).sum(0), stable=True)
+    return _ordered_plan(model, Tiling(sizes, low, bits - low, limits), order)
 
 
-@jit_light
-def _ordered_plan(model: Sides, tiling: Tiling, order: jax.Array) -> Split:
-    weights, own, groups = model.weights[:, order], model.listed_bias[order], []
-    for each in model.summed.groups():
-        arrays = each.take(weights, 0), each.take(model.summed_bias, fill=-np.inf)
-        columns = Columns(each.layer, *arrays, tiling)
-        part = _PARTS[type(each.layer)](columns, own)
-        groups.append(
-            _Group(part, None if part.left_out is None else make_leftovers(columns, part.left_out))
-        )
-    features = np.concatenate([each.features.ravel() for each in model.summed.groups()])
-    return Split(
-        tiling, groups, own, binary.invert(order), jnp.asarray(np.argsort(features)[: len(weights)])
+@host_or_jit
+def _ordered_plan(model: Sides, tiling: Tiling, order: Array) -> Split:
+    weights, own = (
+        xp.take(model.weights, order, 1, mode="clip"),
+        xp.rows_at(model.listed_bias, order),
     )
+    parts, end = [], len(weights)
+    for group in model.summed.groups():
+        arrays = group.take(weights, 0), group.take(model.summed_bias, fill=-np.inf)
+        features = group.features.ravel().astype(np.int32)
+        for part in _MAKERS[type(group.layer)](Columns(group.layer, *arrays, tiling), own):
+            parts.append(part._replace(places=xp.rows_at(features, part.places, end)))
+    return Split(tiling, model.summed, parts, own, xp.argsort(order).astype(np.int32))

@@ -8,15 +8,15 @@ sharding. So an untraced loop is a Python loop over short compiled calls. A trac
 import sys
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.tree_util import Partial
 
-from jrbm._base.programs import bounded_jit
+from jrbm._base import xp
+from jrbm._base.compiling import is_traced, jit, to_device, to_host
 
 Carry = TypeVar("Carry")
 
@@ -24,16 +24,6 @@ _BLOCK_SECONDS = 0.2
 _QUIET_SECONDS = 2.0
 # Hosts must launch the same calls, so they cannot each size blocks by their own clock.
 _STEPS_PER_BLOCK_ACROSS_HOSTS = 16
-
-
-@jax.jit
-def _probe() -> int:
-    return 0
-
-
-def is_traced(*trees: Any) -> bool:
-    """Whether work on `trees` would be traced, as it is inside `jit` even for constants."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((trees, _probe())))
 
 
 class Progress:
@@ -58,6 +48,10 @@ class Progress:
         if self._bar is not None:
             self._bar.update(min(steps * self.weight, (self._bar.total or 0) - self._bar.n))
 
+    def reach(self, done: int) -> None:
+        if self._bar is not None:
+            self._bar.update(max(done - self._bar.n, 0))
+
     def __enter__(self) -> "Progress":
         return self
 
@@ -66,37 +60,38 @@ class Progress:
             self._bar.close()
 
 
-def loop(start: Any, stop: Any, step: Any, carry: Carry) -> Carry:
-    """`fori_loop`, whose index is an array under `disable_jit` too."""
-    return lax.fori_loop(start, stop, lambda index, last: step(jnp.asarray(index), last), carry)
+def _block(step: Partial, carry: Carry, start: Any, stop: Any) -> Carry:
+    return xp.loop(start, stop, step, to_device(carry))
 
 
-@bounded_jit
-def _block(step: Partial, carry: Carry, start: int, stop: int) -> Carry:
-    return loop(start, stop, step, carry)
+_BLOCKS = [jit(_block, level) for level in (0, 1)]
 
 
-@partial(bounded_jit, static_argnames="num_steps")
-def run_whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
+def _whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Inside a caller's `shard_map`, a carry must vary from the start as its inputs do.
         never = sum(jnp.zeros_like(leaf, int, ()) for leaf in jax.tree.leaves((step, carry))) > 0
         carry = jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), carry)
-    return loop(0, num_steps, step, carry)
+    return _block(step, carry, 0, num_steps)
 
 
-def closes_over_tracers(step: Partial, carry: Any) -> bool:
-    """Whether `step` hides traced values, as an optimizer does under `vmap` over its rate."""
-    return is_traced(_block(step, carry, 0, 0))
+run_whole = jit(_whole, static_argnums=2)
 
 
 def blocks(
-    step: Partial, carry: Carry, num_steps: int, *, done: int = 0, pause_every: int | None = None
+    step: Partial,
+    carry: Carry,
+    num_steps: int,
+    *,
+    done: int = 0,
+    pause_every: int | None = None,
+    level: int = 1,
 ) -> Iterator[tuple[int, Carry]]:
     """Runs an untraced loop, and yields the steps done and the carry after each block.
 
-    A block also ends at each multiple of `pause_every`.
+    A block also ends at each multiple of `pause_every`. `level` is that of `jit`.
     """
+    step, carry = to_device((step, carry))
     local = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(carry))
     size = 1 if local else _STEPS_PER_BLOCK_ACROSS_HOSTS
     while done < num_steps:
@@ -104,7 +99,7 @@ def blocks(
         if pause_every:
             stop = min(stop, (done // pause_every + 1) * pause_every)
         started = time.perf_counter()
-        carry = jax.block_until_ready(_block(step, carry, done, stop))
+        carry = jax.block_until_ready(_BLOCKS[level](step, carry, done, stop))
         if local:
             rate = (stop - done) / max(time.perf_counter() - started, 1e-6)
             size = max(1, int(rate * _BLOCK_SECONDS))
@@ -112,16 +107,22 @@ def blocks(
         yield done, carry
 
 
-def run(step: Partial, carry: Carry, num_steps: int, bar: Progress) -> Carry:
+def run(step: Partial, carry: Carry, num_steps: int, bar: Progress, on_host: bool = False) -> Carry:
     """Applies `carry = step(index, carry)` for each index, and moves `bar` along.
 
     `step` is a `Partial` of a module-level function, so that its arrays are arguments of the
-    compiled loop, and new values compile nothing.
+    compiled loop, and new values compile nothing. If it is written with `xp`, it may run `on_host`.
+    A carry that comes from the host goes back there.
     """
+    if on_host and xp.is_host(step, carry):
+        with np.errstate(all="ignore"):
+            carry = xp.loop(0, num_steps, step, carry)
+        bar.advance(num_steps)
+        return carry
     if is_traced(step, carry):
         return run_whole(step, carry, num_steps)
-    reported = 0
-    for done, latest in blocks(step, carry, num_steps):
+    reported, last = 0, carry
+    for done, last in blocks(step, carry, num_steps):  # noqa: B007
         bar.advance(done - reported)
-        reported, carry = done, latest
-    return carry
+        reported = done
+    return to_host(last) if xp.is_host(carry) else last

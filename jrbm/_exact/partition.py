@@ -1,0 +1,135 @@
+"""log Z, and its gradient: the moments."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+
+from jrbm._base import Array, ArrayLike, checks, concrete, entry, nan_unless, per_row, xp
+from jrbm._exact.evidence import ask, has_evidence
+from jrbm._exact.given import Given, nothing_known
+from jrbm._exact.prepare import prepare
+from jrbm._exact.rows import Question
+from jrbm._model import RBM, SIDES, Moments, check_connections, precision
+
+# log Z itself is a log weight, so it is right if its terms are at most this many times larger.
+_MOST_CANCELLATION = 16
+
+# A shift, and a linear map that acts on the last axis.
+Affine = tuple[Array, Callable[[Array], Array]]
+
+
+def _unless_unresolved(size: Array, log_z: Array) -> Array:
+    if (known := concrete(size)) is not None and precision.is_resolved(known, size.dtype):
+        return log_z
+    valid = precision.check_model(xp.where(size > _MOST_CANCELLATION * abs(log_z), size, 0))
+    return precision.with_resolved_gradient(size, nan_unless(valid, log_z))
+
+
+@entry
+def log_partition(
+    params: RBM,
+    *,
+    method: str = "auto",
+    connections: ArrayLike | None = None,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """The exact `log Z`, summed over every state of the layer that has fewer.
+
+    Time grows with the number of states, and memory does not. The gradient is the mean features,
+    and takes one more pass in bounded memory.
+
+    Args:
+        params: The model.
+        method: `"auto"` takes the fastest kernel that the weights allow. `"direct"` is the plain
+            `logsumexp` over states. Both are exact.
+        connections: A concrete boolean array shaped as the weights, which count as 0 outside it.
+            For discrete columns, time then follows the width of that graph, and not its size.
+        max_units: A sum over more than `2**max_units` states, or a wider graph, is refused.
+        mesh: Devices to share the states among, on one host or many. All its axes are used.
+        progress: Whether to show a bar. `None` shows one in a terminal or a notebook, once the
+            call has run for two seconds. A traced call shows none.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(f"{jrbm.log_partition(model):.4f}")
+        3.6541
+    """
+    checks.check_choice(method, "method", ("auto", "direct"))
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(
+        params, "use estimate_log_partition", may_round=True, method=method, **sums
+    )
+    size = precision.largest_term(frame)
+    return _unless_unresolved(size, frame.offset + nothing_known(frame, options).total.log_z())
+
+
+def map_moments(gradient: RBM, visible: Affine, hidden: Affine) -> Moments:
+    """The moments of an affine function of each layer's features."""
+    own, others = visible[1](gradient.visible_bias), hidden[0] + hidden[1](gradient.hidden_bias)
+    both = visible[1](hidden[1](gradient.weights).T).T
+    both = both + xp.outer(own, hidden[0]) + xp.outer(visible[0], others)
+    return Moments(visible[0] + own, others, both)
+
+
+def _moments(given: Given) -> Moments:
+    gradient = given.total.log_z_and_gradient()[1]
+    sides = (given.visible, gradient.visible_bias), (given.hidden, gradient.hidden_bias)
+    maps = [(side.means(xp.zeros_like(means)), side.stretch) for side, means in sides]
+    return map_moments(gradient, *maps)
+
+
+@entry
+def moments(
+    params: RBM,
+    *,
+    v: ArrayLike | None = None,
+    observed: ArrayLike | None = None,
+    connections: ArrayLike | None = None,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> Moments:
+    """The model's exact means of `φ(v)`, `ψ(h)` and `φ(v)·ψ(h)ᵀ`. Options are as in `log_partition`.
+
+    With `v` and `observed`, as in `log_marginal`, they are given each row's known columns, and have
+    its leading axes. With `connections`, `visible_hidden` is 0 outside them, as the gradient of
+    log Z is.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(f"{jrbm.moments(model).visible[0]:.4f}")
+        0.3948
+    """
+    alternative = None if has_evidence(v, observed) else "average over chains from gibbs or ais"
+    sums: Any = {
+        "connections": connections,
+        "max_units": max_units,
+        "mesh": mesh,
+        "progress": progress,
+    }
+    frame, options = prepare(params, alternative, results=SIDES, **sums)
+    means = ask(
+        Question(Partial(_moments), frame.params.weights.size),
+        frame,
+        options,
+        v,
+        observed,
+        max_units,
+    )
+    if (mask := check_connections(params, connections)) is None:
+        return means
+    both = means.visible_hidden
+    return dataclasses.replace(means, visible_hidden=xp.where(per_row(mask, both), both, 0))

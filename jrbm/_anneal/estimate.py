@@ -23,6 +23,7 @@ from jrbm._base import (
     choice,
     dot,
     entry,
+    for_many_calls,
     host_or_jit,
     is_traced,
     meshes,
@@ -113,11 +114,14 @@ class _Annealer:
         terms = 2 * len(v) * (1 + flips) * _model.terms_per_row(self.params)
         # Only one pilot may need a mixture's program, so a short one does without.
         on_host = suits_host(terms, steps, _PILOT_LEEWAY if most_legs == 1 else 1)
+        shared = (
+            (self.params, base) if on_host or self.mesh else for_many_calls((self.params, base))
+        )
         is_product = choice(base.log_shares[0] == 0)
 
         def leg(number: Any, chains: Chains) -> Chains:
             chains = population.resample(chains, number) if legs > 1 else chains
-            own = path.Path(self.params, base, legs * length, number * length, flips)
+            own = path.Path(*shared, legs * length, number * length, flips)
             step = Partial(path.step, own, is_product)
             if self.mesh is None:
                 return run(step, chains, length, self.bar, on_host)

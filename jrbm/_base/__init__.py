@@ -18,7 +18,16 @@ from jrbm._base.arrays import (
 )
 from jrbm._base.checks import first_index, import_extra, nan_unless
 from jrbm._base.closures import Closure, close, largest_array, structure_of
-from jrbm._base.compiling import entry, host_or_jit, is_traced, jit, suits_host, to_device, to_host
+from jrbm._base.compiling import (
+    entry,
+    for_many_calls,
+    host_or_jit,
+    is_traced,
+    jit,
+    suits_host,
+    to_device,
+    to_host,
+)
 from jrbm._base.files import write_atomically
 from jrbm._base.loops import Progress, blocks, run, run_whole
 from jrbm._base.machine import check_memory

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,11 +23,12 @@ _PROGRAMS_KEPT = 48
 _MOST_TERMS_ON_HOST = 2**21
 # What the Python around one step of a loop costs, in those terms.
 _TERMS_PER_STEP = 2**15
+_LEAST_SIZE_TO_PLACE = 2**12
 
 
 def is_traced(*trees: Any) -> bool:
     """Whether a program on `trees` would be traced, as it is inside `jit` even for constants."""
-    return xp.has_tracers(trees) or xp.has_tracers(jax.device_put(np.False_))
+    return xp.has_tracers(trees) or xp.has_tracers(jax.lax.stop_gradient(np.float32(0)))
 
 
 def suits_host(terms: float, steps: int = 1, leeway: float = 1) -> bool:
@@ -63,6 +65,8 @@ def _bounded_jit(function: Callable[..., Any], **options: Any) -> Callable[..., 
 def _settings(level: int) -> dict[str, Any]:
     """XLA's options for a CPU, at that level of LLVM's optimiser."""
     settings: dict[str, Any] = {"xla_backend_optimization_level": level}
+    # By default a program is cut in 32 parts, each of which costs time of its own.
+    settings["xla_cpu_parallel_codegen_split_count"] = min(os.cpu_count() or 1, 32)
     # The older code generator takes half the time. Later releases refuse even its name.
     if jaxlib.version.__version_info__ < (0, 11):
         settings["xla_cpu_use_fusion_emitters"] = False
@@ -118,8 +122,18 @@ def entry(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return call
 
 
-def to_device(tree: Any, device: Any = None) -> Any:
-    def place(leaf: Any) -> Any:
-        return jax.device_put(leaf, device) if isinstance(leaf, np.ndarray | np.generic) else leaf
+def to_device(tree: Any, device: Any = None, least_size: int = 0) -> Any:
+    """`tree`, with its host arrays of at least that size on a device."""
+    leaves, structure = jax.tree.flatten(tree)
+    chosen = {
+        place: leaf
+        for place, leaf in enumerate(leaves)
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.size >= least_size
+    }
+    placed = jax.device_put(chosen, device) if chosen else chosen
+    return structure.unflatten(placed.get(place, leaf) for place, leaf in enumerate(leaves))
 
-    return jax.tree.map(place, tree)
+
+def for_many_calls(tree: Any) -> Any:
+    """Large arrays go to the device once. A program takes small ones more quickly from the host."""
+    return to_device(tree, least_size=_LEAST_SIZE_TO_PLACE)

@@ -16,7 +16,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm._base import xp
-from jrbm._base.compiling import is_traced, jit, to_device, to_host
+from jrbm._base.compiling import for_many_calls, is_traced, jit, to_device, to_host
 
 Carry = TypeVar("Carry")
 
@@ -64,7 +64,7 @@ def _block(step: Partial, carry: Carry, start: Any, stop: Any) -> Carry:
     return xp.loop(start, stop, step, to_device(carry))
 
 
-_BLOCKS = [jit(_block, level) for level in (0, 1)]
+_jitted_block = jit(_block)
 
 
 def _whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
@@ -85,13 +85,12 @@ def blocks(
     *,
     done: int = 0,
     pause_every: int | None = None,
-    level: int = 1,
 ) -> Iterator[tuple[int, Carry]]:
     """Runs an untraced loop, and yields the steps done and the carry after each block.
 
-    A block also ends at each multiple of `pause_every`. `level` is that of `jit`.
+    A block also ends at each multiple of `pause_every`.
     """
-    step, carry = to_device((step, carry))
+    step = for_many_calls(step)
     local = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(carry))
     size = 1 if local else _STEPS_PER_BLOCK_ACROSS_HOSTS
     while done < num_steps:
@@ -99,7 +98,7 @@ def blocks(
         if pause_every:
             stop = min(stop, (done // pause_every + 1) * pause_every)
         started = time.perf_counter()
-        carry = jax.block_until_ready(_BLOCKS[level](step, carry, done, stop))
+        carry = jax.block_until_ready(_jitted_block(step, carry, done, stop))
         if local:
             rate = (stop - done) / max(time.perf_counter() - started, 1e-6)
             size = max(1, int(rate * _BLOCK_SECONDS))

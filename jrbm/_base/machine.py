@@ -9,6 +9,8 @@ from typing import Any
 import jax
 
 _CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# In bytes. Asking the system takes longer than a call that needs no more.
+_SURELY_FREE = 2**20
 
 
 def default_device() -> Any:
@@ -41,7 +43,7 @@ def memory_size() -> float:
 
 def check_memory(num_bytes: int, subject: str, remedy: str) -> None:
     """XLA would abort the process, or the system would kill it."""
-    if num_bytes > (limit := memory_size()):
+    if num_bytes > _SURELY_FREE and num_bytes > (limit := memory_size()):
         raise ValueError(
             f"{subject} needs {num_bytes / 1e9:.3g} GB, but the limit is the device's memory of "
             f"{limit / 1e9:.3g} GB. {remedy}"

@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 
 from jrbm._base import xp
 from jrbm._base.arrays import dense, is_sparse, is_spread
-from jrbm._base.compiling import is_traced, jit, suits_host, to_device
+from jrbm._base.compiling import for_many_calls, is_traced, jit, suits_host
 from jrbm._base.loops import Progress
 from jrbm._base.machine import check_memory
 
@@ -114,7 +114,7 @@ def map_rows(
         flat, joined = [_flat(table, batch) for table in tables], None
         size = max(1, min(_NUMBERS_AT_ONCE // width, _MOST_ROWS_AT_ONCE))
         if terms is not None:
-            size, context = _piece_size(count, size, terms, steps), to_device(context)
+            size, context = _piece_size(count, size, terms, steps), for_many_calls(context)
         for first in range(0, count, size):
             own = min(size, count - first)
             length = own if terms is None else size

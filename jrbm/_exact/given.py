@@ -21,7 +21,6 @@ from jrbm._model import (
     Side,
     hidden_input,
     input_bounds,
-    swap_layers,
     without_units,
 )
 
@@ -109,8 +108,8 @@ def _capped(params: RBM) -> tuple[RBM, Array]:
     """An outlier may turn a unit on so hard that its bias would round away all else."""
     bias, zeros = params.hidden_bias, xp.zeros_like(params.hidden_bias)
     *_, bias, offset = params.hidden_layer.recentre(bias, zeros, zeros - math.inf)
-    unbiased = swap_layers(params.replace(hidden_bias=np.zeros(bias.shape, bias.dtype)))
-    cap = _SATURATED - xp.stop_gradient(input_bounds(unbiased)[0])
+    unbiased = params.replace(hidden_bias=np.zeros(bias.shape, bias.dtype))
+    cap = _SATURATED - xp.stop_gradient(input_bounds(unbiased, 0)[0])
     excess = xp.where(bias > cap, bias - cap, 0).sum()
     return params.replace(hidden_bias=xp.where(bias > cap, cap, bias)), offset + excess
 

@@ -8,12 +8,14 @@ import jax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jrbm._base import Array, ArrayLike, checks, concrete, entry, nan_unless, per_row, xp
+from jrbm._base import Array, ArrayLike, checks, entry, nan_unless, per_row, xp
 from jrbm._exact.evidence import ask, has_evidence
 from jrbm._exact.given import Given, nothing_known
+from jrbm._exact.graphs import Graph
 from jrbm._exact.prepare import prepare
 from jrbm._exact.rows import Question
-from jrbm._model import RBM, SIDES, Moments, check_connections, precision
+from jrbm._exact.sums import Options
+from jrbm._model import RBM, SIDES, Frame, Moments, check_connections, precision, recentre
 
 # log Z itself is a log weight, so it is right if its terms are at most this many times larger.
 _MOST_CANCELLATION = 16
@@ -22,11 +24,12 @@ _MOST_CANCELLATION = 16
 Affine = tuple[Array, Callable[[Array], Array]]
 
 
-def _unless_unresolved(size: Array, log_z: Array) -> Array:
-    if (known := concrete(size)) is not None and precision.is_resolved(known, size.dtype):
-        return log_z
+def _unless_unresolved(frame: Frame, log_z: Array) -> Array:
+    # Discrete units add their parameters, so the error is at most the rounding of their sum.
+    is_discrete = all(side.layer.layout.is_discrete for side in (frame.visible, frame.hidden))
+    size = precision.largest_term(frame, not is_discrete)
     valid = precision.check_model(xp.where(size > _MOST_CANCELLATION * abs(log_z), size, 0))
-    return precision.with_resolved_gradient(size, nan_unless(valid, log_z))
+    return precision.with_resolved_gradient(xp.stop_gradient(frame), nan_unless(valid, log_z))
 
 
 @entry
@@ -71,8 +74,14 @@ def log_partition(
     frame, options = prepare(
         params, "use estimate_log_partition", may_round=True, method=method, **sums
     )
-    size = precision.largest_term(frame)
-    return _unless_unresolved(size, frame.offset + nothing_known(frame, options).total.log_z())
+    return _unless_unresolved(frame, frame.offset + nothing_known(frame, options).total.log_z())
+
+
+def mean_features(params: RBM, graph: Graph | None) -> tuple[Array, Array]:
+    """Those of both layers of a checked model, in standard units."""
+    frame = recentre(params)
+    gradient = nothing_known(frame, Options(graph=graph)).total.log_z_and_gradient()[1]
+    return frame.visible.leave(gradient.visible_bias), frame.hidden.leave(gradient.hidden_bias)
 
 
 def map_moments(gradient: RBM, visible: Affine, hidden: Affine) -> Moments:

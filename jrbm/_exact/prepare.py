@@ -34,6 +34,8 @@ from jrbm._model import (
 
 # The kernels list about 2 to this power states in the time that a sparse sum takes for one entry.
 _LISTING_LEAD = 5
+# What a state costs in the Gaussian kernel, however many units are summed out.
+_TERMS_IN_A_PRODUCT = 2
 
 
 def check_enumerable(bits: float, max_units: int, subject: str, alternative: str) -> None:
@@ -119,8 +121,11 @@ def count_terms(params: RBM, graph: Graph | None, max_units: int) -> float:
     """The work of log Z, in states times units. It is infinite past `max_units`."""
     if graph is not None:
         return graph.terms << _LISTING_LEAD
-    bits = fewest_bits(params)
-    return max(params.weights.shape) * 2**bits if bits <= min(max_units, MAX_UNITS) else math.inf
+    if (bits := fewest_bits(params)) > min(max_units, MAX_UNITS):
+        return math.inf
+    layouts = params.layer.layout, params.hidden_layer.layout
+    is_product = any(x.is_linear for x in layouts) and any(x.is_binary for x in layouts)
+    return (_TERMS_IN_A_PRODUCT if is_product else max(params.weights.shape)) * 2**bits
 
 
 def _as_sides(params: RBM) -> Sides:

@@ -22,10 +22,10 @@ from jrbm._base import (
     Progress,
     bind,
     compiled,
+    for_many_calls,
     is_traced,
     meshes,
     nan_unless,
-    to_device,
     xp,
 )
 from jrbm._exact.capacity import Capacity, capacities
@@ -144,7 +144,10 @@ def _on_host(
                     np.asarray, _answer(question, frame, options, job.capacity, *row)
                 )
             else:
-                own, placed = rows[first : first + job.size], placed or to_device((question, frame))
+                own, placed = (
+                    rows[first : first + job.size],
+                    placed or for_many_calls((question, frame)),
+                )
                 batch = jax.tree.map(operator.itemgetter(np.resize(own, job.size)), table)
                 found = compiled(
                     bind(_answer_batch, job=job), *placed, options.replace(mesh=None), *batch

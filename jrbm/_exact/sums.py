@@ -21,17 +21,22 @@ from jrbm._base import (
     is_traced,
     jit,
     linear_map,
+    logsumexp,
     machine,
     meshes,
     per_platform,
     run,
+    softmax,
     tally,
     to_host,
     xp,
 )
 from jrbm._exact import tiles
 from jrbm._exact.graphs import Graph
-from jrbm._exact.kernels import Plan, Sides, make_plan
+from jrbm._exact.kernels import Plan, Sides, direct, make_plan
+
+# log2 of states × features.
+_ONE_TILE_BITS = 17
 
 
 @jax.tree_util.register_static
@@ -157,13 +162,33 @@ def _sum_gradient(plan: Plan, options: Options) -> tuple[Array, list[Array]]:
     return log_z, _gradient_from(plan, means)
 
 
-@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def _in_one_tile(model: Sides, options: Options) -> Plan | None:
+    """For a sum inside `jit` that is so small that JAX may hold it all, and differentiate it."""
+    is_small = model.listed.layout.num_bits + math.log2(max(model.weights.shape)) <= _ONE_TILE_BITS
+    if not is_small or options.mesh is not None or xp.is_host(model) or not is_traced():
+        return None
+    return direct.make_plan(model, tiles.CPU, 1)
+
+
+def log_z(model: Sides, options: Options) -> Array:
+    plan = _in_one_tile(model, options)
+    return _log_z(model, options) if plan is None else plan.log_z(np.int32(0))
+
+
 def log_z_and_gradient(model: Sides, options: Options) -> tuple[Array, list[Array]]:
     """The gradient has an entry for each leaf of `model`: the mean of what that leaf multiplies."""
+    if (plan := _in_one_tile(model, options)) is None:
+        return _log_z_and_gradient(model, options)
+    logs = plan.log_weights(np.int32(0))
+    return logsumexp(logs[0]), plan.sums(np.int32(0), softmax(logs))
+
+
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def _log_z_and_gradient(model: Sides, options: Options) -> tuple[Array, list[Array]]:
     return with_plan(_sum_gradient, model, options)
 
 
-@log_z_and_gradient.defjvp
+@_log_z_and_gradient.defjvp
 def _gradient_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides]) -> Any:
     (leaves, structure), changes = jax.tree.flatten(primals[0]), jax.tree.leaves(tangents)
 
@@ -174,9 +199,9 @@ def _gradient_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides
 
     def plain(*arrays: Array) -> list[Array]:
         def gradient(*point: Array) -> list[Array]:
-            return with_plan(_sum_gradient, structure.unflatten(point), direct)[1]
+            return with_plan(_sum_gradient, structure.unflatten(point), plainly)[1]
 
-        direct = options.replace(method="direct")
+        plainly = options.replace(method="direct")
         return jax.jvp(gradient, arrays[: len(leaves)], arrays[len(leaves) :])[1]
 
     # The fast kernels have forward derivatives alone, which is enough: a Hessian is symmetric.
@@ -193,11 +218,11 @@ def slope_along(gradient: Any, changes: Any) -> Array:
 
 
 @partial(xp.custom_jvp, nondiff_argnums=(1,))
-def log_z(model: Sides, options: Options) -> Array:
+def _log_z(model: Sides, options: Options) -> Array:
     return with_plan(_sum_weights, model, options)
 
 
-@log_z.defjvp
+@_log_z.defjvp
 def _log_z_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides]) -> Any:
     # Autodiff of the loop would store every tile.
     value, gradient = log_z_and_gradient(primals[0], options)

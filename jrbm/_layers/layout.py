@@ -153,7 +153,13 @@ def _grouped(layout: Layout, padded: bool) -> list[Group]:
         columns, steps = np.flatnonzero(chosen), np.arange(width)
         own = steps < widths[columns, None]
         features = np.where(own, starts[columns, None] + steps, layout.num_features)
-        groups.append(Group(Run(kind, len(columns), width).layer(), columns.astype(np.int32), features.astype(np.int32)))
+        groups.append(
+            Group(
+                Run(kind, len(columns), width).layer(),
+                columns.astype(np.int32),
+                features.astype(np.int32),
+            )
+        )
     return groups
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jrbm._base import Array, add_bias, dot, host_or_jit, per_row, xp
+from jrbm._base import Array, add_bias, host_or_jit, per_row, xp
 from jrbm._layers import Layer, to_data_units, units
 from jrbm._model.rbm import RBM, swap_layers
 
@@ -66,29 +66,35 @@ class Frame(NamedTuple):
         return Frame(swap_layers(self.params), self.hidden, self.visible, self.offset)
 
 
-def input_bounds(params: RBM) -> tuple[Array, Array]:
-    """The least and the most of the visible inputs, over the hidden means that any `v` gives."""
-    layer, weights = params.hidden_layer, params.weights
-    terms = [0, weights]
-    if not layer.layout.is_discrete:
-        real, ends = layer.layout.spread(layer.layout.real), input_bounds(swap_layers(params))
-        terms = [weights * xp.where(real, layer.mean(ends[end]), end)[None] for end in (0, 1)]
-    lowest, highest = (end(*terms).sum(1) for end in (xp.minimum, xp.maximum))
-    return params.visible_bias + lowest, params.visible_bias + highest
+def input_bounds(params: RBM, axis: int = 1) -> tuple[Array, Array]:
+    """The least and the most of the visible inputs, or with `axis=0` of the hidden ones.
+
+    They hold over the other layer's means, whatever this one's state.
+    """
+    bias, other = (
+        (params.visible_bias, params.hidden_layer) if axis else (params.hidden_bias, params.layer)
+    )
+    terms = [0, params.weights]
+    if not other.layout.is_discrete:
+        real, ends = other.layout.spread(other.layout.real), input_bounds(params, 1 - axis)
+        means = (xp.where(real, other.mean(ends[end]), end) for end in (0, 1))
+        terms = [params.weights * xp.expand_dims(each, 1 - axis) for each in means]
+    return bias + xp.minimum(*terms).sum(axis), bias + xp.maximum(*terms).sum(axis)
 
 
 @host_or_jit
 def recentre(params: RBM) -> Frame:
     if not params.hidden_layer.layout.is_discrete:
         return recentre(swap_layers(params)).swapped()
-    weights, lowest = params.weights, input_bounds(swap_layers(params))[0]
+    weights, lowest = params.weights, input_bounds(params, 0)[0]
     hidden = params.hidden_layer.recentre(params.hidden_bias, xp.zeros_like(lowest), lowest)
-    push, lowest = dot(weights, hidden.shift), input_bounds(params)[0]
+    # XLA's CPU backend has a library for these sums, but would compile a product with a vector.
+    push, lowest = (weights * hidden.shift[None]).sum(1), input_bounds(params)[0]
     visible = params.layer.recentre(params.visible_bias, push, lowest)
     centred = params.replace(
         weights=weights * visible.sign[:, None] * hidden.sign[None],
         visible_bias=visible.bias,
-        hidden_bias=hidden.bias + hidden.sign * dot(weights.T, visible.shift),
+        hidden_bias=hidden.bias + hidden.sign * (weights * visible.shift[:, None]).sum(0),
     )
     sides = Side(params.layer, *visible[:2]), Side(params.hidden_layer, *hidden[:2])
     return Frame(centred, *sides, visible.offset + hidden.offset)

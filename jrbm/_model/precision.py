@@ -23,27 +23,33 @@ def _largest_parameter(frame: Frame) -> Array:
     params = frame.params
     # Recentring has already added some weights to the biases.
     was_added = (frame.visible.shift != 0)[:, None] | (frame.hidden.shift != 0)[None]
-    weight = xp.where(was_added, abs(params.weights), params.weights).max()
-    return xp.maximum(weight, xp.maximum(params.visible_bias.max(), params.hidden_bias.max()))
+    weights = xp.where(was_added, abs(params.weights), params.weights)
+    return xp.maximum(
+        weights, xp.maximum(params.visible_bias[:, None], params.hidden_bias[None])
+    ).max()
 
 
-@host_or_jit
-def largest_term(frame: Frame) -> Array:
+@host_or_jit(static_argnums=1)
+def largest_term(frame: Frame, climbs: bool = True) -> Array:
     """About the size of the largest term that a likely state's log weight holds.
 
-    A negative term counts only through the positive ones that could make up for it.
+    A negative term counts only through the positive ones that could make up for it. Unless it
+    `climbs` to a likely state, it looks at one hidden unit at a time.
     """
     frame = xp.stop_gradient(frame if frame.hidden.layer.layout.is_discrete else frame.swapped())
     params = with_finite_biases(frame.params)
     layer, weights, bias = params.layer, params.weights, params.hidden_bias
-    alone = layer.peak(weights.T).sum(1).max()
+    largest = _PARAMETER_FACTOR * _largest_parameter(frame)
+    largest = xp.maximum(largest, layer.peak(weights.T).sum(1).max())
+    if not climbs:
+        return largest
 
     def climb(_: int, h: Array) -> Array:
         return params.hidden_layer.mode(hidden_input(params, layer.mode(visible_input(params, h))))
 
     h = xp.loop(0, _CLIMBS, climb, xp.ones_like(bias))
     summit = layer.peak(visible_input(params, h)).sum() + dot(h, xp.maximum(bias, 0))
-    return xp.maximum(_PARAMETER_FACTOR * _largest_parameter(frame), xp.maximum(alone, summit))
+    return xp.maximum(largest, summit)
 
 
 def largest_input_term(frame: Frame, v: Array) -> Array:
@@ -106,12 +112,12 @@ def check_rows(frame: Frame) -> Any:
 
 
 @xp.custom_jvp
-def with_resolved_gradient(size: Array, value: Array) -> Array:
-    """`value`, whose derivatives are NaN where `size` is not resolved: they are probabilities."""
+def with_resolved_gradient(frame: Frame, value: Array) -> Array:
+    """`value`, whose derivatives are NaN unless the model is resolved: they are probabilities."""
     return value
 
 
 @with_resolved_gradient.defjvp
 def _resolved_jvp(primals: Any, tangents: Any) -> Any:
-    size, value = primals
-    return value, tangents[1] * nan_unless(is_resolved(size, size.dtype), xp.ones_like(size))
+    size = largest_term(primals[0])
+    return primals[1], tangents[1] * nan_unless(is_resolved(size, size.dtype), xp.ones_like(size))

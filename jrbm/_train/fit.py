@@ -29,7 +29,7 @@ from jrbm._train.recipe import Method, make_recipe
 from jrbm._train.results import FitResult
 from jrbm._train.state import FitState
 from jrbm._train.update import Setting
-from jrbm._train.validation import first_watch, make_validation
+from jrbm._train.validation import AFFORDABLE_TERMS, first_watch, make_validation
 
 if TYPE_CHECKING:
     import optax
@@ -173,7 +173,8 @@ def fit(
     elif patience is not None or validation_observed is not None:
         raise ValueError("patience and validation_observed need held-out rows. Pass validation=.")
     wants_chains = (num_chains, gibbs_steps) != (None, None)
-    chosen = _choose_method(method, count_terms(params, graph, max_units), rows, wants_chains)
+    terms = count_terms(params, graph, max_units)
+    chosen = _choose_method(method, terms, rows, wants_chains)
     sizes: dict[str, Any] = {
         "batch_size": batch_size,
         "num_chains": num_chains,
@@ -225,7 +226,8 @@ def fit(
     else:
         result = loop.train(setting, run, num_steps, is_resumed, callback, file, progress)
     if not chosen.is_exact and (num_steps if traced else int(result.step)) >= collapse.LEAST_STEPS:
-        flag = collapse.has_collapsed(result.params, result.state, rows)
+        plain = dataclasses.replace(result.state, optimizer=None)
+        flag = collapse.has_collapsed(result.params, plain, rows, graph, terms <= AFFORDABLE_TERMS)
         result = dataclasses.replace(result, collapsed=flag)
     if not traced:
         _warn(result, method, int(result.step) - int(start.step) >= min(every, max(num_steps, 1)))

@@ -1,8 +1,8 @@
 """Persistent chains, with scouts that look for lost modes, and jumps between the modes.
 
 If a model fits its data, the hidden states that rows of data lead to are about as frequent as the
-model's own. So they make good proposals, in every mode that the data has, and Metropolis and
-Hastings' rule gives each mode the model's own share of the chains.
+model's own. So they make good proposals, in every mode that the data has, and resampling by
+importance gives each mode the model's own share of the chains.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jrbm._base import Array, dot, logsumexp, random, xp
+from jrbm._base import Array, dot, logsumexp, random, sigmoid, softmax, xp
 from jrbm._model import RBM, Data, hidden_input, log_density, visible_input
 from jrbm._train.gradients import Batch, Outcome, contrast, run_chains
 from jrbm._train.recipe import Method, Recipe
@@ -30,6 +30,8 @@ _SCOUT_LEAD = 2.0
 _NUM_ANCHORS = 120
 # Half of the proposals have their logits shrunk by this, to cover the states between the rows.
 _LOOSENING = 0.5
+# The proposals of one step, which all chains share.
+_POOL = 128
 
 
 def init(recipe: Recipe, seed: Array, params: RBM, data: Data, means: Array) -> dict[str, Array]:
@@ -50,18 +52,29 @@ def scout_starts(seed: Array, params: RBM, rows: Array) -> Array:
 def jump(
     params: RBM, anchors: Array, first: int, last: int, seeds: Array, *states: Array
 ) -> tuple[Array, ...]:
-    """For `sweep` to revise some of its chains with. `anchors` are hidden inputs, of none of them."""
+    """For `sweep` to revise some of its chains with. `anchors` are hidden inputs, of none of them.
+
+    Each chain picks among its own state and one shared pool of proposals, by their importance
+    weights. So a heavy mode that one proposal finds takes its whole share of the chains at once.
+    """
     layer, (seeds, h, inputs) = params.hidden_layer, (x[first:last] for x in (seeds, *states))
-    logits = xp.concatenate([anchors, _LOOSENING * anchors])
-    chosen = random.integers(random.fold(seeds, 2), len(logits))
-    proposed = layer.draw(random.fold(seeds, 3), logits[chosen])
-    moved, both = visible_input(params, proposed), xp.stack([h, proposed])
-    log_q = logsumexp(dot(both, logits.T) - layer.normaliser(logits).sum(1)[None, None])
-    gain = params.layer.normaliser_change(inputs, moved).sum(1)
-    gain += dot(proposed - h, params.hidden_bias) + log_q[0] - log_q[1]
-    taken = xp.log(random.uniform(random.fold(seeds, 4), 1, h.dtype)) < gain[:, None]
-    new = xp.where(taken, proposed, h), xp.where(taken, moved, inputs)
-    return tuple(xp.put(x, slice(first, last), own) for x, own in zip(states, new, strict=True))
+    loose = _LOOSENING * anchors
+    if layer.layout.is_discrete:  # However sure a row is of its state, a unit or so must differ.
+        loose = layer.inputs_for(layer.mean(loose), 1 / (layer.num_columns + 2))
+    logits, pool = xp.concatenate([anchors, loose]), random.spawn(random.fold(seeds[0], 2), _POOL)
+    proposed = layer.draw(random.fold(pool, 0), logits[random.integers(pool, len(logits))])
+    h, inputs = xp.vstack([proposed, h]), xp.vstack([visible_input(params, proposed), inputs])
+    log_q = logsumexp(dot(h, logits.T) - layer.normaliser(logits).sum(1)[None])
+    logs = dot(h, params.hidden_bias) + params.layer.normaliser(inputs).sum(1) - log_q
+    coins = random.uniform(random.fold(seeds, 3), 2, h.dtype)
+    ends = xp.cumsum(softmax(logs[:_POOL]))
+    picked = (ends[None] < coins[:, :1] * ends[-1]).sum(1, dtype=np.int32)
+    stays = coins[:, 1] <= sigmoid(logs[_POOL:] - logsumexp(logs[:_POOL]))
+    chosen = xp.where(stays, np.arange(_POOL, len(h), dtype=np.int32), picked)
+    return tuple(
+        xp.put(x, slice(first, last), new[chosen])
+        for x, new in zip(states, (h, inputs), strict=True)
+    )
 
 
 def _recall_scouts(seed: Array, params: RBM, v: Array, row: Array, trip: Array) -> Array:

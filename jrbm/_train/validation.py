@@ -15,7 +15,7 @@ from jrbm._train.losses import weighted_sum
 from jrbm._train.state import FitState, Watch
 
 # A sum of this many terms costs about as much as a hundred steps on a model of that size.
-_AFFORDABLE_TERMS = 2**31
+AFFORDABLE_TERMS = 2**31
 # The cells that a pseudo-likelihood is averaged over. They are the same at every check.
 _LEAST_CELLS = 20_000
 _NEVER = np.iinfo(np.int32).max
@@ -55,7 +55,7 @@ def make_validation(
     data = check_data(params.layer, params.weights.dtype, rows, None, observed, "validation")
     assert data is not None
     terms = count_terms(params, graph, max_units) * (1 if data.observed is None else len(data.rows))
-    metric = "log_likelihood" if terms <= _AFFORDABLE_TERMS else "log_pseudolikelihood"
+    metric = "log_likelihood" if terms <= AFFORDABLE_TERMS else "log_pseudolikelihood"
     return Validation(data, graph, metric, patience)
 
 

@@ -131,7 +131,10 @@ def make_parts(columns: Columns, listed_bias: Array) -> list[Any]:
     ranked = xp.argsort(-spans, stable=True).astype(np.int32)
     count, live = _count_out_of_range(spans, limit)
     if width > _UNITS_PER_NAT:
-        is_exact = _rounding_is_negligible(fixed, never_on, xp.stop_gradient(listed_bias))
+        # Each factor is rounded near 1, which tells only if many add up to a log Z near 0.
+        is_exact = live.astype(spans.dtype) <= _UNITS_PER_NAT * (
+            1 + _least_log_z(fixed, xp.stop_gradient(listed_bias))
+        )
         count = xp.where(for_every_model(is_exact), count, live)
     leftovers = make_leftovers(columns, ranked, count, _at_any_scale)
 
@@ -151,14 +154,14 @@ def make_parts(columns: Columns, listed_bias: Array) -> list[Any]:
     return [Factored(kept, places, kernel, least, inner, outer, packed), *leftovers]
 
 
-def _rounding_is_negligible(columns: Columns, never_on: Array, own: Array) -> Array:
-    """Each factor is rounded near 1, which tells only if many units add up to a log Z near 0."""
-    # Two lower bounds on log Z: the state h = 0, and Jensen's with h drawn from its own biases.
-    hidden = sigmoid(own)[:, None] * np.array([[0, 1]], own.dtype)
-    bounds = softplus(columns.bias[:, None] + dot(columns.weights, hidden)).sum(0)
-    least_log_z = xp.maximum(bounds[0], bounds[1] + softplus(own).sum())
-    count = ((columns.weights != 0).any(1) & ~never_on).sum(dtype=own.dtype)
-    return count <= _UNITS_PER_NAT * (1 + least_log_z)
+def _least_log_z(columns: Columns, own: Array) -> Array:
+    """Two lower bounds: the state h = 0, and Jensen's with h drawn from its own biases."""
+    pulls = (columns.weights * sigmoid(own)[None]).sum(1)
+    inputs = [
+        xp.pad(columns.bias, (0, len(own)), constant_values=-np.inf),
+        xp.append(columns.bias + pulls, own),
+    ]
+    return softplus(xp.stack(inputs)).sum(1).max()
 
 
 def _log_of_runs(runs: list[Array]) -> Array:

@@ -70,9 +70,11 @@ class Split(NamedTuple):
         for part in self.parts:
             total = part.log_normalisers(high, total)
         # Added last, so that under `vmap` models that differ only in c share the rest.
-        return total + (
-            dot(high, self.listed_bias[cut:])[:, None] + dot(low, self.listed_bias[:cut])[None]
+        own = (
+            (high * self.listed_bias[None, cut:]).sum(1),
+            (low * self.listed_bias[None, :cut]).sum(1),
         )
+        return total + (own[0][:, None] + own[1][None])
 
     def sums(self, tile: Array, weights: Array) -> tuple[list[Array], Array]:
         low, high = self._states(tile)

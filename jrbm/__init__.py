@@ -19,7 +19,18 @@ from jrbm._exact import (
     most_probable,
     sample,
 )
-from jrbm._io import Schema, from_sklearn, from_spins, load, load_schema, save, to_sklearn, to_spins
+from jrbm._io import (
+    Schema,
+    from_ising,
+    from_sklearn,
+    from_spins,
+    load,
+    load_schema,
+    save,
+    to_ising,
+    to_sklearn,
+    to_spins,
+)
 from jrbm._layers import Binary, Categorical, DoubleRectified, Gaussian, Mixed, Rectified
 from jrbm._model import (
     RBM,
@@ -72,6 +83,7 @@ __all__ = [
     "expectation",
     "fit",
     "free_energy",
+    "from_ising",
     "from_sklearn",
     "from_spins",
     "gibbs",
@@ -91,6 +103,7 @@ __all__ = [
     "sample_hidden",
     "sample_visible",
     "save",
+    "to_ising",
     "to_sklearn",
     "to_spins",
     "transpose",

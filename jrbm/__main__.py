@@ -17,9 +17,11 @@ import jrbm
 from jrbm._base import write_atomically
 from jrbm._exact import choose_graph
 from jrbm._io import Table, read_table
+from jrbm._io import schema as schemas
+from jrbm._layers import Rounded, to_features, to_states
 
-# Above this, float32 keeps too few decimals of log Z to subtract it from a free energy.
-_LARGEST_PRECISE_LOG_Z = 1e5
+# Past these, an array is more likely to be encoded than in its table's units.
+_MOST_DISTANCE, _MOST_STRAYS = 1.2, 0.05
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,6 +48,11 @@ def _parser() -> argparse.ArgumentParser:
         "--header",
         action=argparse.BooleanOptionalAction,
         help="whether the first row is a header, where that is in doubt",
+    )
+    add(
+        "--encoded",
+        action=argparse.BooleanOptionalAction,
+        help="whether a .npy file holds states from Schema.encode, where that is in doubt",
     )
     add("--empty-rows", choices=["skip", "keep"], help="what to do with a row of empty cells")
     add("--output", type=Path, metavar="FILE", help="write each row's log p to this CSV file")
@@ -84,12 +91,12 @@ def _connections(params: jrbm.RBM, max_units: int) -> np.ndarray | None:
 
 def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namespace) -> None:
     """Refuses what the library would, but at once and in the command line's terms."""
-    layer, hidden, limit = params.layer, len(params.hidden_bias), options.max_units
-    if hidden <= limit:
+    layer, hidden, limit = params.layer, params.hidden_layer, options.max_units
+    if hidden.layout.num_bits <= limit:
         return
     if not options.estimate and layer.layout.num_bits > limit:
         raise ValueError(
-            f"A {layer.num_columns}×{hidden} model is too large to sum exactly with --max-units "
+            f"A {layer.num_columns}×{hidden.num_columns} model is too large to sum exactly with --max-units "
             f"{limit}. Pass --estimate, or raise that limit (each unit doubles the time)."
         )
     if (
@@ -103,21 +110,51 @@ def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namesp
         )
 
 
-def _score(params: jrbm.RBM, table: Table, log_z: float | None, sums: dict) -> np.ndarray:
-    holes = np.isnan(table.rows)
-    observed = ~holes if holes.any() else None
-    found = jrbm.log_marginal(params, table.rows, log_z=log_z, observed=observed, **sums)
-    return np.asarray(found + table.log_jacobian)
+def _check_units(params: jrbm.RBM, table: Table, states: np.ndarray, path: Path) -> None:
+    """Refuses an array that suits the model far better as it stands than through the schema."""
+
+    def distance(rows: np.ndarray) -> float:
+        with np.errstate(all="ignore"):
+            features = to_features(layer, Rounded(np.where(np.isnan(rows), usual, rows)))
+        return np.square(features[:, layer.layout.spread(layer.layout.real)]).sum() + 1
+
+    layer = jax.tree.map(np.asarray, params.layer)
+    if table.rows.shape != states.shape or layer.layout.is_discrete:
+        return
+    usual = to_states(layer, np.zeros(layer.num_features))
+    are_states = (layer.is_valid(table.rows) | np.isnan(table.rows)).all()
+    has_strays = np.isnan(states).mean() > np.isnan(table.rows).mean() + _MOST_STRAYS
+    if are_states and (has_strays or distance(states) > _MOST_DISTANCE * distance(table.rows)):
+        raise ValueError(
+            f"{path} seems to hold states from Schema.encode, but a .npy file is read in the table's "
+            "own units. Pass --encoded, or --no-encoded if it is in those."
+        )
+
+
+def _read(params: jrbm.RBM, options: argparse.Namespace) -> tuple[Table, Table, jrbm.Schema | None]:
+    """The file's rows, the same as states, and the schema that leads from one to the other."""
+    is_array = options.data.suffix.lower() == ".npy"
+    if options.encoded and not is_array:
+        raise ValueError("--encoded describes a .npy file. A text file holds labels and own units.")
+    schema = None if options.encoded else jrbm.load_schema(options.model)
+    table = read_table(
+        options.data, params.layer, schema, header=options.header, empty_rows=options.empty_rows
+    )
+    if schema is None:
+        return table, table, None
+    states = schemas.encode(schema, table.rows).states
+    if is_array and options.encoded is None:
+        _check_units(params, table, states, options.data)
+    return table, table._replace(rows=states), schema
 
 
 def _run(options: argparse.Namespace) -> dict:
-    params, table = jrbm.load(options.model), None
-    if options.data is not None:
-        schema = jrbm.load_schema(options.model)
-        table = read_table(
-            options.data, params.layer, schema, header=options.header, empty_rows=options.empty_rows
-        )
-    sums = {"max_units": options.max_units, "connections": _connections(params, options.max_units)}
+    params = jrbm.load(options.model)
+    given, table, schema = (None, None, None) if options.data is None else _read(params, options)
+    sums: dict = {
+        "max_units": options.max_units,
+        "connections": _connections(params, options.max_units),
+    }
     if sums["connections"] is None:
         _check_sizes(params, table, options)
 
@@ -135,11 +172,17 @@ def _run(options: argparse.Namespace) -> dict:
         report |= {"reliable": bool(estimate.reliable), "verdict": str(estimate)}
     else:
         report = {"log_z": float(jrbm.log_partition(params, **sums))}
-    if table is None:
+    if table is None or given is None:
         return report
 
-    precise = options.estimate or abs(report["log_z"]) < _LARGEST_PRECISE_LOG_Z
-    log_p = _score(params, table, report["log_z"] if precise else None, sums)
+    precise = options.estimate or abs(report["log_z"]) < schemas.LARGEST_PRECISE_LOG_Z
+    sums["log_z"], holes = report["log_z"] if precise else None, np.isnan(given.rows)
+    if schema is not None:
+        log_p = schemas.score(schema, params, given.rows, **sums)
+    else:
+        log_p = np.asarray(
+            jrbm.log_marginal(params, table.rows, observed=~holes if holes.any() else None, **sums)
+        )
     if options.output is not None:
         lines = (
             f"{number},{value!s}\n" for number, value in zip(table.numbers, log_p, strict=True)
@@ -147,7 +190,7 @@ def _run(options: argparse.Namespace) -> dict:
         write_atomically(options.output, ("row,log_p\n" + "".join(lines)).encode())
     for note in table.notes:
         print(f"jrbm: {options.data}: {note}", file=sys.stderr)
-    counts = {"rows": len(log_p), "missing_cells": int(np.isnan(table.rows).sum())}
+    counts = {"rows": len(log_p), "missing_cells": int(holes.sum())}
     return report | {"mean_log_p": float(log_p.mean(dtype=float))} | counts
 
 

@@ -16,7 +16,7 @@ from jrbm import _base
 from jrbm._anneal import Estimate
 from jrbm._base import ArrayLike, as_array, checks, import_extra
 from jrbm._exact import log_marginal
-from jrbm._io import Schema, check_schema, draw_logos, grids
+from jrbm._io import Schema, check_schema, pictures
 from jrbm._layers import Layer
 from jrbm._model import RBM, check_params
 from jrbm._train import FitResult, History
@@ -59,7 +59,7 @@ def _logos(weights: np.ndarray, alphabet: Sequence[str] | None, ax: "Axes | None
         )
     ax = _axes(ax, (min(1.5 + 0.3 * width, 24), min(1 + 1.1 * units, 60)))
     # A constant in a column's weights only shifts the hidden bias.
-    tallest = draw_logos(ax, weights - weights.mean(2, keepdims=True), alphabet)
+    tallest = pictures.draw_logos(ax, weights - weights.mean(2, keepdims=True), alphabet)
     ax.set(xlabel=f"column (the tallest stack is a weight of {tallest:.3g})", ylabel="hidden unit")
     ax.locator_params("x", integer=True)
     return ax
@@ -68,8 +68,19 @@ def _logos(weights: np.ndarray, alphabet: Sequence[str] | None, ax: "Axes | None
 def _names(layer: Layer, schema: Schema | None) -> list[list[str]]:
     if schema is None:
         return [[str(column)] for column in range(layer.num_columns)]
-    pairs = zip(check_schema(schema, layer).names, layer.layout.widths, strict=True)
-    return [[str(n), *map(str, schema.labels(n) if width > 1 else ())] for n, width in pairs]
+    names = []
+    for column in check_schema(schema, layer)._columns:
+        flags = [f"= {spike:g}" for spike in column.spikes]
+        names += [[str(column.name), *["other"] * (len(flags) > 1), *flags]] * bool(flags)
+        names.append(
+            [
+                str(column.name),
+                *map(
+                    str, column.labels * (column.kind == "categorical" and len(column.labels) > 1)
+                ),
+            ]
+        )
+    return names
 
 
 def filters(
@@ -91,7 +102,7 @@ def filters(
         params: The model.
         shape: The height and width of one image, to draw images whatever the layer.
         columns: The images in each row of the grid.
-        units: The hidden units to draw. The default is all.
+        units: The hidden units to draw, or of a categorical layer the features. The default is all.
         alphabet: A logo's letter for each code. The default is the codes themselves.
         schema: Draws a heat map, with the schema's names and labels.
         ax: The axes to draw on.
@@ -108,15 +119,15 @@ def filters(
     )
     rows, every = np.arange(len(chosen)), math.ceil(len(chosen) / _MOST_LABELS)
     if shape is not None or (is_image and schema is None):
-        grid, ax = grids.tile(weights, shape, columns), _axes(ax)
-        image = grids.draw_grid(ax, grid, len(chosen), "RdBu_r", (-limit, limit))
+        grid, ax = pictures.tile(weights, shape, columns), _axes(ax)
+        image = pictures.draw_grid(ax, grid, len(chosen), "RdBu_r", (-limit, limit))
         ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.025, 1)), label="weight")
         return ax
     if widths.min() == widths.max() > 1 and schema is None:
         ax, rows = _logos(weights.reshape(len(chosen), len(widths), -1), alphabet, ax), -rows
     else:
         names, ax = _names(params.layer, schema), _axes(ax)
-        image = grids.draw_heat_map(ax, weights, widths, limit, names)
+        image = pictures.draw_heat_map(ax, weights, widths, limit, names)
         ax.figure.colorbar(image, ax=ax, label="weight")
     ax.set_yticks(rows[::every], map(str, chosen[::every]))
     return ax
@@ -138,9 +149,9 @@ def samples(
     if states.size == 0:
         raise ValueError("v is empty. Pass at least one state.")
     rows = states.reshape(-1, states.shape[-1])
-    grid, ax = grids.tile(np.asarray(rows), shape, columns), _axes(ax)
+    grid, ax = pictures.tile(np.asarray(rows), shape, columns), _axes(ax)
     known = grid[np.isfinite(grid)]
-    grids.draw_grid(ax, grid, len(rows), "Greys", (known.min(initial=0), known.max(initial=1)))
+    pictures.draw_grid(ax, grid, len(rows), "Greys", (known.min(initial=0), known.max(initial=1)))
     return ax
 
 

@@ -1,15 +1,14 @@
-"""Other people's models: scikit-learn's, and those on spins."""
+"""scikit-learn's models."""
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jrbm._base import entry, import_extra
 from jrbm._model import RBM, check_finite_biases, check_params
 
 
-def _check_binary(params: RBM, caller: str) -> RBM:
+def check_binary(params: RBM, caller: str) -> RBM:
     params = check_params(params)
     for name, layer in zip(("visible", "hidden"), (params.layer, params.hidden_layer), strict=True):
         if not layer.layout.is_binary:
@@ -52,7 +51,7 @@ def to_sklearn(params: RBM) -> Any:
         >>> print(jrbm.to_sklearn(model).transform([[1, 0]]).round(2))
         [[0.62 0.15]]
     """
-    params = _check_binary(params, "to_sklearn")
+    params = check_binary(params, "to_sklearn")
     num_visible, num_hidden = params.weights.shape
     estimator = import_extra("sklearn.neural_network", "sklearn").BernoulliRBM(num_hidden)
     estimator.components_ = np.array(params.weights.T, order="F")
@@ -62,52 +61,3 @@ def to_sklearn(params: RBM) -> Any:
     estimator.n_features_in_ = num_visible
     estimator._n_features_out = num_hidden
     return estimator
-
-
-@entry
-def from_spins(couplings: Any, visible_field: Any, hidden_field: Any) -> tuple[RBM, jax.Array]:
-    """The model whose log weight on spins `s, t = ±1` is `s·couplings·t + the fields' terms`.
-
-    Returns:
-        The model on `v = (s + 1) / 2`, and the offset in `log Z_spins = log Z + offset`.
-
-    Example:
-        >>> import jrbm
-        >>>         >>> params, offset = jrbm.from_spins([[0.0]], [0.0], [1.0])
-        >>> print(f"{jrbm.log_partition(params) + offset:.4f} {jnp.log(4 * jnp.cosh(1)):.4f}")
-        1.8201 1.8201
-    """
-    try:
-        spins = check_finite_biases(
-            check_params(RBM(couplings, visible_field, hidden_field)), "from_spins"
-        )
-    except ValueError as error:
-        message = str(error).replace("weights", "couplings").replace("_bias", "_field")
-        raise ValueError(message) from None
-    rows, columns = spins.weights.sum(1), spins.weights.sum(0)
-    params = RBM(
-        4 * spins.weights, 2 * (spins.visible_bias - rows), 2 * (spins.hidden_bias - columns)
-    )
-    return params, rows.sum() - spins.visible_bias.sum() - spins.hidden_bias.sum()
-
-
-@entry
-def to_spins(params: RBM) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The inverse of `from_spins`: `couplings`, `visible_field`, `hidden_field` and its offset.
-
-    Example:
-        >>> import jrbm
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(jrbm.to_spins(model)[1])
-        [0.    0.375]
-    """
-    params = _check_binary(params, "to_spins")
-    couplings = params.weights / 4
-    rows, columns = couplings.sum(1), couplings.sum(0)
-    visible_field, hidden_field = params.visible_bias / 2 + rows, params.hidden_bias / 2 + columns
-    return (
-        couplings,
-        visible_field,
-        hidden_field,
-        rows.sum() - visible_field.sum() - hidden_field.sum(),
-    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,13 +14,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jrbm._base import write_atomically
-from jrbm._io import stored_schemas
+from jrbm._base import to_device, write_atomically
+from jrbm._io.columns import Column
 from jrbm._io.schema import Schema, check_schema
-from jrbm._layers import describe, from_description
-from jrbm._model import FIELDS, RBM, check_params, check_shapes
+from jrbm._io.support import Support
+from jrbm._io.warps import Warp
+from jrbm._layers import Layer, describe, from_description, units
+from jrbm._model import FIELDS, RBM, SIDES, check_params, check_shapes
 
-_VERSION_KEY, _LAYER_KEY, _SCHEMA_KEY = "jrbm_format_version", "jrbm_visible", "jrbm_schema"
+_VERSION_KEY, _SCHEMA_KEY, _VERSIONS = "jrbm_format_version", "jrbm_schema", ("1", "2", "3")
 
 
 def _stored_as(array: Any) -> Any:
@@ -31,10 +34,67 @@ def _stored_as(array: Any) -> Any:
     )
 
 
+def _tensor_name(path: Any) -> str:
+    return "hidden_" * (path[0].name == "hidden") + path[-1].name
+
+
+def _schema_to_json(schema: Schema) -> str:
+    for column in schema._columns:
+        for label in (column.name, *column.labels):
+            if not isinstance(label, str | int | float):
+                raise ValueError(
+                    f"Column {column.name!r} has the name or label {label!r}, which a file cannot "
+                    "hold. Convert it to text before Schema.infer."
+                )
+    columns = []
+    for column in schema._columns:
+        entry = {name: getattr(column, name) for name in ("name", "kind", "dtype", "labels")}
+        if column.support is None:
+            columns.append(entry | {"centre": column.warp.centre, "width": column.warp.width})
+        else:
+            columns.append(entry | column.warp._asdict() | {"support": column.support._asdict()})
+    return json.dumps({"library": schema._library, "columns": columns})
+
+
+def _column_from(entry: dict[str, Any]) -> Column:
+    warp, support = Warp(float(entry["centre"]), entry["width"]), entry.get("support")
+    if support is not None:
+        warp = warp._replace(**{name: entry[name] for name in ("lower", "upper", "softness")})
+        support = Support(**support | {"spikes": tuple(map(float, support["spikes"]))})
+    column = Column(
+        entry["name"], entry["kind"], str(entry["dtype"]), tuple(entry["labels"]), warp, support
+    )
+    expected = {"binary": 2, "gaussian": 0, "categorical": len(column.codes)}[column.kind]
+    is_monotone = (
+        math.isfinite(warp.centre) and (warp.width is None or warp.width > 0) and warp.softness > 0
+    )
+    is_ordered = support is None or (
+        support.floor <= support.ceiling and support.nodes in range(1025)
+    )
+    if len(column.labels) != expected or not is_monotone or not is_ordered:
+        raise ValueError(f"column {column.name!r} contradicts itself")
+    return column
+
+
+def _schema_from_json(text: str) -> Schema:
+    try:
+        stored = json.loads(text)
+        # It is imported by this name.
+        if stored["library"] not in ("numpy", "pandas", "polars"):
+            raise ValueError(f"the library {stored['library']!r} is unknown")
+        return Schema(tuple(map(_column_from, stored["columns"])), stored["library"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"its schema cannot be read ({error!r}). Upgrade jrbm, or write it again with "
+            "jrbm.save."
+        ) from None
+
+
 def save(path: str | os.PathLike[str], params: RBM, *, schema: Schema | None = None) -> None:
     """Writes a model as a safetensors file, atomically. Each array keeps its dtype.
 
-    With a `schema`, the file also names its columns and their labels.
+    With a `schema`, the file also names its columns and their labels. A model does not hold its
+    schema, so `save(path, load(path))` drops it: pass `schema=load_schema(path)` to keep it.
 
     Example:
         >>> import tempfile, jrbm
@@ -50,33 +110,53 @@ def save(path: str | os.PathLike[str], params: RBM, *, schema: Schema | None = N
     params = check_shapes(params)
     # safetensors writes an array's memory as it lies, which scrambles a transposed one.
     leaves = jax.tree.leaves_with_path(params)
-    tensors = {path[-1].name: np.ascontiguousarray(leaf, _stored_as(leaf)) for path, leaf in leaves}
+    tensors = {_tensor_name(path): np.ascontiguousarray(x, _stored_as(x)) for path, x in leaves}
+    layers = dict(zip(SIDES, (params.layer, params.hidden_layer), strict=True))
+    metadata = {
+        f"jrbm_{side}": json.dumps(describe(x))
+        for side, x in layers.items()
+        if not x.layout.is_binary
+    }
+    is_third = "jrbm_hidden" in metadata or units.triangle(params.layer) is not None
     # The oldest version that can hold the model, so that older releases open all that they can.
-    metadata = {_VERSION_KEY: "1"}
-    if not params.layer.layout.is_binary:
-        metadata = {_VERSION_KEY: "2", _LAYER_KEY: json.dumps(describe(params.layer))}
+    metadata[_VERSION_KEY] = "2" if metadata else "1"
     if schema is not None:
-        metadata[_SCHEMA_KEY] = stored_schemas.to_json(check_schema(schema, params.layer))
+        metadata[_SCHEMA_KEY] = _schema_to_json(check_schema(schema, params.layer))
+        is_third |= any(column.support for column in schema._columns)
+    if is_third:
+        metadata[_VERSION_KEY] = "3"
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
-def _read(metadata: dict[str, str], tensor: Callable[[str], np.ndarray]) -> RBM:
-    if (version := metadata.get(_VERSION_KEY, "1")) not in ("1", "2"):
-        raise ValueError(
-            f"it has format version {version}, but this jrbm reads versions 1 and 2. Upgrade jrbm."
-        )
-    params = check_shapes(RBM(**{name: tensor(name) for name in FIELDS}))  # type: ignore[arg-type]
-    if version == "1":
-        return params
+def _read_layer(
+    text: str | None, side: str, size: int, tensor: Callable[[str], np.ndarray], names: Any
+) -> Layer:
     try:
-        layer = from_description(json.loads(metadata[_LAYER_KEY]), len(params.weights))
+        layer = from_description(json.loads(text), size)  # type: ignore[arg-type]
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
-            f"its {_LAYER_KEY} does not describe a layer ({error!r}). Upgrade jrbm, or write it "
+            f"its jrbm_{side} does not describe a layer ({error!r}). Upgrade jrbm, or write it "
             "again with jrbm.save."
         ) from None
-    layer = jax.tree.map_with_path(lambda path, _: tensor(path[-1].name), layer)
-    return params.replace(visible=layer)
+    prefix = "hidden_" * (side == "hidden")
+    layer = jax.tree.map_with_path(lambda path, _: tensor(prefix + path[-1].name), layer)
+    return (
+        units.with_units(layer, shear=tensor(f"{prefix}shear"))
+        if f"{prefix}shear" in names
+        else layer
+    )
+
+
+def _read(metadata: dict[str, str], tensor: Callable[[str], np.ndarray], names: list[str]) -> RBM:
+    if (version := metadata.get(_VERSION_KEY, "1")) not in _VERSIONS:
+        raise ValueError(
+            f"it has format version {version}, but this jrbm reads versions 1 to 3. Upgrade jrbm."
+        )
+    params = check_shapes(RBM(**{name: tensor(name) for name in FIELDS}))  # type: ignore[arg-type]
+    sides = {"1": [], "2": ["visible"]}.get(version, [x for x in SIDES if f"jrbm_{x}" in metadata])
+    sizes, extras = dict(zip(SIDES, params.weights.shape, strict=True)), names * (version == "3")
+    layers = {x: _read_layer(metadata.get(f"jrbm_{x}"), x, sizes[x], tensor, extras) for x in sides}
+    return params.replace(**layers)
 
 
 @contextlib.contextmanager
@@ -100,7 +180,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, str], RBM]
                 return file.get_tensor(name)
 
             metadata = file.metadata() or {}
-            yield metadata, _read(metadata, tensor)
+            yield metadata, _read(metadata, tensor, file.keys())
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, or is not a safetensors file ({error}). "
@@ -121,7 +201,7 @@ def load(path: str | os.PathLike[str]) -> RBM:
     """
     with _opened(path) as (_, params):
         check_params(params)
-    return jax.tree.map(jnp.asarray, params)
+    return to_device(params)
 
 
 def load_schema(path: str | os.PathLike[str]) -> Schema | None:
@@ -129,4 +209,4 @@ def load_schema(path: str | os.PathLike[str]) -> Schema | None:
     with _opened(path) as (metadata, params):
         if _SCHEMA_KEY not in metadata:
             return None
-        return check_schema(stored_schemas.from_json(metadata[_SCHEMA_KEY]), params.layer)
+        return check_schema(_schema_from_json(metadata[_SCHEMA_KEY]), params.layer)

@@ -3,10 +3,17 @@
 import math
 from typing import NamedTuple, Self
 
-from jrbm._io import records
 from jrbm._io.columns import Column
 from jrbm._io.schema import Schema
-from jrbm._io.words import loosely, number_in
+from jrbm._io.text import (
+    EMPTY_TEXT,
+    SEPARATORS,
+    Dialect,
+    filled_width,
+    loosely,
+    number_in,
+    separator_for,
+)
 
 
 def _places(name: object, cells: list[str]) -> list[int]:
@@ -15,8 +22,9 @@ def _places(name: object, cells: list[str]) -> list[int]:
 
 
 def _as_number(column: Column, cell: str) -> str:
+    is_empty_text, cell = cell == EMPTY_TEXT, cell.replace(EMPTY_TEXT, "")
     number = number_in(cell)
-    if column.kind == "gaussian":
+    if column.holds_numbers:
         if number is None or math.isinf(number):
             raise ValueError(
                 f"{cell[:40]!r} in column {column.name!r} is not a finite number. Use one, or "
@@ -24,15 +32,23 @@ def _as_number(column: Column, cell: str) -> str:
             )
         return cell
     # A label comes first: NA may be Namibia.
-    code = column.codes.get(cell, column.loose_codes.get(loosely(cell)))
+    is_bare = not (cell.strip() or is_empty_text or cell in set(column.labels) - {""})
+    code = None if is_bare else column.code_of(cell, is_text=True)
     if code is None and (number is None or not math.isnan(number)):
         raise ValueError(column.unknown(cell))
     return "" if code is None else str(code)
 
 
+def _dialect(schema: Schema, separator: str) -> Dialect:
+    labels = [
+        x for column in schema._columns for x in (column.name, *column.labels) if isinstance(x, str)
+    ]
+    return Dialect(separator, any(label.startswith(" ") for label in labels), "" in labels)
+
+
 class Header(NamedTuple):
     schema: Schema
-    separator: str
+    dialect: Dialect
     number: int  # of its row, or 0 if the file has none
     length: int
     places: list[int]
@@ -42,13 +58,13 @@ class Header(NamedTuple):
         """The first row with the most names. The columns of an array have none to look for."""
         width = len(schema.names)
         if is_there is False or schema._library == "numpy":
-            separator = records.separator_for(lines, width)
-            return cls(schema, separator, int(bool(is_there)), width, list(range(width)))
+            dialect = _dialect(schema, separator_for(lines, width))
+            return cls(schema, dialect, int(bool(is_there)), width, list(range(width)))
         wanted = set(map(loosely, schema.names))
         rows = [
             (separator, number, cells)
-            for separator in records.SEPARATORS
-            for number, cells in records.read(lines, separator, None)
+            for separator in SEPARATORS
+            for number, cells in _dialect(schema, separator).read(lines)
         ]
         separator, number, cells = max(
             rows, key=lambda row: len(wanted & set(map(loosely, row[2]))), default=(",", 0, [])
@@ -65,14 +81,26 @@ class Header(NamedTuple):
                     f"its header, in row {number}, has {len(places) or 'no'} columns named "
                     f"{name!r}. It needs one, with empty cells where the value is unknown."
                 )
-        return cls(schema, separator, number, records.filled_width(cells, 1), [x[0] for x in found])
+        return cls(
+            schema,
+            _dialect(schema, separator),
+            number,
+            filled_width(cells, 1),
+            [x[0] for x in found],
+        )
 
     def heading(self, number: int) -> str | None:
         return "title" if number < self.number else "header" if number == self.number else None
 
+    def is_row(self, cells: list[str]) -> bool:
+        try:
+            return bool(self.in_order(cells, 0))
+        except ValueError:
+            return False
+
     def in_order(self, cells: list[str], number: int) -> list[str]:
         """The model's cells, with each label replaced by its code."""
-        if len(cells) < self.length or records.filled_width(cells, self.length) > self.length:
+        if len(cells) < self.length or filled_width(cells, self.length) > self.length:
             raise ValueError(
                 f"row {number} has {len(cells)} columns, but {self.length} were expected. Give "
                 "each row one cell for each column, and quote any cell that holds a separator."

@@ -5,6 +5,7 @@ ambiguous is an error, and whatever is skipped is reported.
 """
 
 import array
+import csv
 import itertools
 import re
 from pathlib import Path
@@ -13,30 +14,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jrbm._io import records
 from jrbm._io.headers import Header
-from jrbm._io.schema import Schema, apply_warps, log_jacobian
-from jrbm._io.words import number_in
-from jrbm._layers import Layer, check_values, check_width, first_fault
+from jrbm._io.schema import Schema, encode
+from jrbm._io.text import Dialect, filled_width, number_in, separator_for
+from jrbm._layers import Binary, Layer, check_values, check_width, first_fault
 
-_LINES_TO_SAMPLE = 50
+_LINES_TO_SAMPLE, _LONGEST_CELL = 50, 2**31 - 1
 # Either mark may be a decimal one, or may group thousands.
 _GROUPED = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
 
 
 class Table(NamedTuple):
-    rows: np.ndarray  # NaN where a unit is missing
+    rows: np.ndarray  # states, or with a schema its readings. NaN is a missing unit.
     numbers: np.ndarray  # each row's number in its file, from 1
     notes: list[str]
-    log_jacobian: np.ndarray | float = 0.0
 
 
 def read_table(
     path: Path, layer: Layer, schema: Schema | None, *, header: bool | None, empty_rows: str | None
 ) -> Table:
+    limit = csv.field_size_limit(_LONGEST_CELL)
     try:
         if path.suffix.lower() == ".npy":
-            table = _read_npy(path, layer)
+            table = _read_npy(path, layer, schema)
         else:
             table = _read_text(path, layer, schema, header, empty_rows)
         if not len(table.rows):
@@ -47,13 +47,12 @@ def read_table(
         ) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    if schema is None:
-        return table
-    rows = table.rows.astype(float)
-    return table._replace(rows=apply_warps(schema, rows), log_jacobian=log_jacobian(schema, rows))
+    finally:
+        csv.field_size_limit(limit)
+    return table
 
 
-def _read_npy(path: Path, layer: Layer) -> Table:
+def _read_npy(path: Path, layer: Layer, schema: Schema | None) -> Table:
     try:
         with np.errstate(all="raise"):
             stored = np.lib.format.open_memmap(path, mode="r")
@@ -61,8 +60,17 @@ def _read_npy(path: Path, layer: Layer) -> Table:
         raise ValueError(
             f"it is truncated, or is not a .npy file of numbers ({error}). Use numpy.save."
         ) from None
-    rows = np.asarray(check_width(layer, stored, "data")).reshape(-1, layer.num_columns)
-    check_values(layer, rows, "data", ~np.isnan(rows) if rows.dtype.kind == "f" else None)
+    columns = (
+        layer
+        if schema is None or len(schema.names) == layer.num_columns
+        else Binary(len(schema.names))
+    )
+    rows = states = np.asarray(check_width(columns, stored, "data")).reshape(
+        -1, columns.num_columns
+    )
+    if schema is not None:
+        states = encode(schema, rows := rows.astype(float)).states
+    check_values(layer, states, "data", ~np.isnan(states) if states.dtype.kind == "f" else None)
     return Table(rows, np.arange(1, len(rows) + 1), [])
 
 
@@ -86,7 +94,7 @@ def _heading(cells: list[str], layer: Layer, header: bool | None, number: int) -
 
 def _cut(cells: list[str], width: int, spare: int, number: int) -> list[str]:
     """A row without the `spare` empty cells at which every row of its file ends."""
-    if len(cells) == width + spare == records.filled_width(cells, width) + spare:
+    if len(cells) == width + spare == filled_width(cells, width) + spare:
         return cells[:width]
     if len(cells) < width + spare:
         remedy = "Give each row one cell for each unit, empty if the unit is missing."
@@ -121,12 +129,15 @@ def _note_marks(marks: dict[str, str], cells: list[str], real: list[int], number
             marks["decimal comma"] = cell
 
 
-def _check_cells(table: Table, layer: Layer, marks: dict[str, str]) -> None:
+def _check_marks(marks: dict[str, str]) -> None:
     if place := marks.get("." if "decimal comma" in marks else ","):
         raise ValueError(
             f"{place} may have a decimal mark or a thousands separator. Save the numbers with a "
             "decimal point, and no separator."
         )
+
+
+def _check_cells(table: Table, layer: Layer) -> None:
     if not (valid := layer.is_valid(table.rows) | np.isnan(table.rows)).all():
         (row, column), complaint = first_fault(layer, table.rows, valid, "data")
         raise ValueError(
@@ -140,18 +151,20 @@ def _check_cells(table: Table, layer: Layer, marks: dict[str, str]) -> None:
 def _read_text(
     path: Path, layer: Layer, schema: Schema | None, header: bool | None, empty_rows: str | None
 ) -> Table:
-    width, real = layer.num_columns, np.flatnonzero(np.isinf(layer.layout.sizes)).tolist()
+    are_real = layer.layout.real if schema is None else [x.holds_numbers for x in schema._columns]
+    width, real = len(are_real), np.flatnonzero(are_real).tolist()
     marks: dict[str, str] = {}
-    values = array.array("f" if schema is None else "d")
+    values = array.array("d" if real else "f")
     numbers: list[int] = []
     doubtful: list[int] = []
     skipped: dict[str, list[int]] = {}
     with path.open(encoding="utf-8-sig", newline="") as file:
         sample = list(itertools.islice(file, _LINES_TO_SAMPLE))
         names = None if schema is None else Header.find(schema, sample, header)
-        separator = records.separator_for(sample, width) if names is None else names.separator
+        dialect = Dialect(separator_for(sample, width)) if names is None else names.dialect
+        is_row = (lambda cells: len(cells) >= width) if names is None else names.is_row
         length, spare = width if names is None else names.length, None
-        for number, cells in records.read(itertools.chain(sample, file), separator, length):
+        for number, cells in dialect.read(itertools.chain(sample, file), is_row):
             at_top = not numbers and "header" not in skipped
             if not any(map(str.strip, cells)):
                 could_be_data = max(len(cells), 1) in (length, length + (spare or 0))
@@ -171,7 +184,7 @@ def _read_text(
                 skipped.setdefault(kind, []).append(number)
                 continue
             if spare is None and any(cells):
-                spare = max(len(cells) - records.filled_width(cells, length), 0)
+                spare = max(len(cells) - filled_width(cells, length), 0)
             if names is None:
                 cells = _cut(cells, width, spare or 0, number)
             else:
@@ -191,7 +204,9 @@ def _read_text(
         notes["header"] += "; columns were matched by position, as the model has no schema"
     rows = np.frombuffer(values, values.typecode).reshape(-1, width)
     table = Table(rows, np.array(numbers), list(notes.values()))
-    _check_cells(table, layer, marks)
+    _check_marks(marks)
+    if schema is None:
+        _check_cells(table, layer)
     return table
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrbm._base import Array, dot, host_or_jit, random
-from jrbm._layers import units
+from jrbm._layers import Gaussian, units
 from jrbm._model import (
     RBM,
     Data,
@@ -105,6 +105,13 @@ def _apply_optimizer(
         factor *= -default_rate(params, state.step, setting.last_step)
     updates = optax.tree.cast_like(optax.tree.scale(factor, updates), seen)
     moved = optax.apply_updates(params, to_plain(connected(updates, connections)))
+    if units.triangle(params.layer) is not None:
+        # It alone is no affine function of what the optimizer sees.
+        shears = [
+            plain(x).layer.part(Gaussian).shear for x in (seen, optax.apply_updates(seen, updates))
+        ]
+        shear = params.layer.part(Gaussian).shear + (shears[1] - shears[0])
+        moved = moved.replace(visible=units.with_units(moved.layer, shear=shear))
     if state.origin is not None:
         moved = moved.replace(
             visible=units.with_least_scale(moved.layer, params.layer, state.origin)

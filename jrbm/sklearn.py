@@ -23,8 +23,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["RBMDensity"]
 
 _BURN_IN_SWEEPS = 1000
-# Whitened columns pull no unit away from 0, so each starts with weights of about this length.
-_FIRST_LENGTH = 2.3
 # A shear has a parameter for each pair of columns.
 _MOST_CORRELATED = 500
 
@@ -140,7 +138,8 @@ class RBMDensity(
         table, seed = self._table(X, reset=True), _seed(self.random_state)
         random, self._by_name_ = np.random.default_rng(seed), hasattr(table, "columns")
         size = self._n_features_out = checks.check_count(self.n_components, "n_components")
-        steps = {"num_steps": checks.check_count(self.num_steps, "num_steps", minimum=0)}
+        num_steps = checks.check_count(self.num_steps, "num_steps", minimum=0)
+        steps = {"num_steps": num_steps, "gibbs_steps": self.gibbs_steps}
         weights, examples = np.ones(table.shape[0]), table
         if sample_weight is not None:
             labels.check_rows(X=X, sample_weight=sample_weight)
@@ -159,41 +158,28 @@ class RBMDensity(
         )
         held = _train.hold_out(random, weights)
 
-        v, observed = _with_mask(
-            rows if stays_sparse else schemas.encode(self.schema_, rows).states
-        )
-        keys, is_real = (
-            [jax.random.key(seed + 2**30 * n) for n in (0, 1)],
-            layer.layout.spread(layer.layout.real),
-        )
-        data = {"data": v, "observed": observed, "sample_weight": weights}
-        correlated = is_dense and 1 < is_real.sum() <= _MOST_CORRELATED
-        start = jrbm.init(keys[0], layer, size, correlated=correlated, **data)
-        if correlated and self.num_steps >= 100:
-            factor = np.where(is_real, 100 * min(_FIRST_LENGTH / is_real.sum() ** 0.5, 0.7), 1)
-            start = start.replace(
-                weights=(np.asarray(start.weights) * factor[:, None]).astype(np.float32)
-            )
         shares, sources = np.ones(len(weights)), np.arange(len(weights))
         if schemas.num_nodes(self.schema_):
-            v, sources = weighted.spread_over_cells(random, self.schema_, rows, weights)
+            rows, sources = weighted.spread_over_cells(random, self.schema_, rows, weights)
             shares = 1 / np.bincount(sources)
-        copies = ((x * shares)[sources] for x in (weights, held))
-        result = _train.fit_with_held_out(
-            keys[1], start, *_with_mask(v), *copies, gibbs_steps=self.gibbs_steps, **steps
-        )
+        elif not stays_sparse:
+            rows = schemas.encode(self.schema_, rows).states
+        weights, held = ((x * shares)[sources] for x in (weights, held))
+        (v, observed), keys = _with_mask(rows), [jax.random.key(seed ^ n) for n in (0, 2**30)]
+        correlated = is_dense and 1 < layer.layout.real.sum() <= _MOST_CORRELATED
+        data = {"data": v, "observed": observed}
 
-        self.params_, self.history_, self._chains_ = (
-            result.params,
-            result.history,
-            result.state.chains,
-        )
-        self.estimate_ = None
+        def start_for(own: np.ndarray) -> jrbm.RBM:
+            return jrbm.init(keys[0], layer, size, correlated=correlated, sample_weight=own, **data)
+
+        result = _train.fit_with_held_out(keys[1], start_for, v, observed, weights, held, **steps)
+        self.params_, self.history_ = result.params, result.history
+        self._chains_, self.estimate_ = result.state.chains, None
         if min(size, layer.layout.num_bits) <= self.max_units:
             self.log_z_ = float(jrbm.log_partition(self.params_, max_units=self.max_units))
         else:
             self.estimate_ = jrbm.estimate_log_partition(
-                keys[0], self.params_, num_sweeps=self.num_sweeps, **data
+                keys[0], self.params_, num_sweeps=self.num_sweeps, sample_weight=weights, **data
             )
             self.log_z_ = float(self.estimate_.log_z)
 

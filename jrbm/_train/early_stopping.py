@@ -2,56 +2,67 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jrbm._base import to_device
+from jrbm._base import to_device, to_host
 from jrbm._exact import count_terms, log_marginal
-from jrbm._layers import to_states
+from jrbm._layers import to_states, units
 from jrbm._model import RBM, log_pseudolikelihood
 from jrbm._train.fit import fit
 from jrbm._train.results import FitResult
 
 _SHARE, _LEAST_ROWS, _MOST_ROWS = 0.15, 4, 200
-# The rows are scored so many times in the first two thirds of a run, unless that is very short.
-_NUM_CHECKS, _PATIENCE, _LEAST_STEPS = 10, 3, 300
+# The rows are scored after so many sixtieths of a run, unless that is very short.
+_CHECKS, _PATIENCE, _LEAST_STEPS = (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40), 4, 300
 # With a dearer log Z they are scored by their pseudo-likelihood.
 _MOST_TERMS = 2**26
+# Whitened columns pull no unit away from 0, so each starts with weights of about this length.
+_FIRST_LENGTH, _MOST_FIRST_WEIGHT = 2.3, 0.7
 
 
 def hold_out(random: np.random.Generator, weights: np.ndarray) -> np.ndarray:
     """The part of each row's weight to hold out. A whole weight counts as so many rows."""
-    counts = (
-        weights
-        if (weights == weights.round()).all() and weights.sum() < 2**53
-        else np.ones(len(weights))
-    )
-    held = (
-        random.binomial(counts.astype(np.int64), min(_SHARE, _MOST_ROWS / len(weights)))
-        / counts
-        * weights
-    )
+    is_whole = (weights == weights.round()).all() and weights.sum() < 2**53
+    counts = weights if is_whole else np.ones(len(weights))
+    chosen = random.binomial(counts.astype(np.int64), min(_SHARE, _MOST_ROWS / len(weights)))
+    held = chosen / counts * weights
     return held * (_SHARE * counts.sum() >= _LEAST_ROWS and held.sum() < weights.sum() / 2)
 
 
-def _score(params: RBM, state: Any, v: Any, observed: np.ndarray | None) -> np.ndarray:
+def _off_the_saddle(params: RBM) -> RBM:
+    if units.triangle(params.layer) is None:
+        return params
+    weights, layout = np.array(params.weights), params.layer.layout
+    is_real = layout.spread(layout.real)
+    size = min(_FIRST_LENGTH / is_real.sum() ** 0.5, _MOST_FIRST_WEIGHT)
+    weights[is_real] *= size / weights[is_real].std()
+    return params.replace(weights=weights)
+
+
+def _rows_to_score(rows: np.ndarray, observed: np.ndarray | None) -> tuple[np.ndarray, Any]:
+    """Not too many, and their mask. A row with holes is dear, so a few such are left out."""
+    if observed is not None and (is_whole := observed[rows].all(1)).mean() >= 1 - _SHARE:
+        rows, observed = rows[is_whole], None
+    rows = rows[:: -(-len(rows) // (2 * _MOST_ROWS))]
+    return rows, None if observed is None else observed[rows]
+
+
+def _log_scores(params: RBM, means: Any, v: Any, observed: np.ndarray | None) -> jax.Array:
     if count_terms(params, None, 32) <= _MOST_TERMS:
-        return np.asarray(log_marginal(params, v, observed=observed))
+        return log_marginal(params, v, observed=observed)
     if observed is not None:
-        layer = jax.tree.map(np.asarray, params.layer)
-        v = np.where(
-            observed,
-            v,
-            to_states(layer, layer.mode(layer.inputs_for(np.asarray(state.visible_offset), 0))),
-        )
-    return np.asarray(log_pseudolikelihood(params, v))
+        layer, means = to_host((params.layer, means))
+        v = np.where(observed, v, to_states(layer, layer.mode(layer.inputs_for(means, 0))))
+    return log_pseudolikelihood(params, v)
 
 
 def fit_with_held_out(
     key: jax.Array,
-    params: RBM,
+    start_for: Callable[[np.ndarray], RBM],
     v: Any,
     observed: np.ndarray | None,
     weights: np.ndarray,
@@ -61,30 +72,40 @@ def fit_with_held_out(
     """Trains without the `held` weights until their score stops rising.
 
     From the best point it goes on with all rows, for half as many steps again, while the rate falls
-    to 0. A run that does not overfit so follows its whole schedule.
+    to 0. A run that does not overfit so follows its whole schedule. If no point beats the model
+    that `start_for` makes of the rows' weights, that model is the result.
     """
     total, rows = options["num_steps"], np.flatnonzero(held)
+
+    def train(params: RBM, **changes: Any) -> FitResult:
+        given = {"observed": observed, "sample_weight": weights} | options | changes
+        return fit(key, params, v, **given)
+
     if total < _LEAST_STEPS or not len(rows):
-        return fit(key, params, v, observed=observed, sample_weight=weights, **options)
-    rows, every = rows[:: -(-len(rows) // (2 * _MOST_ROWS))], 2 * total // (3 * _NUM_CHECKS)
+        return train(start_for(weights))
+    (rows, mask), every = _rows_to_score(rows, observed), total // 60
+    options["callback_every"], start = every, start_for(weights - held)
     scores: list[float] = []
     best: list[FitResult] = []
 
+    def score(params: RBM, means: Any) -> float:
+        logs = _log_scores(params, means, v[rows], mask)
+        return np.nan_to_num(np.average(logs, weights=held[rows]), nan=-np.inf)
+
     def check(result: FitResult) -> bool:
-        logs = _score(
-            result.params, result.state, v[rows], None if observed is None else observed[rows]
-        )
-        scores.append(np.nan_to_num(np.average(logs, weights=held[rows]), nan=-np.inf))
+        if int(result.step) // every not in _CHECKS:
+            return False
+        scores.append(score(result.params, result.state.visible_offset))
         if np.argmax(scores) == len(scores) - 1:
             best[:] = [result]
-        return len(scores) == _NUM_CHECKS or len(scores) - np.argmax(scores) > _PATIENCE
+        return len(scores) == len(_CHECKS) or len(scores) - np.argmax(scores) > _PATIENCE
 
-    options |= {"observed": observed, "callback_every": every}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Only the end counts.
-        fit(key, params, v, sample_weight=weights - held, callback=check, **options)
-    print("SCORES", np.array(scores))
-    done = int(best[0].step)
-    options["num_steps"] = total - done if done == _NUM_CHECKS * every else done // 2
-    last = fit(key, best[0].params, v, sample_weight=weights, state=best[0].state, **options)
+        train(_off_the_saddle(start), sample_weight=weights - held, callback=check)
+    done, state = int(best[0].step), best[0].state
+    if max(scores) <= score(start, state.visible_offset):
+        return train(start_for(weights), num_steps=0)
+    rest = total - done if done == _CHECKS[-1] * every else done // 2
+    last = train(best[0].params, state=state, num_steps=rest)
     history = jax.tree.map(np.append, best[0].history, last.history)
     return dataclasses.replace(last, history=to_device(history))

@@ -36,7 +36,9 @@ def reference():
 def quick_compile(request):
     """Skips LLVM's optimiser, unless a test is `optimised` or `runs_long`."""
     marked = request.node.get_closest_marker
-    jax.config.update("jax_disable_most_optimizations", not (marked("optimised") or marked("runs_long")))
+    jax.config.update(
+        "jax_disable_most_optimizations", not (marked("optimised") or marked("runs_long"))
+    )
 
 
 @pytest.fixture

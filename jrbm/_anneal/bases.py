@@ -7,16 +7,7 @@ import numpy as np
 from jrbm._anneal.modes import NUM_PEAKS, MeanFields, plausible
 from jrbm._anneal.path import Mixture
 from jrbm._anneal.pilots import Knowledge
-from jrbm._base import (
-    Array,
-    dot,
-    host_or_jit,
-    log_softmax,
-    logsumexp,
-    random,
-    softmax,
-    xp,
-)
+from jrbm._base import Array, dot, host_or_jit, log_softmax, logsumexp, random, softmax, xp
 from jrbm._model import RBM, hidden_input, input_bounds, swap_layers, visible_input
 
 _NUM_CLUSTERS, _BEND_STEPS = 15, 40

@@ -6,14 +6,7 @@ import jax
 import numpy as np
 
 from jrbm._anneal.path import STAGES, cooling
-from jrbm._base import (
-    Array,
-    dot,
-    host_or_jit,
-    random,
-    softmax,
-    xp,
-)
+from jrbm._base import Array, dot, host_or_jit, random, softmax, xp
 from jrbm._model import RBM, hidden_means, log_weight, visible_input
 
 NUM_PEAKS = 8

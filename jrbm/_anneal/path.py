@@ -16,15 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jrbm._base import (
-    Array,
-    dot,
-    host_or_jit,
-    log_softmax,
-    logsumexp,
-    random,
-    xp,
-)
+from jrbm._base import Array, dot, host_or_jit, log_softmax, logsumexp, random, xp
 from jrbm._model import RBM, hidden_input, tempered, visible_input
 
 # A schedule is linear within each of this many stages, which have equal numbers of steps.
@@ -103,12 +95,7 @@ def _position(path: Path, schedule: Array, index: Array) -> tuple[Array, Array]:
 
 
 def _flip_units(
-    path: Path,
-    seeds: Array,
-    index: Array,
-    at: tempered.Temperature,
-    h: Array,
-    inputs: Array,
+    path: Path, seeds: Array, index: Array, at: tempered.Temperature, h: Array, inputs: Array
 ) -> tuple[Array, Array]:
     """Metropolis flips of a few hidden units in turn, with the visible layer summed out.
 

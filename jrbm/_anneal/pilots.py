@@ -9,12 +9,7 @@ from jrbm._anneal import modes
 from jrbm._anneal.modes import MeanFields
 from jrbm._anneal.path import STAGES, Chains, Mixture
 from jrbm._anneal.verdict import PEAKS_IN_REVERSE, effective_size, logmeanexp, missed_mass
-from jrbm._base import (
-    Array,
-    dot,
-    host_or_jit,
-    xp,
-)
+from jrbm._base import Array, dot, host_or_jit, xp
 from jrbm._model import RBM
 
 NUM_PILOTS = 3

@@ -8,14 +8,7 @@ import jax
 import numpy as np
 
 from jrbm._anneal.path import Chains
-from jrbm._base import (
-    Array,
-    dot,
-    host_or_jit,
-    random,
-    softmax,
-    xp,
-)
+from jrbm._base import Array, dot, host_or_jit, random, softmax, xp
 
 # Above this share of effective chains, the copying would add more noise than it removes.
 _LEAST_EFFECTIVE_SHARE = 0.6

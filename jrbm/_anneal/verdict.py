@@ -7,15 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jrbm._base import (
-    Array,
-    concrete,
-    host_or_jit,
-    logsumexp,
-    sigmoid,
-    softmax,
-    xp,
-)
+from jrbm._base import Array, concrete, host_or_jit, logsumexp, sigmoid, softmax, xp
 
 PEAKS_IN_REVERSE = 4
 # With fewer, the spread of the weights says little about their mean.

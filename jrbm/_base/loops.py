@@ -79,12 +79,7 @@ run_whole = jit(_whole, static_argnums=2)
 
 
 def blocks(
-    step: Partial,
-    carry: Carry,
-    num_steps: int,
-    *,
-    done: int = 0,
-    pause_every: int | None = None,
+    step: Partial, carry: Carry, num_steps: int, *, done: int = 0, pause_every: int | None = None
 ) -> Iterator[tuple[int, Carry]]:
     """Runs an untraced loop, and yields the steps done and the carry after each block.
 

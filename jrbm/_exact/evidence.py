@@ -37,9 +37,9 @@ class Evidence(NamedTuple):
     valid: Any  # False where a traced mask is neither 0 nor 1
 
 
-def _check_holes(params: RBM, options: Options, mask: Array, max_units: int) -> None:
+def _check_holes(params: RBM, options: Options, mask: Array) -> None:
     """Refuses a row whose sum would be too large."""
-    hidden = params.hidden_layer
+    hidden, max_units = params.hidden_layer, options.max_units
     if options.listed == "hidden":
         check_listable(params, "hidden", max_units, _FALLBACK)
     elif not isinstance(mask, np.ndarray):
@@ -61,15 +61,13 @@ def _check_holes(params: RBM, options: Options, mask: Array, max_units: int) -> 
         check_enumerable(min(bits.max(), other), max_units, subject, _FALLBACK)
 
 
-def check_evidence(
-    params: RBM, options: Options, v: ArrayLike, observed: ArrayLike, max_units: int
-) -> Evidence:
+def check_evidence(params: RBM, options: Options, v: ArrayLike, observed: ArrayLike) -> Evidence:
     labels.check_mask("v", v, observed)
     v = check_width(params.layer, v, "v")
     mask, valid = checks.check_mask(observed, v.shape)
     v = check_states(params.layer, v, observed=mask)
     if options.graph is None:
-        _check_holes(params, options, mask, max_units)
+        _check_holes(params, options, mask)
     return Evidence(v, mask, valid)
 
 
@@ -139,16 +137,11 @@ def ask(
     options: Options,
     v: ArrayLike | None,
     observed: ArrayLike | None,
-    max_units: int,
     seed: Array | None = None,
 ) -> Any:
     """The answer for the whole model, or for each row of `v` given its known columns."""
     if v is None:
         return question.answer(nothing_known(frame, options, seed))
     return ask_rows(
-        question,
-        frame,
-        options,
-        check_evidence(frame.params, options, v, observed, max_units),
-        seed,
+        question, frame, options, check_evidence(frame.params, options, v, observed), seed
     )

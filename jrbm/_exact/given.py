@@ -14,15 +14,7 @@ from jrbm._exact.capacity import Capacity
 from jrbm._exact.prepare import Sum
 from jrbm._exact.sums import Options
 from jrbm._layers import first_holes, hole_basis, pick, units
-from jrbm._model import (
-    RBM,
-    Frame,
-    Rows,
-    Side,
-    hidden_input,
-    input_bounds,
-    without_units,
-)
+from jrbm._model import RBM, Frame, Rows, Side, hidden_input, input_bounds, without_units
 
 # A unit with this input is on, even in float64.
 _SATURATED = 40.0

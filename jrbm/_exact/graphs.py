@@ -39,9 +39,7 @@ class Steps(NamedTuple):
 class Graph:
     connections: np.ndarray
     layouts: tuple[Layout, Layout]
-    places: list[
-        np.ndarray
-    ]  # the turns of each visible column's bits, and then of each hidden one's
+    places: list[np.ndarray]  # the turns of each column's bits, visible columns first
     later: list[int]  # for each turn, the set of later ones that its table depends on
 
     @property
@@ -176,22 +174,19 @@ def _eliminate(links: np.ndarray, bits: np.ndarray, order: np.ndarray) -> tuple[
 
 
 @functools.lru_cache(maxsize=8)
-def _graph(visible: Layout, hidden: Layout, packed: bytes, hidden_first: bool) -> Graph:
+def _graph(visible: Layout, hidden: Layout, packed: bytes) -> Graph:
     shape, layouts = (visible.num_features, hidden.num_features), (visible, hidden)
     flags = np.unpackbits(np.frombuffer(packed, np.uint8), count=math.prod(shape))
     links = connections = flags.reshape(shape).astype(bool)
     for axis, layout in enumerate(layouts):
         links = np.logical_or.reduceat(links, np.cumsum(layout.widths) - layout.widths, axis)
     bits = np.ceil(np.log2(np.append(visible.sizes, hidden.sizes))).clip(1).astype(int)
-    orders = _orders(links)
-    if hidden_first:
-        orders = (order[np.argsort(order < len(links), stable=True)] for order in orders)
-    found = (Graph(connections, layouts, *_eliminate(links, bits, order)) for order in orders)
+    found = (
+        Graph(connections, layouts, *_eliminate(links, bits, order)) for order in _orders(links)
+    )
     return min(found, key=lambda graph: graph.width)
 
 
-def make_graph(
-    visible: Layout, hidden: Layout, connections: np.ndarray, hidden_first: bool
-) -> Graph:
+def make_graph(visible: Layout, hidden: Layout, connections: np.ndarray) -> Graph:
     """For discrete layers. Equal connections give the same object, and so compile once."""
-    return _graph(visible, hidden, np.packbits(connections).tobytes(), hidden_first)
+    return _graph(visible, hidden, np.packbits(connections).tobytes())

@@ -116,13 +116,13 @@ def _mean_log_ratio_jvp(options: Options, primals: Any, tangents: Any) -> Any:
     return jax.jvp(plain, primals[:2], tangents)
 
 
-def _prepare(params: RBM, layer: str, is_given: bool = False, **sums: Any) -> tuple[Frame, Options]:
+def _prepare(params: RBM, layer: str, is_given: bool, *sums: Any) -> tuple[Frame, Options]:
     checks.check_choice(layer, "layer", _LAYERS)
     alternative = (
         "average log_marginal over samples" if layer == "visible" else "use a smaller model"
     )
     listed = None if layer == "joint" else layer
-    return prepare(params, None if is_given else alternative, listed=listed, **sums)
+    return prepare(params, None if is_given else alternative, *sums, listed=listed)
 
 
 def _entropy(given: Given) -> Array:
@@ -169,14 +169,9 @@ def entropy(
             f"With connections, only the joint entropy can be summed, but layer is {layer!r}. Leave "
             "layer out, or average log_marginal over samples."
         )
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = _prepare(params, layer, has_evidence(v, observed), **sums)
-    return ask(Question(Partial(_entropy)), frame, options, v, observed, max_units)
+    sums = connections, max_units, mesh, progress
+    frame, options = _prepare(params, layer, has_evidence(v, observed), *sums)
+    return ask(Question(Partial(_entropy)), frame, options, v, observed)
 
 
 @entry
@@ -200,8 +195,8 @@ def kl_divergence(
         >>> print(f"{jrbm.kl_divergence(p, q):.4f}")
         0.1201
     """
-    sums = {"max_units": max_units, "mesh": mesh, "progress": progress}
-    (own, options), (theirs, _) = (_prepare(model, layer, False, **sums) for model in (p, q))
+    sums = None, max_units, mesh, progress
+    (own, options), (theirs, _) = (_prepare(model, layer, False, *sums) for model in (p, q))
     sides = [(own.visible, theirs.visible), (own.hidden, theirs.hidden)]
     if not all(first.layer.layout.matches(second.layer.layout) for first, second in sides):
         raise ValueError(

@@ -115,19 +115,14 @@ def log_marginal(
         -0.9294
     """
     alternative = "pass log_z= from estimate_log_partition" if log_z is None else None
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = prepare(params, alternative, **sums)
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, alternative, *sums)
     log_z = None if log_z is None else _check_log_z(log_z, frame)
     # Bad rows are refused before the long sum.
     if observed is None:
         rows = check_states(frame.params.layer, v)
     else:
-        rows = check_evidence(frame.params, options, v, observed, max_units)
+        rows = check_evidence(frame.params, options, v, observed)
     valid = precision.check_rows(frame)
     log_z = nan_unless(
         valid, nothing_known(frame, options).total.log_z() if log_z is None else log_z
@@ -177,15 +172,10 @@ def free_energy(
     if observed is None:
         params = _plain(params, connections)
         return map_states(Partial(_free_energy), params, check_states(params.layer, v))
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = prepare(params, None, **sums)
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, None, *sums)
     question = _log_p_question(nan_unless(precision.check_rows(frame), -frame.offset))
-    return -ask(question, frame, options, v, observed, max_units)
+    return -ask(question, frame, options, v, observed)
 
 
 def _visible_means(given: Given) -> Array:
@@ -220,15 +210,10 @@ def hidden_mean(
     if observed is None:
         params = for_results(_plain(params, connections), "hidden")
         return map_states(Partial(means_given_other), params, check_states(params.layer, v))
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = prepare(params, None, results=("hidden",), **sums)
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, None, *sums, results=("hidden",))
     question = Question(Partial(_hidden_means), len(frame.params.hidden_bias))
-    return ask(question, frame, options, v, observed, max_units)
+    return ask(question, frame, options, v, observed)
 
 
 @entry
@@ -254,14 +239,7 @@ def impute(
         >>> print(f"{jrbm.impute(model, [1, jnp.nan], [True, False])[1]:.4f}")
         0.6639
     """
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = prepare(params, None, results=("visible",), **sums)
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, None, *sums, results=("visible",))
     question = Question(Partial(_visible_means), len(frame.params.visible_bias))
-    return ask_rows(
-        question, frame, options, check_evidence(frame.params, options, v, observed, max_units)
-    )
+    return ask_rows(question, frame, options, check_evidence(frame.params, options, v, observed))

@@ -111,13 +111,8 @@ def expectation(
     if isinstance(fn, RBM):
         raise ValueError("The function comes first: call expectation(fn, params).")
     alternative = None if has_evidence(v, observed) else "average over draws from sample or gibbs"
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = prepare(params, alternative, listed=layer, follows_graph=False, **sums)
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, alternative, *sums, listed=layer, follows_graph=False)
     dtype = frame.offset.dtype
     state = jax.ShapeDtypeStruct((getattr(frame, layer).layer.num_columns,), dtype)
     shapes, size = _shapes_of(fn, state)
@@ -132,7 +127,7 @@ def expectation(
     closure, length = close(flat, state), sum(lengths)
     size = max(size, length, len(frame.params.weights) * (layer == "visible"))
     answer = bind(_expectation, meshes.agreed(mesh, closure, closure), length=length, size=size)
-    means, leaves = ask(Question(answer, 256 * size), frame, options, v, observed, max_units), []
+    means, leaves = ask(Question(answer, 256 * size), frame, options, v, observed), []
     for like, own in zip(likes, xp.split(means, np.cumsum(lengths)[:-1].tolist(), -1), strict=True):
         if own.shape[-1] > like.size:
             real, imaginary = (x.astype(np.result_type(dtype, 1j)) for x in xp.split(own, 2, -1))
@@ -215,13 +210,8 @@ def covariance(
         -0.0428
     """
     alternative = None if has_evidence(v, observed) else "use draws from sample or gibbs"
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = prepare(params, alternative, follows_graph=False, **sums)
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, alternative, *sums, follows_graph=False)
     size = len(frame.params.weights)
     check_memory(32 * size**2, f"A {size}×{size} covariance", "Use draws from sample.")
-    return ask(Question(Partial(_covariance), size**2), frame, options, v, observed, max_units)
+    return ask(Question(Partial(_covariance), size**2), frame, options, v, observed)

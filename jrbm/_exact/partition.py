@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -65,14 +64,9 @@ def log_partition(
         3.6541
     """
     checks.check_choice(method, "method", ("auto", "direct"))
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
+    sums = connections, max_units, mesh, progress
     frame, options = prepare(
-        params, "use estimate_log_partition", may_round=True, method=method, **sums
+        params, "use estimate_log_partition", *sums, may_round=True, method=method
     )
     return _unless_unresolved(frame, frame.offset + nothing_known(frame, options).total.log_z())
 
@@ -123,21 +117,9 @@ def moments(
         0.3948
     """
     alternative = None if has_evidence(v, observed) else "average over chains from gibbs or ais"
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = prepare(params, alternative, results=SIDES, **sums)
-    means = ask(
-        Question(Partial(_moments), frame.params.weights.size),
-        frame,
-        options,
-        v,
-        observed,
-        max_units,
-    )
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, alternative, *sums, results=SIDES)
+    means = ask(Question(Partial(_moments), frame.params.weights.size), frame, options, v, observed)
     if (mask := check_connections(params, connections)) is None:
         return means
     both = means.visible_hidden

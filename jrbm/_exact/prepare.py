@@ -1,7 +1,7 @@
 """The one preparation for every exact call: check, recentre, and choose how to sum."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -82,11 +82,7 @@ def check_listable(params: RBM, listed: str, max_units: int, alternative: str) -
 
 
 def choose_graph(
-    params: RBM,
-    connections: np.ndarray | None,
-    max_units: int,
-    alternative: str | None,
-    hidden_first: bool = False,
+    params: RBM, connections: np.ndarray | None, max_units: int, alternative: str | None
 ) -> Graph | None:
     """The graph to sum along, or None if listing states is as good.
 
@@ -97,9 +93,8 @@ def choose_graph(
             note = ". connections= shortens only discrete models' sums" * (connections is not None)
             check_size(params, max_units, alternative + note)
         return None
-    layouts = params.layer.layout, params.hidden_layer.layout
-    graph = make_graph(*layouts, connections, hidden_first)
-    bits = layouts[0].num_bits if hidden_first else fewest_bits(params)
+    graph = make_graph(params.layer.layout, params.hidden_layer.layout, connections)
+    bits = fewest_bits(params)
     is_narrow = graph.width <= min(max_units, MOST_WIDTH)
     if bits <= min(max_units, MAX_UNITS):
         is_quicker = is_narrow and bits > graph.width + _LISTING_LEAD
@@ -179,11 +174,11 @@ class Sum(NamedTuple):
             return sparse.draw(self.params, self.options, seeds), True
         return sums.with_plan(draw_listed, self.sides(), self.options, seeds), self.lists_visible
 
-    def likeliest(self, count: int, is_joint: bool) -> tuple[Array, Array, Array]:
+    def likeliest(self, count: int) -> tuple[Array, Array, Array]:
         """The scores of `ranking.likeliest`, and the visible features and the hidden ones."""
         if self.options.graph is not None:
-            return sparse.likeliest(xp.stop_gradient(self.params), self.options, is_joint)
-        scores, *both = likeliest(xp.stop_gradient(self.sides()), self.options, count, is_joint)
+            return sparse.likeliest(xp.stop_gradient(self.params), self.options)
+        scores, *both = likeliest(xp.stop_gradient(self.sides()), self.options, count)
         v, h = both[::-1] if self.lists_visible else both
         return scores, v, h
 
@@ -191,22 +186,23 @@ class Sum(NamedTuple):
 def prepare(
     params: RBM,
     alternative: str | None,
-    *,
+    connections: ArrayLike | None,
     max_units: int,
-    connections: ArrayLike | None = None,
-    mesh: Mesh | None = None,
+    mesh: Mesh | None,
+    progress: bool | None,
+    *,
+    method: str = "auto",
     listed: str | None = None,
     follows_graph: bool = True,
     results: tuple[str, ...] = (),
     may_round: bool = False,
-    **options: Any,
 ) -> tuple[Frame, Options]:
     """The recentred model with the way back to the caller's, and how to sum over it.
 
     Args:
         params: As the caller passed them, and so for the other options.
         alternative: The remedy for a model that is too large. With none, any size will do.
-        listed: The layer whose states must be listed, or summed last along a graph.
+        listed: The layer whose states must be listed.
         follows_graph: Whether the question can be answered along the connections.
         results: The layers whose states or means the caller will get.
         may_round: Whether to go on if the dtype cannot resolve the probabilities.
@@ -216,10 +212,10 @@ def prepare(
     connections = check_connections(params, connections)
     params = for_results(check_params(connected(meshes.replicated(params), connections)), *results)
     links, graph = connections if follows_graph else None, None
-    if links is not None or listed is None:
-        graph = choose_graph(params, links, max_units, alternative, listed == "visible")
-    if graph is None and listed is not None and alternative is not None:
+    if listed is None:
+        graph = choose_graph(params, links, max_units, alternative)
+    elif alternative is not None:
         check_listable(params, listed, max_units, alternative)
     frame = meshes.agreed(mesh, (params, connections), recentre(params))
     frame = frame if may_round else precision.resolved(frame)
-    return frame, Options(mesh=mesh, listed=listed, graph=graph, **options)
+    return frame, Options(method, progress, mesh, listed, graph, max_units)

@@ -77,11 +77,11 @@ def _rank(plan: Plan, options: Options, nowhere: Array) -> tuple[Array, Array]:
     return _decode(plan, over_tiles(Partial(_rank_tile, plan), start, _merge, plan, options))
 
 
-@host_or_jit(static_argnums=3)
-def _complete(model: Sides, scores: Array, states: Array, is_joint: bool) -> tuple[Array, ...]:
+@host_or_jit
+def _complete(model: Sides, scores: Array, states: Array) -> tuple[Array, ...]:
     layer, count, listed = model.summed, len(scores), model.listed.features(states)
     inputs, choices = direct.inputs(model, listed), layer.layout.choices
-    if not is_joint or choices.shape[1] == 1:
+    if choices.shape[1] == 1:
         order = xp.top_k(scores, count)
         return scores[order], layer.mode(inputs[order]), listed[order]
     ends = np.tile(np.array([0, -np.inf], inputs.dtype), (count, 1))
@@ -108,16 +108,15 @@ def _complete(model: Sides, scores: Array, states: Array, is_joint: bool) -> tup
     return scores, xp.where(is_real, layer.mode(inputs[origins]), discrete[:, :-2]), listed[origins]
 
 
-def likeliest(model: Sides, options: Options, count: int, is_joint: bool) -> tuple[Array, ...]:
+def likeliest(model: Sides, options: Options, count: int) -> tuple[Array, ...]:
     """Log weights, best first, and the features of the summed layer and of the listed one.
 
-    They are those of joint states, less `base(0)`, or else of listed states with the other layer
-    summed out. Past the last state they are -inf.
+    They are those of joint states, less `base(0)`. Past the last state they are -inf.
     """
     ranked, is_linear = model, model.summed.layout.is_linear
     if is_linear and count > _MOST_OPENED:
         options = options.replace(method="states")
-    elif is_joint and not is_linear:  # A Gaussian unit's peak is its normaliser.
+    elif not is_linear:  # A Gaussian unit's peak is its normaliser.
         ranked = model._replace(summed=_Frozen(model.summed))  # type: ignore[arg-type]
         options = options.replace(method="direct")
-    return _complete(model, *with_plan(_rank, ranked, options, np.zeros(count, np.int32)), is_joint)
+    return _complete(model, *with_plan(_rank, ranked, options, np.zeros(count, np.int32)))

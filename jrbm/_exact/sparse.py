@@ -30,7 +30,7 @@ from jrbm._base import (
 )
 from jrbm._exact.graphs import Graph, Steps
 from jrbm._exact.sums import Options, slope_along
-from jrbm._model import RBM, hidden_input, with_finite_biases
+from jrbm._model import RBM, with_finite_biases
 
 # The states of a table are numbered in int32.
 MOST_WIDTH = 29
@@ -86,20 +86,16 @@ def _log_add_jvp(logs: tuple[Array, ...], changes: tuple[Array, ...]) -> Any:
     return _log_add(*logs), sigmoid(gap) * changes[0] + sigmoid(-gap) * changes[1]
 
 
-def _sum_out(
-    num_summed: Array | None, stack: Array, step: Steps
-) -> tuple[Array, tuple[Array, Array]]:
+def _sum_out(join: Partial, stack: Array, step: Steps) -> tuple[Array, tuple[Array, Array]]:
     """The new stack, the log weight taken out of it, and the bit's log odds given its table.
 
-    Bits whose turn is past `num_summed` are maximised out.
+    `join` adds two log weights, or takes the larger.
     """
     high, low = _matches(step, stack[0])
     own = dot(high * step.parameters[None], low.T).ravel()
     table = own + jnp.where(step.is_leaf, 0, stack[step.level])
     top, other = lax.stop_gradient(table.max()), _partner(table, step.bit)
-    summed = _log_add(table - top, other - top)
-    if num_summed is not None:
-        summed = jnp.where(step.turn < num_summed, summed, jnp.maximum(table, other) - top)
+    summed = join(table - top, other - top)
     siblings = jnp.where(step.level == step.target, 0, stack[step.target])
     stack = stack.at[step.target].set(summed + siblings)
     return stack, (top + jnp.where(step.is_root, stack[0, 0], 0), table - other)
@@ -130,26 +126,24 @@ def _chunk(steps: Steps, index: Array) -> Steps:
     return jax.tree.map(lambda field: field[index], steps)
 
 
-def _forward(
-    steps: Steps, num_summed: Any, index: Array, carry: tuple[Any, ...]
-) -> tuple[Any, ...]:
+def _forward(steps: Steps, join: Partial, index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
     stack, logs, saved = carry
     saved = saved if saved is None else saved.at[index].set(stack)
-    stack, found = lax.scan(partial(_sum_out, num_summed), stack, _chunk(steps, index))
+    stack, found = lax.scan(partial(_sum_out, join), stack, _chunk(steps, index))
     return stack, logs.at[index].set(found[0].sum()), saved
 
 
 def _backward(
     step: Partial,
     steps: Steps,
-    num_summed: Any,
+    join: Partial,
     saved: Array,
     turn: Array,
     carry: tuple[Array, Array],
 ) -> tuple[Array, Array]:
     index = len(saved) - 1 - turn
     chunk = _chunk(steps, index)
-    odds = lax.scan(partial(_sum_out, num_summed), saved[index], chunk)[1][1]
+    odds = lax.scan(partial(_sum_out, join), saved[index], chunk)[1][1]
     levels, found = lax.scan(step, carry[0], (chunk, odds), reverse=True)
     return levels, carry[1].at[index].set(found)
 
@@ -168,7 +162,7 @@ def _passes(
     options: Options,
     back: Partial | None = None,
     start: Any = None,
-    num_summed: Any = None,
+    join: Any = _log_add,
 ) -> tuple[Array, Any]:
     """The log of the sum, and what `back` gives for each step. `start(stack, steps)` is its carry."""
     graph, dtype = options.graph, params.weights.dtype
@@ -182,10 +176,10 @@ def _passes(
         back and jnp.zeros((count, *shape), dtype),
     )
     with Progress(f"Width {graph.width}", count * (3 if back else 1), options.progress) as bar:
-        stack, logs, saved = run(Partial(_forward, steps, num_summed), carry, count, bar)
+        stack, logs, saved = run(Partial(_forward, steps, Partial(join)), carry, count, bar)
         bar.weight, found = 2, None
         if back is not None:
-            step = Partial(_backward, back, steps, num_summed, saved)
+            step = Partial(_backward, back, steps, Partial(join), saved)
             found = run(step, start(stack, steps), count, bar)[1]
     return _total(logs), found
 
@@ -234,28 +228,23 @@ def _read_states(graph: Graph, bits: Array, value: Array) -> list[Array]:
     return xp.split(nan_unless(~xp.isnan(value), codes), [len(graph.layouts[0].sizes)], 1)
 
 
-def _chosen(
-    params: RBM, options: Options, seeds: Array | None, num_summed: Any
-) -> tuple[Array, ...]:
-    count = 1 if seeds is None else len(seeds)
+def _chosen(params: RBM, options: Options, seeds: Array | None) -> tuple[Array, ...]:
+    count, join = (1, jnp.maximum) if seeds is None else (len(seeds), _log_add)
 
     def start(stack: Array, steps: Steps) -> tuple[Array, Array]:
         return np.zeros((len(stack), count), np.int32), np.zeros((*steps.bit.shape, count), bool)
 
-    value, bits = _passes(params, options, Partial(_choose, seeds), start, num_summed)
+    value, bits = _passes(params, options, Partial(_choose, seeds), start, join)
     return value, *_read_states(options.graph, bits, value)
 
 
 def draw(params: RBM, options: Options, seeds: Array) -> Array:
     """Independent visible states."""
     spare = 0 if is_traced(params, seeds) else padded_count(len(seeds), _LEAST_DRAWS) - len(seeds)
-    return _chosen(params, options, xp.pad(seeds, ((0, spare), (0, 0))), None)[1][: len(seeds)]
+    return _chosen(params, options, xp.pad(seeds, ((0, spare), (0, 0))))[1][: len(seeds)]
 
 
-def likeliest(params: RBM, options: Options, is_joint: bool) -> tuple[Array, Array, Array]:
-    """As `ranking.likeliest`, for one state. Unless `is_joint`, the graph has the hidden bits first."""
-    assert options.graph is not None
-    hidden_bits = sum(map(len, options.graph.places[params.layer.num_columns :]))
-    value, v, h = _chosen(params, options, None, np.int32(0 if is_joint else hidden_bits))
-    v, h = params.layer.features(v), params.hidden_layer.features(h)
-    return value[None], v, h if is_joint else params.hidden_layer.mode(hidden_input(params, v))
+def likeliest(params: RBM, options: Options) -> tuple[Array, Array, Array]:
+    """As `ranking.likeliest`, for one state."""
+    value, v, h = _chosen(params, options, None)
+    return value[None], params.layer.features(v), params.hidden_layer.features(h)

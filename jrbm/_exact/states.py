@@ -31,7 +31,6 @@ from jrbm._model import (
     RBM,
     SIDES,
     check_room,
-    log_weight,
     tempered,
     terms_per_row,
     visible_input,
@@ -47,7 +46,7 @@ class MostProbable:
     Attributes:
         visible: Shaped `(..., k, columns)`.
         hidden: Shaped `(..., k, units)`.
-        log_p: `log p(v, h)` or `log p(v)`, shaped `(..., k)`, and given any known columns.
+        log_p: `log p(v, h)`, shaped `(..., k)`, and given any known columns.
     """
 
     visible: jax.Array
@@ -109,37 +108,24 @@ def sample(
     """
     seed, count = random.seed_from(key), checks.check_count(num_samples, "num_samples", minimum=0)
     alternative = None if has_evidence(v, observed) else "run chains with gibbs"
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    frame, options = prepare(params, alternative, results=("visible",), **sums)
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, alternative, *sums, results=("visible",))
     frame, v = xp.stop_gradient(frame), xp.stop_gradient(v) if isinstance(v, jax.Array) else v
     check_room(frame.params, count, "num_samples")
     # Rows with holes have the count in their program, so they draw one of a few.
     drawn = count if v is None or is_traced(frame, seed) else 1 << (count - 1).bit_length()
     question = Question(bind(_draws, count=drawn), drawn * len(frame.params.weights))
-    return xp.moveaxis(
-        ask(question, frame, options, v, observed, max_units, seed)[..., :count, :], -2, 0
-    )
+    return xp.moveaxis(ask(question, frame, options, v, observed, seed)[..., :count, :], -2, 0)
 
 
-@host_or_jit(static_argnums=(3,))
-def _ranked(
-    given: Given, log_z: Array, best: tuple[Array, Array, Array], is_joint: bool
-) -> MostProbable:
+@host_or_jit
+def _ranked(given: Given, log_z: Array, best: tuple[Array, Array, Array]) -> MostProbable:
     params, (scores, v, h) = with_finite_biases(given.total.params), best
     # The scores leave out each layer's `base(0)`, and have no gradient.
-    bases, own = params.layer.base(0 * v[0]), log_weight(params, v)
+    bases, hidden = params.layer.base(0 * v[0]), params.hidden_layer
     constant = bases.sum() - given.log_volume - given.num_spare * bases.min()
-    if is_joint:
-        hidden = params.hidden_layer
-        own = tempered.coupled_terms(params, v, h, visible_input(params, h)) + hidden.base(h).sum(
-            -1
-        )
-        constant += (hidden.base(0 * h[0]) - units.log_scales(given.hidden.layer, h.dtype)).sum()
+    constant += (hidden.base(0 * h[0]) - units.log_scales(given.hidden.layer, h.dtype)).sum()
+    own = tempered.coupled_terms(params, v, h, visible_input(params, h)) + hidden.base(h).sum(-1)
     log_p = scores + (own - xp.stop_gradient(own)) - log_z + constant
     # A bias of -inf was summed as a huge finite one.
     is_possible = log_p > -(float(np.finfo(log_p.dtype).max) ** 0.75)
@@ -149,8 +135,7 @@ def _ranked(
 
 
 def _likeliest(given: Given, *, count: int) -> MostProbable:
-    is_joint = given.total.options.listed is None
-    return _ranked(given, given.total.log_z(), given.total.likeliest(count, is_joint), is_joint)
+    return _ranked(given, given.total.log_z(), given.total.likeliest(count))
 
 
 @entry
@@ -158,7 +143,6 @@ def most_probable(
     params: RBM,
     *,
     k: int = 1,
-    layer: str = "joint",
     v: ArrayLike | None = None,
     observed: ArrayLike | None = None,
     connections: ArrayLike | None = None,
@@ -168,7 +152,7 @@ def most_probable(
 ) -> MostProbable:
     """The `k` likeliest joint states `(v, h)`. The first need not have the likeliest `v` alone.
 
-    `layer="visible"` ranks `v` alone, with `h` summed out, and gives each one's likeliest `h`.
+    It does with Gaussian hidden units, and for any model from `from_ising`: a ground state.
     With `v` and `observed`, as in `log_marginal`, they are each row's likeliest completions. A
     real unit stands at its mode given the other layer, so the states differ in their discrete
     units. Ties come in any order. Only `log_p` has a gradient. With `connections`, `k` must be 1.
@@ -179,21 +163,14 @@ def most_probable(
         >>> print(jrbm.most_probable(model, v=[1, 0], observed=[True, False]).visible)
         [[1. 1.]]
     """
-    checks.check_choice(layer, "layer", ("joint", "visible"))
     if (k := checks.check_count(k, "k")) > 1 and connections is not None:
         raise ValueError(
             f"k is {k}, but a sum along connections finds only the likeliest state. Pass k=1, or "
             "leave connections out if a layer can be enumerated."
         )
     alternative = None if has_evidence(v, observed) else "keep the best states that gibbs visits"
-    sums: Any = {
-        "connections": connections,
-        "max_units": max_units,
-        "mesh": mesh,
-        "progress": progress,
-    }
-    listed = None if layer == "joint" else layer
-    frame, options = prepare(params, alternative, listed=listed, results=SIDES, **sums)
+    sums = connections, max_units, mesh, progress
+    frame, options = prepare(params, alternative, *sums, results=SIDES)
     check_room(frame.params, k, "k")
     question = Question(bind(_likeliest, count=k), k * sum(frame.params.weights.shape))
-    return ask(question, frame, options, v, observed, max_units)
+    return ask(question, frame, options, v, observed)

@@ -47,6 +47,7 @@ class Options:
     mesh: Mesh | None = None
     listed: str | None = None  # "visible" or "hidden", or else the layer with fewer states
     graph: Graph | None = None  # to sum along, in place of listing states
+    max_units: int = dataclasses.field(default=32, compare=False)  # No program depends on it.
     limits: tuple[tuple[str, int], ...] = dataclasses.field(default_factory=tiles.chosen_limits)
     is_cpu: bool | None = None  # once that is settled
 

@@ -162,7 +162,7 @@ class Column:
         numbers = numbers if self.support is None else self.support.from_line(numbers)
         for code, spike in enumerate(self.spikes, 1):
             numbers[states[:, 0].round() == code] = spike
-        is_huge = (2**53 < abs(numbers)) & (abs(numbers) < 2**127)
+        is_huge = (abs(numbers) > 2**53) & (abs(numbers) < 2**127)
         values = np.where(np.isnan(numbers), None, numbers.astype(float)).tolist()
         for row in np.flatnonzero(is_huge):
             values[row] = int(numbers[row])

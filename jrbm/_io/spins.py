@@ -41,7 +41,8 @@ def from_spins(couplings: Any, visible_field: Any, hidden_field: Any) -> tuple[R
 
     Example:
         >>> import jrbm
-        >>>         >>> params, offset = jrbm.from_spins([[0.0]], [0.0], [1.0])
+        >>> import jax.numpy as jnp
+        >>> params, offset = jrbm.from_spins([[0.0]], [0.0], [1.0])
         >>> print(f"{jrbm.log_partition(params) + offset:.4f} {jnp.log(4 * jnp.cosh(1)):.4f}")
         1.8201 1.8201
     """
@@ -145,6 +146,7 @@ def _dense(couplings: Array, fields: Array) -> tuple[RBM, Array]:
     linalg: Any = np.linalg if xp.is_host(fixed) else jax.numpy.linalg
     shift = _LEAST_MARGIN - (1 + _MARGIN) * linalg.eigvalsh(fixed)[0]
     lower = cholesky((couplings + couplings.T) / 2 + shift * np.eye(count, dtype=fields.dtype))
+    valid &= xp.isfinite(fields).all()
     lower, fields = nan_unless(valid, lower), nan_unless(valid, fields)
     zeros = np.zeros(count, fields.dtype)
     hidden = Gaussian(count, loc=zeros, log_scale=zeros)
@@ -153,16 +155,27 @@ def _dense(couplings: Array, fields: Array) -> tuple[RBM, Array]:
     ), -shift * count / 2 - fields.sum()
 
 
+def _log_sinh(x: np.ndarray) -> np.ndarray:
+    return x + np.log(-np.expm1(-2 * x) / 2)
+
+
 def _sparse(couplings: np.ndarray, fields: Array) -> tuple[RBM, Array]:
-    """`exp(J·s·t)` is `cosh(w·(s + sign(J)·t)) / exp(|J|)`, where `cosh 2w = exp(2|J|)`."""
+    """`exp(J·s·t)` is in proportion to `cosh(a·s + sign(J)·b·t)`, if `tanh a · tanh b = tanh |J|`.
+
+    At its likelier state, that unit adds `sign(J)·b·s·t` to the log weight. So the likeliest joint
+    state is a ground state if `b / |J|` is the same on all edges, and beside fields if it is 1.
+    """
     first, second = np.nonzero(np.triu(couplings))
     count, edges = max(len(first), 1), np.arange(len(first))
     check_memory(24 * count * len(fields), f"A model with {count} edges", "Use fewer spins.")
-    values = np.float64(couplings[first, second])
-    w = abs(values) + np.log1p(np.sqrt(-np.expm1(-4 * abs(values)))) / 2
+    signs, sizes = np.sign(values := np.float64(couplings[first, second])), abs(values)
+    has_fields = (known := concrete(fields)) is None or known.any()
+    excess = 8 * float(np.finfo(fields.dtype).eps) if has_fields else 1.0
+    a, b = (_log_sinh((2 + excess) * sizes) - _log_sinh(excess * sizes)) / 2, (1 + excess) * sizes
     weights = np.zeros((len(fields), count))
-    weights[first, edges], weights[second, edges] = 4 * w, 4 * w * np.sign(values)
-    constant = weights.sum() / 4 - abs(values).sum() - count * np.log(2)
+    weights[first, edges], weights[second, edges] = 4 * a, 4 * b * signs
+    constant = weights.sum() / 4 + (sizes - np.logaddexp(a + b, -a - b)).sum()
+    constant -= (count - len(edges)) * np.log(2)  # With no edges, one unit stands alone.
     weights, pulls, bias, constant = (
         np.asarray(x, fields.dtype)
         for x in (weights, weights.sum(1) / 2, -weights.sum(0) / 2, constant)

@@ -57,7 +57,20 @@ def test_pandas_dtypes_come_back_from_a_file(tmp_path):
     )
     schema = Schema.infer(frame, categorical=["code"])
     assert stored(schema, tmp_path) == schema
-    assert list(schema.layer.layout.sizes) == [3, 2, 2, 3, math.inf, 2, 2, 2, 3, math.inf, math.inf, 1]
+    assert list(schema.layer.layout.sizes) == [
+        3,
+        2,
+        2,
+        3,
+        math.inf,
+        2,
+        2,
+        2,
+        3,
+        math.inf,
+        math.inf,
+        1,
+    ]
     v = schema.encode(frame)[0].astype(np.float32)
     pd.testing.assert_frame_equal(stored(schema, tmp_path).decode(v), frame, check_exact=True)
 

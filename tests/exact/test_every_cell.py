@@ -1,0 +1,151 @@
+"""Every exact function, with every kind of layer, with evidence, connections and a mesh."""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jrbm
+from tests.joint import MODELS
+from tests.oracle import assert_close
+
+KEY, COUNT = jax.random.key(0), 8192
+LIMITS = " ".join((Path(__file__).parents[2] / "docs" / "limits.md").read_text().split())
+
+
+def ends(state):
+    return state[0] * state[-1] + state[0]
+
+
+class Cell:
+    """A model, some rows or none, and the options of a call."""
+
+    def __init__(self, kind, options):
+        self.truth, self.options, self.is_traced = MODELS[kind](), {}, "jit" in options
+        truth, self.params = self.truth, self.truth.params
+        self.is_discrete = kind in ("binary", "categorical")
+        if "connections" in options:
+            chain = np.isin(truth.visible.columns[:, None] - truth.hidden.columns, (0, 1))
+            truth.w *= chain
+            self.options["connections"] = chain
+        if "mesh" in options:
+            self.options["mesh"] = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
+        self.rows, self.evidence = truth.draw(2), {}
+        self.tables = [truth.given()]
+        if "evidence" in options:
+            self.rows[0, 1:], self.rows[1, 1] = np.nan, np.nan
+            self.evidence = {"v": self.rows, "observed": ~np.isnan(self.rows)}
+            self.tables = list(map(truth.given, self.rows))
+
+    def call(self, function, *args, follows_graph=True, **more):
+        # Too few units to list a layer, so that the sum must follow the connections.
+        is_sparse = follows_graph and self.is_discrete and "connections" in self.options
+        own = functools.partial(function, **self.options, **more, max_units=4 if is_sparse else 32)
+        return (jax.jit if self.is_traced else lambda f: f)(lambda p: own(p, *args))(self.params)
+
+    def ask(self, function, **more):
+        """With a leading axis for the rows, whether or not there are any."""
+        found = self.call(function, **self.evidence, **more)
+        return found if self.evidence else jax.tree.map(lambda x: np.asarray(x)[None], found)
+
+    def of_rows(self, function):
+        return self.call(function, self.rows, observed=self.evidence.get("observed"))
+
+    def each_row(self):
+        return map(self.truth.given, self.rows)
+
+
+def log_marginal(cell):
+    assert_close(cell.of_rows(jrbm.log_marginal), cell.truth.log_p(cell.rows), 2e-5)
+
+
+def log_partition(cell):
+    assert_close(cell.call(jrbm.log_partition), cell.truth.log_z())
+
+
+def free_energy(cell):
+    assert_close(cell.of_rows(jrbm.free_energy), [-x.log_z for x in cell.each_row()], 2e-5)
+
+
+def hidden_mean(cell):
+    assert_close(cell.of_rows(jrbm.hidden_mean), [x.moments()[1] for x in cell.each_row()])
+
+
+def impute(cell):
+    found = cell.call(jrbm.impute, cell.rows, ~np.isnan(cell.rows))
+    assert_close(found, [x.moments()[0] for x in cell.each_row()])
+
+
+def moments(cell):
+    found = cell.ask(jrbm.moments)
+    visible, hidden, both = zip(*(x.moments() for x in cell.tables), strict=True)
+    assert_close(found.visible, visible)
+    assert_close(found.hidden, hidden)
+    assert_close(found.visible_hidden, np.where(cell.options.get("connections", True), both, 0))
+
+
+def covariance(cell):
+    found = cell.ask(jrbm.covariance, follows_graph=False)
+    assert_close(found, [x.covariance() for x in cell.tables], 2e-5)
+
+
+def entropy(cell):
+    assert_close(cell.ask(jrbm.entropy), [x.entropy() for x in cell.tables], 2e-5)
+
+
+def expectation(cell):
+    layer = "hidden" if "g" in cell.truth.visible.kinds else "visible"
+    found = cell.ask(functools.partial(jrbm.expectation, ends), layer=layer, follows_graph=False)
+    assert_close(found, [x.mean_of(ends, layer) for x in cell.tables])
+
+
+def sample(cell):
+    found = cell.ask(lambda p, **more: jnp.moveaxis(jrbm.sample(KEY, p, COUNT, **more), 0, -2))
+    for draws, table in zip(np.float64(found), cell.tables, strict=True):
+        features, pairs = cell.truth.visible.plain_features(draws), table.covariance()
+        errors = 5 * np.sqrt(np.diag(pairs) / COUNT) + 1e-5
+        assert (abs(features.mean(0) - table.moments()[0]) < errors).all()
+        assert_close(np.cov(features.T), pairs, 0.06 * pairs.max())
+
+
+def most_probable(cell):
+    found = jax.tree.map(np.float64, cell.ask(jrbm.most_probable))
+    for v, h, log_p, table in zip(*jax.tree.leaves(found), cell.tables, strict=True):
+        own = cell.truth.log_weights(v, h)[0]
+        assert_close(log_p, own - table.log_z, 2e-5)
+        # A mode lies between the nodes.
+        assert 0 <= own - table.log_weights.max() + 1e-5 < (2e-5 if cell.is_discrete else 0.3)
+
+
+FUNCTIONS = [log_partition, log_marginal, free_energy, hidden_mean, impute, moments, covariance]
+FUNCTIONS += [entropy, expectation, sample, most_probable]
+PLAIN = ["", "evidence", "connections", "evidence connections"]
+COMPILED = ["mesh", "evidence connections mesh", "evidence jit"]
+
+
+@pytest.mark.parametrize("check", FUNCTIONS)
+@pytest.mark.parametrize(
+    "options", PLAIN + [pytest.param(x, marks=pytest.mark.slow) for x in COMPILED]
+)
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_cell_is_right(kind, options, check, cpu_devices):
+    check(Cell(kind, options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "function", "options", "cause"),
+    [
+        ("binary", jrbm.most_probable, {"k": 2}, "finds only the likeliest state"),
+        ("binary", jrbm.entropy, {"layer": "visible"}, "only the joint entropy"),
+        ("correlated", jrbm.entropy, {"layer": "visible", "connections": None}, "continuous"),
+        ("double", functools.partial(jrbm.expectation, ends), {"layer": "hidden"}, "continuous"),
+    ],
+)
+def test_the_other_cells_are_refused_as_documented(kind, function, options, cause):
+    cell = Cell(kind, "connections")
+    with pytest.raises(ValueError, match=cause):
+        function(cell.params, **cell.options | options)
+    assert cause in LIMITS

@@ -96,8 +96,9 @@ def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namesp
         return
     if not options.estimate and layer.layout.num_bits > limit:
         raise ValueError(
-            f"A {layer.num_columns}×{hidden.num_columns} model is too large to sum exactly with --max-units "
-            f"{limit}. Pass --estimate, or raise that limit (each unit doubles the time)."
+            f"A {layer.num_columns}×{hidden.num_columns} model is too large to sum exactly with "
+            f"--max-units {limit}. Pass --estimate, or raise that limit (each unit doubles the "
+            "time)."
         )
     if (
         table is not None
@@ -126,8 +127,8 @@ def _check_units(params: jrbm.RBM, table: Table, states: np.ndarray, path: Path)
     has_strays = np.isnan(states).mean() > np.isnan(table.rows).mean() + _MOST_STRAYS
     if are_states and (has_strays or distance(states) > _MOST_DISTANCE * distance(table.rows)):
         raise ValueError(
-            f"{path} seems to hold states from Schema.encode, but a .npy file is read in the table's "
-            "own units. Pass --encoded, or --no-encoded if it is in those."
+            f"{path} seems to hold states from Schema.encode, but a .npy file is read in the "
+            "table's own units. Pass --encoded, or --no-encoded if it is in those."
         )
 
 

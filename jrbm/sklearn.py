@@ -58,8 +58,8 @@ class RBMDensity(
         warp: As in `Schema.infer`. Scores are in the table's own units either way.
         max_units: Above 2^max_units states, log Z is estimated and samples come from chains.
         num_sweeps: The budget of that estimate.
-        handle_unknown: `"error"` refuses a label that training never saw. `"missing"` takes its cell
-            for a hole, which `impute` leaves as it is.
+        handle_unknown: `"error"` refuses a label that training never saw. `"missing"` takes its
+            cell for a hole, which `impute` leaves as it is.
 
     Attributes:
         params_: The model.
@@ -131,7 +131,7 @@ class RBMDensity(
         """
         trial = copy.copy(self)
         trial._fit(X, sample_weight)
-        self.__dict__ = vars(trial)
+        self.__dict__ = dict(vars(trial))
         return self
 
     def _fit(self, X: Any, sample_weight: Any) -> None:

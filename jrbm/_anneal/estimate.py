@@ -121,7 +121,7 @@ class _Annealer:
 
         def leg(number: Any, chains: Chains) -> Chains:
             chains = population.resample(chains, number) if legs > 1 else chains
-            own = path.Path(*shared, legs * length, number * length, flips)
+            own = path.Path(shared[0], shared[1], legs * length, number * length, flips)
             step = Partial(path.step, own, is_product)
             if self.mesh is None:
                 return run(step, chains, length, self.bar, on_host)

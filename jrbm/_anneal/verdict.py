@@ -167,7 +167,7 @@ def judge(record: Record, offset: Array, num_sweeps: float, used_data: bool) -> 
     estimate = Estimate(
         log_z=log_z,
         stderr=xp.sqrt(variance + xp.square(missed) + xp.square(rounding)),
-        reliable=np.False_,
+        reliable=xp.asarray(False),
         effective_sample_size=effective,
         reverse_log_z=xp.where(typical.any(), offset + backwards, np.nan),
         missed_share=missed,

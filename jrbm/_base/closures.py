@@ -19,7 +19,8 @@ def structure_of(value: Any) -> Hashable:
     Rules for derivatives cannot be compared, and are left out. So it tells apart only their values.
     """
     if hasattr(value, "eqns"):
-        jaxpr, names = getattr(value, "jaxpr", value), {}
+        jaxpr = getattr(value, "jaxpr", value)
+        names: dict[Any, int] = {}
 
         def name(atom: Any) -> Hashable:
             if isinstance(atom, core.Literal):

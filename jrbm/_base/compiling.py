@@ -14,7 +14,8 @@ from jrbm._base import xp
 from jrbm._base.arrays import concrete, is_spread
 from jrbm._base.machine import default_device
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # JAX keeps thousands for each function. Each holds memory mappings, of which a process may have
 # only about 65,000.
@@ -131,7 +132,9 @@ def to_device(tree: Any, device: Any = None, least_size: int = 0) -> Any:
         if isinstance(leaf, np.ndarray | np.generic) and leaf.size >= least_size
     }
     placed = jax.device_put(chosen, device) if chosen else chosen
-    return structure.unflatten(placed.get(place, leaf) for place, leaf in enumerate(leaves))
+    return jax.tree.unflatten(
+        structure, [placed.get(place, leaf) for place, leaf in enumerate(leaves)]
+    )
 
 
 def for_many_calls(tree: Any) -> Any:

@@ -267,7 +267,8 @@ def _in_place(step: Partial, index: jax.Array, rows: Tree, *, split: RowSplit) -
         return jax.tree.map(lambda new, old: new.reshape(old.shape), moved, rows)
 
     def move(shared: tuple[Partial, jax.Array], rows: Tree) -> Tree:
-        return _on_share(*lax.pcast(shared, axes, to="varying"), rows, axes=axes)
+        step, index = lax.pcast(shared, axes, to="varying")
+        return _on_share(step, index, rows, axes=axes)
 
     mapped = jax.shard_map(move, mesh=mesh, in_specs=(P(), P(axes)), out_specs=P(axes))
     return mapped((step, index), rows)

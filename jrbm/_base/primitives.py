@@ -102,7 +102,8 @@ def per_platform(function: Callable[..., Any], *args: Any) -> Any:
     def call(is_cpu: bool, *arrays: jax.Array) -> Any:
         given = iter(arrays)
         return function(
-            is_cpu, *structure.unflatten(next(given) if x is None else x for x in constants)
+            is_cpu,
+            *jax.tree.unflatten(structure, [next(given) if x is None else x for x in constants]),
         )
 
     program, shapes = jax.make_jaxpr(partial(call, is_cpu), return_shape=True)(*arrays)

@@ -1,8 +1,8 @@
 """Uniform numbers that cost little beside the matrix products of a sweep, and nothing to compile.
 
 Threefry, JAX's generator, would take about as long as the products. Here a key only gives each
-chain a seed of 64 bits. A number is then a keyed hash of its step and unit, which XLA fuses into the
-loop that uses it. Chains never share state, so a sharded batch needs no communication.
+chain a seed of 64 bits. A number is then a keyed hash of its step and unit, which XLA fuses into
+the loop that uses it. Chains never share state, so a sharded batch needs no communication.
 """
 
 import math
@@ -41,7 +41,7 @@ def _absorb(words: Array) -> Array:
     left = right = np.zeros(1, np.uint32)
     for first, second in words.reshape(-1, 2, 1):
         left, right = left ^ first, right ^ second
-        for constant in np.uint32([0x9E3779B9, 0x7F4A7C15, 0xF39CC060, 0x5CEDC834]):
+        for constant in np.array([0x9E3779B9, 0x7F4A7C15, 0xF39CC060, 0x5CEDC834], np.uint32):
             left, right = right, left ^ _scramble(right + constant)
     return xp.concatenate([left, right])
 

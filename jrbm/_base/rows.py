@@ -132,4 +132,6 @@ def map_rows(
                 joined = [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
             for whole, part in zip(joined, parts, strict=True):
                 whole[first : first + own] = part[:own]
-    return structure.unflatten(whole.reshape(batch + whole.shape[1:]) for whole in joined or ())
+    return jax.tree.unflatten(
+        structure, [whole.reshape(batch + whole.shape[1:]) for whole in joined or ()]
+    )

@@ -117,5 +117,5 @@ def scan(step: Callable[..., Any], carry: Any, items: Any, reverse: bool = False
     leaves, structure = jax.tree.flatten(items)
     found: list[Any] = [None] * len(leaves[0])
     for index in range(len(found))[:: -1 if reverse else 1]:
-        carry, found[index] = step(carry, structure.unflatten([x[index] for x in leaves]))
+        carry, found[index] = step(carry, jax.tree.unflatten(structure, [x[index] for x in leaves]))
     return carry, jax.tree.map(lambda *parts: __getattr__("stack")(parts), *found)

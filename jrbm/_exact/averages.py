@@ -125,16 +125,16 @@ def _mean_jvp(options: Options, primals: tuple[Sides, Reducer], tangents: Any) -
     count = len(constants)
 
     def forward(method: str, *arrays: Array) -> list[Array]:
-        model, reducer, _ = structure.unflatten(arrays[:count])
+        model, reducer, _ = jax.tree.unflatten(structure, arrays[:count])
 
         def function(model: Sides, floats: Any) -> Array:
             return _mean(model, reducer.with_floats(floats), options, method)
 
-        point, change = (model, reducer.add_up.floats), changes.unflatten(arrays[count:])
+        point, change = (model, reducer.add_up.floats), jax.tree.unflatten(changes, arrays[count:])
         return [jax.jvp(function, point, change)[1]]
 
     def backward(*arrays: Array) -> list[Array]:
-        model, *others = structure.unflatten(arrays[:count])
+        model, *others = jax.tree.unflatten(structure, arrays[:count])
         each = options.replace(method="states")
         return with_plan(_sum_slopes, model, each, *others, arrays[count])
 

@@ -36,7 +36,8 @@ def _merge(draws: _Draws, axes: tuple[str, ...]) -> _Draws:
     weights = lax.all_gather(total.sums * xp.exp(total.scale - lax.pmax(total.scale, axes)), axes)
     owners = random.descend(random.sum_tree(weights), random.fold(seeds, -2))
     own = [xp.where(owners == lax.axis_index(axes), numbers, 0) for numbers in draws[2:]]
-    return tally.merge(total, axes), lax.pmax(seeds, axes), *lax.psum(own, axes)
+    tiles, places = lax.psum(own, axes)
+    return tally.merge(total, axes), lax.pmax(seeds, axes), tiles, places
 
 
 @host_or_jit

@@ -1,6 +1,6 @@
 """The one step that conditions a model on a row's known columns, under every exact question.
 
-Given those columns, the rest is again an RBM: the row's holes, and the hidden layer with a new bias.
+Given those columns, the rest is again an RBM: the row's holes, and a hidden layer with a new bias.
 A question is a function of that smaller model. With nothing known, it is the whole one.
 """
 
@@ -26,9 +26,7 @@ class Filling(NamedTuple):
     side: Side
     row: Rows | None = None
     known: Array | None = None  # the row's features, with nothing along its holes
-    places: Array | None = (
-        None  # where each feature of the holes belongs. Spare ones lie past the end.
-    )
+    places: Array | None = None  # of the holes' features. Spare ones lie past the end.
     basis: Array | None = None  # the directions of sheared holes, which come last
 
     def _spread(self, own: Array) -> Array:

@@ -41,7 +41,7 @@ def _relabelling(p: Side, q: Side) -> Affine:
 
 
 def _mean_base(p: RBM, q: RBM, gradient: RBM, relabelling: Affine, is_sheared: bool) -> Array:
-    """That of the visible layer of `q`, under `p`. By Stein's lemma, `E[z·zᵀ] = I + E[z·inputsᵀ]`."""
+    """That of the visible layer of `q`, under `p`. By Stein, `E[z·zᵀ] = I + E[z·inputsᵀ]`."""
     (shift, linear), size = relabelling, len(p.visible_bias)
     if q.layer.layout.is_discrete:
         return shift.dtype.type(0)
@@ -166,8 +166,8 @@ def entropy(
     """
     if connections is not None and layer in _LAYERS[1:]:
         raise ValueError(
-            f"With connections, only the joint entropy can be summed, but layer is {layer!r}. Leave "
-            "layer out, or average log_marginal over samples."
+            f"With connections, only the joint entropy can be summed, but layer is {layer!r}. "
+            "Leave layer out, or average log_marginal over samples."
         )
     sums = connections, max_units, mesh, progress
     frame, options = _prepare(params, layer, has_evidence(v, observed), *sums)

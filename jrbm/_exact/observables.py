@@ -133,7 +133,7 @@ def expectation(
             real, imaginary = (x.astype(np.result_type(dtype, 1j)) for x in xp.split(own, 2, -1))
             own = real + 1j * imaginary
         leaves.append(own.reshape(means.shape[:-1] + like.shape))
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _add_products(

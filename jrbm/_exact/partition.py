@@ -104,7 +104,7 @@ def moments(
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Moments:
-    """The model's exact means of `φ(v)`, `ψ(h)` and `φ(v)·ψ(h)ᵀ`. Options are as in `log_partition`.
+    """The exact means of `φ(v)`, `ψ(h)` and `φ(v)·ψ(h)ᵀ`. Options are as in `log_partition`.
 
     With `v` and `observed`, as in `log_marginal`, they are given each row's known columns, and have
     its leading axes. With `connections`, `visible_hidden` is 0 outside them, as the gradient of

@@ -156,7 +156,9 @@ class Sum(NamedTuple):
         if self.options.graph is not None:
             return sparse.log_z_and_gradient(self.params, self.options)
         log_z, leaves = sums.log_z_and_gradient(self.sides(), self.options)
-        return log_z, self._turned(jax.tree.structure(self._turned(self.params)).unflatten(leaves))
+        return log_z, self._turned(
+            jax.tree.unflatten(jax.tree.structure(self._turned(self.params)), leaves)
+        )
 
     def log_z_and_mean(self, affine: Partial) -> tuple[Array, Array]:
         """log Z, and an affine function of its gradient."""

@@ -130,7 +130,8 @@ def _on_host(
     bar: Progress,
 ) -> Any:
     """For concrete rows, which the host sorts and joins."""
-    count, placed, answers = len(table[0].observed), None, None
+    count, placed = len(table[0].observed), None
+    answers: list[np.ndarray] = []
     bar.weight = count / sum(job.capacity.terms * len(rows) for job, rows in jobs)
     for job, rows in jobs:
         terms = job.capacity.terms
@@ -160,7 +161,11 @@ def _on_host(
             for whole, leaf in zip(answers, leaves, strict=True):
                 whole[own] = leaf
             bar.advance(terms * np.size(own))
-    return structure.unflatten(answers)
+    return jax.tree.unflatten(structure, answers)
+
+
+def _answer_some(answer: Partial, table: tuple[Rows, Any], rows: Array) -> Any:
+    return compiled(answer, *jax.tree.map(lambda x: xp.rows_at(x, rows), table))
 
 
 def _step(
@@ -168,8 +173,8 @@ def _step(
 ) -> Any:
     (table, answers), rows = carry, batches[share, index]
     # Otherwise a gradient would keep the moments of every row.
-    call = jax.checkpoint(compiled) if batches.shape[1] > 1 else compiled
-    found = call(answer, *jax.tree.map(lambda x: xp.rows_at(x, rows), table))
+    call = jax.checkpoint(_answer_some) if batches.shape[1] > 1 else _answer_some
+    found = call(answer, table, rows)
     return table, jax.tree.map(
         lambda whole, own: whole.at[rows].set(own, mode="drop"), answers, found
     )
@@ -184,7 +189,8 @@ def _on_devices(
 ) -> Any:
     """For rows that are traced, or shared among devices. `shares` has the jobs of each device."""
     values = table[0].states.values
-    size, work = math.ceil(len(values) / split.size), {}
+    size = math.ceil(len(values) / split.size)
+    work: dict[_Job, dict[int, np.ndarray]] = {}
     for device, jobs in enumerate(shares):
         for job, rows in jobs:
             work.setdefault(job._replace(size=min(job.size, size)), {})[device] = rows
@@ -205,10 +211,7 @@ def _on_devices(
             batches[device].flat[: len(rows)] = rows
         answer = bind(_answer_batch, *context, job=job)
         if answers is None:
-            likes = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((job.size, *x.shape[1:]), x.dtype), table
-            )
-            shapes = jax.eval_shape(compiled, answer, *likes)
+            shapes = jax.eval_shape(_answer_some, answer, table, batches[0, 0])
             answers = jax.tree.map(
                 lambda x: like_rows(jnp.zeros((1, *x.shape[1:]), x.dtype)), shapes
             )

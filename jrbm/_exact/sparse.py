@@ -164,7 +164,7 @@ def _passes(
     start: Any = None,
     join: Any = _log_add,
 ) -> tuple[Array, Any]:
-    """The log of the sum, and what `back` gives for each step. `start(stack, steps)` is its carry."""
+    """The log of the sum, and what `back` gives for each step, from `start(stack, steps)`."""
     graph, dtype = options.graph, params.weights.dtype
     assert graph is not None
     _check_memory(graph, dtype, back is not None)

@@ -135,7 +135,7 @@ def sum_tiles(
 
 @host_or_jit
 def read_means(total: Tally) -> tuple[Array, Any]:
-    """log Z, and the means. Dividing by the summed weight keeps them exact where log Z is rounded."""
+    """log Z, and the means. Dividing by the summed weight keeps them exact if log Z is rounded."""
     weight, sums = total.sums
     return total.scale + xp.log(weight), jax.tree.map(lambda leaf: leaf / weight, sums)
 
@@ -194,13 +194,15 @@ def _gradient_jvp(options: Options, primals: tuple[Sides], tangents: tuple[Sides
     (leaves, structure), changes = jax.tree.flatten(primals[0]), jax.tree.leaves(tangents)
 
     def hessian_times(method: str, *arrays: Array) -> list[Array]:
-        point, vector = map(structure.unflatten, (arrays[: len(leaves)], arrays[len(leaves) :]))
+        point, vector = map(
+            partial(jax.tree.unflatten, structure), (arrays[: len(leaves)], arrays[len(leaves) :])
+        )
         work = bind(_planned_jvp, work=_sum_gradient)
         return on_platform(work, point, options.replace(method=method), vector)[1][1]
 
     def plain(*arrays: Array) -> list[Array]:
         def gradient(*point: Array) -> list[Array]:
-            return with_plan(_sum_gradient, structure.unflatten(point), plainly)[1]
+            return with_plan(_sum_gradient, jax.tree.unflatten(structure, point), plainly)[1]
 
         plainly = options.replace(method="direct")
         return jax.jvp(gradient, arrays[: len(leaves)], arrays[len(leaves) :])[1]

@@ -9,7 +9,7 @@ import functools
 import math
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -82,10 +82,10 @@ class Tiling:
     def num_tiles(self) -> int:
         return math.prod(self.sizes[self.low + self.high :])
 
-    def low_states(self, dtype: DTypeLike) -> Array:
+    def low_states(self, dtype: Any) -> Array:
         return all_states(self.sizes[: self.low], dtype)
 
-    def high_states(self, tile: Array, dtype: DTypeLike) -> Array:
+    def high_states(self, tile: Array, dtype: Any) -> Array:
         """One tile's settings of all the other columns, with one row for each high state."""
         high = all_states(self.sizes[self.low :][: self.high], dtype)
         number = digits(xp.reshape(tile, 1), self.sizes[self.low + self.high :]).astype(dtype)
@@ -113,7 +113,7 @@ def digits(numbers: Array, sizes: tuple[int, ...]) -> Array:
 
 
 @functools.lru_cache(maxsize=32)
-def all_states(sizes: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+def all_states(sizes: tuple[int, ...], dtype: Any) -> np.ndarray:
     """The `digits` of every number."""
     table = np.indices(sizes[::-1], dtype).reshape(len(sizes), math.prod(sizes))
     return np.ascontiguousarray(table[::-1].T)

@@ -49,7 +49,7 @@ class Column:
 
     @property
     def parts(self) -> list[tuple[str, int]]:
-        """The kind and the labels of each of its columns in a model. A first one tells its spikes."""
+        """The kind and the labels of each of its columns in a model. A first one flags spikes."""
         flags = [("binary" if len(self.spikes) == 1 else "categorical", 1 + len(self.spikes))]
         return flags * bool(self.spikes) + [(self.kind, len(self.labels))]
 
@@ -129,7 +129,7 @@ class Column:
         return is_past & self.support.is_inside(readings) & (find(self.spikes, readings) < 0)
 
     def encode(self, readings: np.ndarray, offsets: Any = 0.0, doubts: bool = False) -> Encoded:
-        """`offsets` move whole numbers within their cells. With `doubts`, doubtful ones are strays."""
+        """`offsets` move whole numbers in their cells. With `doubts`, doubtful ones are strays."""
         support, logs = self.support, np.zeros(len(readings))
         if not self.holds_numbers:
             return Encoded(readings.astype(float)[:, None], logs)
@@ -163,7 +163,7 @@ class Column:
         for code, spike in enumerate(self.spikes, 1):
             numbers[states[:, 0].round() == code] = spike
         is_huge = (abs(numbers) > 2**53) & (abs(numbers) < 2**127)
-        values = np.where(np.isnan(numbers), None, numbers.astype(float)).tolist()
+        values = [None if x != x else x for x in numbers.astype(float).tolist()]
         for row in np.flatnonzero(is_huge):
             values[row] = int(numbers[row])
         return Values(values, self.dtype, ())
@@ -173,7 +173,7 @@ def _numbers(name: Any, cells: Cells, reads_text: bool = False) -> np.ndarray:
     """The known cells, in float64 unless that would round whole numbers."""
     known = cells.known
     if known.dtype == object:
-        each = [number_in(x) if isinstance(x, str) and reads_text else x for x in known]
+        each: list[Any] = [number_in(x) if isinstance(x, str) and reads_text else x for x in known]
         if bad := [x for x, own in zip(known, each, strict=True) if isinstance(own, str | None)]:
             raise ValueError(
                 f"Column {name!r} holds {repr(bad[0])[:60]}, but was trained as numbers. Convert "

@@ -85,8 +85,8 @@ def to_spins(params: RBM) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
 def _check_couplings(couplings: np.ndarray) -> None:
     if not np.isfinite(couplings).all():
         raise ValueError(
-            f"couplings{first_index(~np.isfinite(couplings))} is not finite. For a hard constraint, "
-            "use a coupling of 15."
+            f"couplings{first_index(~np.isfinite(couplings))} is not finite. For a hard "
+            "constraint, use a coupling of 15."
         )
     gaps = abs(couplings - couplings.T) > _ASYMMETRY * abs(couplings).max()
     diagonal = (
@@ -130,7 +130,7 @@ def _check_ising(couplings: ArrayLike, fields: ArrayLike | None) -> tuple[Array,
     couplings, fields = couplings.astype(dtype), fields.astype(dtype)
     if (known := concrete(fields)) is not None and not np.isfinite(known).all():
         raise ValueError(
-            f"fields{first_index(~np.isfinite(known))} is not finite. To fix a spin, use a field of 15."
+            f"fields{first_index(~np.isfinite(known))} is not finite. To fix a spin, give it 15."
         )
     if (known := concrete(couplings)) is not None:
         _check_couplings(known)
@@ -139,7 +139,7 @@ def _check_ising(couplings: ArrayLike, fields: ArrayLike | None) -> tuple[Array,
 
 @host_or_jit
 def _dense(couplings: Array, fields: Array) -> tuple[RBM, Array]:
-    """With `AᵀA = J + shift·I`, `s·J·s/2` is `|A·s|²/2 - shift·N/2`: a Gaussian layer, summed out."""
+    """With `AᵀA = J + shift·I`, `s·J·s/2` is `|A·s|²/2 - shift·N/2`, as Gaussian units give."""
     count, fixed = len(fields), xp.stop_gradient(couplings)
     valid = (abs(fixed - fixed.T) <= _ASYMMETRY * abs(fixed).max()).all() & ~xp.diag(fixed).any()
     # Eigenvectors have no gradient where eigenvalues repeat, but Cholesky's factor has one.
@@ -168,7 +168,7 @@ def _sparse(couplings: np.ndarray, fields: Array) -> tuple[RBM, Array]:
     first, second = np.nonzero(np.triu(couplings))
     count, edges = max(len(first), 1), np.arange(len(first))
     check_memory(24 * count * len(fields), f"A model with {count} edges", "Use fewer spins.")
-    signs, sizes = np.sign(values := np.float64(couplings[first, second])), abs(values)
+    signs, sizes = np.sign(values := couplings[first, second].astype(float)), abs(values)
     has_fields = (known := concrete(fields)) is None or known.any()
     excess = 8 * float(np.finfo(fields.dtype).eps) if has_fields else 1.0
     a, b = (_log_sinh((2 + excess) * sizes) - _log_sinh(excess * sizes)) / 2, (1 + excess) * sizes

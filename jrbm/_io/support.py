@@ -1,8 +1,8 @@
 """The values that a column of numbers can hold, as its data shows them.
 
 A column has a few values, or else a range. One with a range may be whole, and may have spikes:
-values that it often takes exactly. Any other number is a stray. It is scored by a fixed, wide density
-with a tiny share of the mass, and the model takes its cell for a hole.
+values that it often takes exactly. Any other number is a stray. It is scored by a fixed, wide
+density with a tiny share of the mass, and the model takes its cell for a hole.
 """
 
 import math
@@ -57,7 +57,7 @@ class Support(NamedTuple):
 
 
 def find(values: tuple[float, ...], x: np.ndarray) -> np.ndarray:
-    """The place of each number among some values, or -1. Fractions match in single precision too."""
+    """The place of each number among some values, or -1. Fractions match in float32 too."""
     places = np.full(len(x), -1)
     with np.errstate(over="ignore"):
         single, is_fraction = x.astype(np.float32), x != np.rint(x)
@@ -124,7 +124,8 @@ def infer_range(numbers: np.ndarray, may_bend: bool, is_plain: bool) -> tuple[Su
     lower, upper = (None, None) if is_plain else _bounds(numbers, rest, is_whole)
     if not is_whole:
         # A value on a bound has no density there, so it gets a mass.
-        spikes += [end for end in (lower, upper) if end in rest and len(np.unique(rest)) > 2]
+        held = [end for end in (lower, upper) if end is not None and end in rest]
+        spikes += held * (len(np.unique(rest)) > 2)
         rest = rest[~np.isin(rest, spikes)]
         lower, upper = (None if end in rest else end for end in (lower, upper))
     support = Support(0, 0, 0, 0, tuple(sorted(spikes)), int(is_whole))

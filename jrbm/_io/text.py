@@ -63,8 +63,8 @@ class Dialect(NamedTuple):
                     inner = self.separator.join(cells).splitlines()[1:]
                     if any(is_row(each.split(self.separator)) for each in inner):
                         raise ValueError(
-                            f"a quote that opens on line {line} runs to line {reader.line_num}, and "
-                            f"would swallow the rows between. {remedy}"
+                            f"a quote that opens on line {line} runs to line {reader.line_num}, "
+                            f"and would swallow the rows between. {remedy}"
                         )
                 yield number, cells
                 line = reader.line_num + 1

@@ -25,8 +25,10 @@ def distinct_rows(table: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
         table = table.tocsr().astype(float)
         table.sum_duplicates()
         table.eliminate_zeros()
-        parts = (np.split(x, table.indptr[1:-1]) for x in (table.indices.astype(float), table.data))
-        keys = np.array([a.tobytes() + b.tobytes() for a, b in zip(*parts, strict=True)], object)
+        pieces = (
+            np.split(x, table.indptr[1:-1]) for x in (table.indices.astype(float), table.data)
+        )
+        keys = np.array([a.tobytes() + b.tobytes() for a, b in zip(*pieces, strict=True)], object)
     else:
         # Two floats hold the digits of the widest one, whose own bytes include padding.
         known = np.nan_to_num(table, nan=np.pi * 1e300) + 0
@@ -43,7 +45,7 @@ def distinct_rows(table: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
 def spread_over_cells(
     random: np.random.Generator, schema: schemas.Schema, readings: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """States with each whole number at a random place in its cell, and the row that each came from."""
+    """States with each whole number at a random place in its cell, and the row of each."""
     counts = np.ceil(
         _ROWS_TO_FILL_CELLS * weights / weights.sum() * (schemas.num_nodes(schema) > 1)
     )

@@ -168,5 +168,5 @@ def layout_of(runs: tuple[Run, ...]) -> Layout:
     sizes = [np.inf if x.kind.is_real else x.width if x.kind.is_one_hot else 2.0 for x in runs]
     counts = [run.num_columns for run in runs]
     return Layout(
-        runs, np.repeat(np.float64(sizes), counts), np.repeat([x.width for x in runs], counts)
+        runs, np.repeat(np.array(sizes, float), counts), np.repeat([x.width for x in runs], counts)
     )

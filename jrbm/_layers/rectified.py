@@ -86,7 +86,7 @@ class _Halves(Real):
 @register_leaves()
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rectified(_Halves):
-    """Hidden units that hold `h ≥ 0`, with base `log 2N(h; 0, 1)` and normaliser `x²/2 + log 2Φ(x)`.
+    """Hidden units `h ≥ 0`, with base `log 2N(h; 0, 1)` and normaliser `x²/2 + log 2Φ(x)`.
 
     Given its input `x`, a unit is a unit normal around `x`, cut off below 0.
 
@@ -130,7 +130,7 @@ class Rectified(_Halves):
 @register_leaves("log_curvature", "threshold")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DoubleRectified(_Halves):
-    """Real hidden units with base `-g·h²/2 - θ·|h| - ½ log 2π`, where `g` differs on each side of 0.
+    """Real hidden units with base `-g·h²/2 - θ·|h| - ½ log 2π`, with one `g` on each side of 0.
 
     This is the dReLU unit of Tubiana, Cocco and Monasson (2019). At its defaults it is Gaussian. A
     positive threshold makes it sparse, and a negative one gives it two modes.

@@ -137,9 +137,9 @@ def check_resolved(layer: Layer, dtype: Any, subject: str) -> Any:
         return ~(gaps > _WIDEST_GAP).any()
     if (known > _WIDEST_GAP).any():
         raise ValueError(
-            f"Column {group.columns[known.argmax()]} lies so far from 0 for its scale that {subject} "
-            f"in {np.dtype(dtype)} lack the precision to resolve it. Subtract a constant from the "
-            "column, as a Schema does, or use float64 in JAX's 64-bit mode."
+            f"Column {group.columns[known.argmax()]} lies so far from 0 for its scale that "
+            f"{subject} in {np.dtype(dtype)} lack the precision to resolve it. Subtract a constant "
+            "from the column, as a Schema does, or use float64 in JAX's 64-bit mode."
         )
     return True
 

@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     """Some rows of data, cast and with 0 at their holes."""
 
     states: Rounded
-    observed: Array | None
+    observed: Array  # None if there are no holes
 
     def offsets(self, layer: Layer, usual: Array | None = None) -> Array:
         """As `units.offsets`, with `usual` or else 0 at the holes."""
@@ -175,7 +175,7 @@ def fold_rows(
 
 
 def average(data: Data, layer: Layer, measure: Callable[[Rows], Array], unseen: Array) -> Array:
-    """The weighted mean of each feature's measure over its known cells, or `unseen` if it has none."""
+    """The weighted mean of each feature's measure over its known cells, or else `unseen`."""
 
     def sums(rows: Rows, weights: Array) -> tuple[Array, Array]:
         if rows.observed is None:

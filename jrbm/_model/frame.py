@@ -23,7 +23,7 @@ class Moments:
     Attributes:
         visible: The mean of each feature. For a Gaussian column it is in the data's own units.
         hidden: The same for the hidden layer.
-        visible_hidden: The mean of each visible feature times each hidden one, shaped as the weights.
+        visible_hidden: The mean of each product of the two, shaped as the weights.
     """
 
     visible: jax.Array

@@ -63,8 +63,9 @@ def check_shapes(params: RBM) -> RBM:
         if layer.num_features != count:
             raise ValueError(
                 f"weights has {count} {axis}s, but the {layer.num_columns} columns of {layer} have "
-                f"{layer.num_features} features. Give the weights and {name}_bias a {axis} for each "
-                "feature: one for each category of a categorical column, and one for any other."
+                f"{layer.num_features} features. Give the weights and {name}_bias a {axis} for "
+                "each feature: one for each category of a categorical column, and one for any "
+                "other."
             )
         params = params.replace(**{name: layer})
     check_sides(params.layer, params.hidden_layer)

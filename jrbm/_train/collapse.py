@@ -42,7 +42,7 @@ def _shares_of_rows(params: RBM, v: Array) -> Array:
 def _advance(
     params: RBM, seeds: Array, turn: Array, carry: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """Moves plain chains, and any scouts and jumping chains after them. Later turns are averaged."""
+    """Moves plain chains, then any scouts and jumping chains. Later turns are averaged."""
     (v, means), seeds, revise = carry, random.fold(seeds, turn), None
     if len(v) > _NUM_CHAINS:
         # The scouts, and plain chains in turn, mark the modes.

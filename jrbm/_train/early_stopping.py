@@ -78,7 +78,7 @@ def fit_with_held_out(
     total, rows = options["num_steps"], np.flatnonzero(held)
 
     def train(params: RBM, **changes: Any) -> FitResult:
-        given = {"observed": observed, "sample_weight": weights} | options | changes
+        given: Any = {"observed": observed, "sample_weight": weights} | options | changes
         return fit(key, params, v, **given)
 
     if total < _LEAST_STEPS or not len(rows):
@@ -98,7 +98,7 @@ def fit_with_held_out(
         scores.append(score(result.params, result.state.visible_offset))
         if np.argmax(scores) == len(scores) - 1:
             best[:] = [result]
-        return len(scores) == len(_CHECKS) or len(scores) - np.argmax(scores) > _PATIENCE
+        return len(scores) == len(_CHECKS) or len(scores) - int(np.argmax(scores)) > _PATIENCE
 
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Only the end counts.
         train(_off_the_saddle(start), sample_weight=weights - held, callback=check)

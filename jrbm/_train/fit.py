@@ -204,7 +204,7 @@ def fit(
     if traced:
         recipe = dataclasses.replace(recipe, optimizer=recipe.optimizer.alone())
     first = update.first_state(recipe, seed, params, rows)
-    first = dataclasses.replace(first, watch=held_out and first_watch(params))
+    first = dataclasses.replace(first, watch=first_watch(params) if held_out else None)
     start = first if state is None else to_host(_check_state(state, first))
     if xp.is_host(start.step):
         checks.check_count(int(start.step) + num_steps, "The last step", minimum=0)
@@ -240,8 +240,8 @@ def _warn(result: FitResult, method: str | None, was_scored: bool) -> None:
         remedy = "Train it again with no method named" if method else "Train it for longer"
         problems.append(
             "The model has lost a mode of the data, or given one far too much mass, so its "
-            f"likelihood is poor. {remedy}, or with method='tempered', or with method='exact' if it "
-            "is small enough."
+            f"likelihood is poor. {remedy}, or with method='tempered', or with method='exact' "
+            "if it is small enough."
         )
     if (watch := result.state.watch) is not None and was_scored:
         best = np.asarray(watch.scores)[0]

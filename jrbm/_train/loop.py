@@ -43,9 +43,8 @@ def _result(setting: Setting, run: Run, first_step: Any, planned: int | None = N
         is_scored = (counts == every) | ((counts > 0) & (first_step + ends == setting.last_step))
         scores, metric = xp.where(is_scored, sums[:, -1], np.nan), setting.validation.metric
         history = dataclasses.replace(history, validation=scores, validation_metric=metric)
-    return to_device(
-        FitResult(run.params, run.state, history, run.state.step, run.diverged, np.False_)
-    )  # type: ignore[arg-type]
+    state, collapsed = run.state, xp.asarray(False)
+    return to_device(FitResult(run.params, state, history, state.step, run.diverged, collapsed))
 
 
 def _with_state(run: Run, **fields: Any) -> Run:

@@ -77,7 +77,7 @@ def probe(optimizer: Optimizer, params: RBM, state: Any, counts: Array) -> Array
 
     def sizes(case: tuple[Array, Array]) -> Array:
         def step(carry: Any, _: None) -> tuple[Any, Array]:
-            point, (updates, own) = carry[0], optimizer.toy_step(*carry, case[0])
+            point, (updates, own) = carry[0], optimizer.toy_step(carry[0], carry[1], case[0])
             updates = optax.tree.cast_like(updates, point)
             return (optax.apply_updates(point, updates), own), optax.tree.norm(updates)
 
@@ -122,9 +122,9 @@ def _examine(transformation: Any, structure: Any, likes: tuple[Any, ...]) -> Opt
         traced = close(first_step, *likes)
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise ValueError(
-            f"fit cannot drive this optimizer ({_described(transformation, state)}): {error}. It passes "
-            "an RBM and its mean gradient, with value, grad and value_fn. For an optimizer that "
-            "needs more, write your own loop around contrastive_loss or log_marginal."
+            f"fit cannot drive this optimizer ({_described(transformation, state)}): {error}. It "
+            "passes an RBM and its mean gradient, with value, grad and value_fn. For an optimizer "
+            "that needs more, write your own loop around contrastive_loss or log_marginal."
         ) from error
     _, reads = partial_eval.dce_jaxpr(start.jaxpr, True)
     constants = jax.tree.leaves(traced)

@@ -93,8 +93,10 @@ def _over_blocks(columns: Columns, count: Array, step: Callable[..., Any], start
 
     def body(index: Array, total: Array) -> Array:
         first, size = index * layer.num_features, layer.num_features
-        arrays = (lax.dynamic_slice_in_dim(x, first, size) for x in (columns.weights, columns.bias))
-        return step(Columns(layer, *arrays, columns.tiling), first, total)
+        weights, bias = (
+            lax.dynamic_slice_in_dim(x, first, size) for x in (columns.weights, columns.bias)
+        )
+        return step(Columns(layer, weights, bias, columns.tiling), first, total)
 
     return xp.loop(np.int32(0), count.astype(np.int32), body, start)
 

@@ -22,15 +22,30 @@ def join(models):
     return make(weights, *map(np.concatenate, biases))
 
 
+def lattice(side, is_periodic=False):
+    """The bonds of a square lattice, as a symmetric matrix of 0 and 1."""
+    gaps = [abs(x[:, None] - x[None]) for x in np.divmod(np.arange(side * side), side)]
+    return 1.0 * (sum(np.minimum(gap, side - gap) if is_periodic else gap for gap in gaps) == 1)
+
+
+def sherrington_kirkpatrick(count, seed=0):
+    """Couplings, and weak fields that part each state from its mirror image."""
+    rng = np.random.default_rng(seed)
+    upper = np.triu(rng.normal(size=(count, count)), 1) / count**0.5
+    return upper + upper.T, 0.1 * rng.normal(size=count)
+
+
+def _between_colours(bonds):
+    """From the black squares of a checkerboard to the white ones."""
+    black = sum(np.divmod(np.arange(len(bonds)), math.isqrt(len(bonds)))) % 2 == 0
+    return bonds[black][:, ~black]
+
+
 def ising_torus(side, coupling):
     """An even `side`×`side` Ising torus, with one layer for each checkerboard colour, and log Z."""
-    row, column = np.divmod(np.arange(side * side), side)
-    gaps = [abs(x[:, None] - x[None]) for x in (row, column)]
-    neighbours = sum(np.minimum(gap, side - gap) for gap in gaps) == 1
-    black = (row + column) % 2 == 0
-    couplings = coupling * neighbours[black][:, ~black]
+    couplings = coupling * _between_colours(lattice(side, is_periodic=True))
     model = make(4 * couplings, -2 * couplings.sum(1), -2 * couplings.sum(0))
-    return model, _kaufman(side, coupling) - couplings.sum()
+    return model, kaufman(side, coupling) - couplings.sum()
 
 
 def ising_table(side, temperature):
@@ -41,7 +56,7 @@ def ising_table(side, temperature):
     return v, logs - np.logaddexp.reduce(logs)
 
 
-def _kaufman(side, coupling):
+def kaufman(side, coupling):
     """log Z of the spins, as the four products of Kaufman (1949)."""
     twice = 2 * coupling
     angles = np.pi * np.arange(2 * side) / side
@@ -102,10 +117,7 @@ def ring(length, reach, scale=0.5, seed=0):
 def grid_glass(side, scale, seed=0):
     """Spins on an open square grid, with couplings drawn evenly from `-scale` to `scale`."""
     rng = np.random.default_rng(seed)
-    row, column = np.divmod(np.arange(side * side), side)
-    neighbours = abs(row[:, None] - row) + abs(column[:, None] - column) == 1
-    black = (row + column) % 2 == 0
-    links = neighbours[black][:, ~black]
+    links = _between_colours(lattice(side))
     couplings = links * rng.uniform(-scale, scale, links.shape)
     fields = (rng.uniform(-1, 1, count) for count in links.shape)
     biases = (2 * (field - couplings.sum(axis)) for field, axis in zip(fields, (1, 0), strict=True))

@@ -56,8 +56,11 @@ def test_the_reference_lists_every_public_name():
 
 def test_importing_is_light():
     script = (
-        "import sys, jrbm, jax._src.xla_bridge as bridge;"
+        "import sys, jax, jrbm;"
         "late = {'matplotlib', 'sklearn', 'narwhals', 'optax', 'jax.scipy.sparse.linalg'};"
-        "print(late & set(sys.modules), bridge.backends_are_initialized())"
+        "print(late & set(sys.modules));"
+        # JAX refuses this once a backend has started.
+        "jax.config.update('jax_num_cpu_devices', 3);"
+        "print(len(jax.devices('cpu')))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set() False\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n3\n"

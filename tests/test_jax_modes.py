@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jrbm
+from tests.kernels import kernel_of
 from tests.layers.oracle import Truth
 
 pytestmark = pytest.mark.slow
@@ -64,4 +65,6 @@ def test_with_jit_disabled(name):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_factored_kernel(mode):
-    assert_same(mode, jrbm.log_partition, inputs("b" * 70, 12)[0])
+    params = inputs("b" * 131, 14)[0]
+    assert kernel_of(params) == "Factored"
+    assert_same(mode, jrbm.log_partition, params)

@@ -8,12 +8,13 @@ import pytest
 
 import jrbm
 from tests import oracle
-from tests.layers.oracle import Truth
+from tests.joint import Joint
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 PARAMS = oracle.random_model(40, 24)
 V, H = np.ones((4, 40), np.float32), np.ones((4, 24), np.float32)
+PAIRS = np.eye(40, 24, dtype=bool)
 CALLS = {
     "init": lambda p, v: jrbm.init(KEY, 40, 24, data=v),
     "conditionals": lambda p, v: (jrbm.hidden_mean(p, v), jrbm.visible_mean(p, H)),
@@ -22,14 +23,26 @@ CALLS = {
     "hessian": jax.hessian(lambda p, v: jrbm.log_partition(p)),
     "moments": lambda p, v: jrbm.moments(p),
     "holes": lambda p, v: (jrbm.impute(p, v, v), jrbm.log_marginal(p, v, observed=v, log_z=0)),
-    "sparse": lambda p, v: jrbm.moments(p, connections=np.eye(40, 24, dtype=bool)),
+    "sparse": lambda p, v: jrbm.moments(p, connections=PAIRS),
     "sample": lambda p, v: jrbm.sample(KEY, p, 3),
     "draws": lambda p, v: (jrbm.sample_hidden(KEY, p, v), jrbm.sample_visible(KEY, p, H)),
     "gibbs": lambda p, v: jrbm.gibbs(KEY, p, v, num_steps=3, observed=v),
     "ais": lambda p, v: jrbm.ais(KEY, p, num_chains=3, betas=[0, 0.5, 1]).log_weights,
     "estimate": lambda p, v: jrbm.estimate_log_partition(KEY, p, data=v).log_z,
     "losses": lambda p, v: (jrbm.log_pseudolikelihood(p, v), jrbm.contrastive_loss(p, v, v)),
-    "spins": lambda p, v: jrbm.from_spins(*jrbm.to_spins(p)[:3]),
+    "spins": lambda p, v: jrbm.free_energy(jrbm.from_spins(*jrbm.to_spins(p)[:3])[0], v),
+    "ising": lambda p, v: jrbm.most_probable(jrbm.from_ising(p.weights[:24])[0], k=2),
+    "couplings": jrbm.couplings,
+    "local": jrbm.conditionals,
+    "covariance": lambda p, v: jrbm.covariance(p),
+    "entropy": lambda p, v: (jrbm.entropy(p), jrbm.kl_divergence(p, p, layer="hidden")),
+    "expectation": lambda p, v: jrbm.expectation(abs, p, layer="hidden"),
+    "most_probable": lambda p, v: jrbm.most_probable(p, k=2),
+    "evidence": lambda p, v: jrbm.moments(p, v=v, observed=v),
+    "sparse states": lambda p, v: (
+        jrbm.sample(KEY, p, 3, connections=PAIRS),
+        jrbm.most_probable(p, connections=PAIRS),
+    ),
 } | {
     f"fit {method}": lambda p, v, method=method: (
         jrbm.fit(KEY, p, v, num_steps=5, method=method).params
@@ -50,13 +63,18 @@ def test_every_product_has_full_precision(name):
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
-@pytest.mark.parametrize("kinds", ["g" * 40, ["g", "b", 3, 2] * 10], ids=["gaussian", "mixed"])
-def test_other_layers_too(kinds):
+@pytest.mark.parametrize(
+    ("kinds", "hidden"),
+    [("g" * 40, "b" * 24), (["g", "b", 3, 2] * 10, "b" * 24), ("b" * 40, "rd")],
+    ids=["correlated", "mixed", "rectified"],
+)
+def test_other_layers_too(kinds, hidden):
     def calls(params, v):
-        names = ["log_marginal", "gibbs", "losses", "fit pcd"] + ["sample"] * (kinds[1] == "g")
+        names = ["gibbs", "losses", "fit pcd"] + ["log_marginal"] * (hidden[0] == "b")
+        names += ["sample"] * (kinds[1] == "g")
         return [CALLS[name](params, v) for name in names]
 
-    text = lower(calls, ["cuda", "tpu"], Truth(kinds, 24).params)
+    text = lower(calls, ["cuda", "tpu"], Joint(kinds, hidden, sheared=kinds[1] == "g").params)
     assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("stablehlo.dot_general") > 0
 
 

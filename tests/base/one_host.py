@@ -12,7 +12,7 @@ from tests import oracle
 
 def main():
     mesh = hosts.join()
-    params = oracle.random_model(12, 9)
+    params = oracle.random_model(67, 14, 0.5)
     log_partition = partial(jrbm.log_partition, mesh=mesh)
     estimate = jrbm.estimate_log_partition(jax.random.key(0), params, num_sweeps=20_000, mesh=mesh)
     found = {

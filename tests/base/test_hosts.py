@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import hosts
 from tests import oracle
+from tests.kernels import kernel_of
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.slow
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.slow
 def test_two_processes_sum_together(quick_children):
     if not hosts.host_name_is_loopback():
         pytest.skip("the host name does not resolve to loopback, so the processes would leave it")
-    params = oracle.random_model(12, 9)
+    params = oracle.random_model(67, 14, 0.5)
+    assert kernel_of(params, num_devices=2) == "Factored"
     log_z, moments = oracle.summed(params)
     # One host rounds as an older processor would.
     older = "--xla_cpu_max_isa=AVX" * (platform.machine() == "x86_64")

@@ -77,6 +77,14 @@ def test_second_derivatives_on_a_mesh(kind, is_set):
     assert_close(slope.visible_bias[0], mean * (1 - mean))
 
 
+def test_a_function_may_close_over_a_key():
+    def observe(v):
+        return v * jax.random.normal(KEY, v.shape)
+
+    found = jrbm.expectation(observe, PARAMS, mesh=make_mesh((2,)))
+    assert_close(found, oracle.moments(PARAMS)[1] * jax.random.normal(KEY, (9,)))
+
+
 def test_more_devices_than_states(capsys):
     zeros = jrbm.RBM([[0]], [0], [0])
     function = partial(jrbm.log_partition, mesh=make_mesh((4,)), progress=True)

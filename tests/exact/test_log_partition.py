@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jrbm
+from benchmarks.growth import count_compilations
 from benchmarks.solvable import join
 from tests import oracle
+from tests.kernels import kernel_of
 from tests.oracle import assert_close, assert_fields_close
 
 value = jax.jit(jrbm.log_partition)
@@ -29,6 +31,14 @@ def test_small_models_match_the_joint_table(shape, log_scale, seed):
     expected = oracle.log_z(params)
     for model in (params, jrbm.transpose(params)):
         assert_close(jrbm.log_partition(model), expected, oracle.tolerance(params, expected))
+
+
+@given(log_scale=st.floats(-2, np.log10(300)), seed=st.integers(0, 1000))
+def test_wide_models_match_the_plain_sum(log_scale, seed):
+    params = oracle.random_model(*WIDE, 10**log_scale, seed)
+    expected = oracle.summed(params)[0]
+    assert kernel_of(params, is_traced=True) == "Factored"
+    assert_close(value(params), expected, oracle.tolerance(params, expected))
 
 
 @pytest.mark.parametrize("scale", [0.01, 0.3, 1, 1.5, 2, 3, 4, 6, 30, 300])
@@ -75,7 +85,9 @@ def test_one_unit_with_huge_weights_among_small_ones():
 @pytest.mark.slow
 def test_many_nearly_silent_units_still_count():
     params = jrbm.RBM(np.full((4000, 9), 0.1), np.full(4000, -17.0), np.zeros(9))
-    assert_close(jrbm.log_partition(params), oracle.summed(params)[0], atol=2e-6, rtol=2e-6)
+    assert kernel_of(params, is_traced=True) == "Factored"
+    for function in (jrbm.log_partition, value):
+        assert_close(function(params), oracle.summed(params)[0], atol=2e-6, rtol=2e-6)
 
 
 def test_extreme_biases_in_the_factored_kernel():
@@ -93,6 +105,14 @@ def test_slopes_at_a_tie(method):
     zeros = jrbm.RBM(jnp.zeros((3, 2)), jnp.zeros(3), jnp.zeros(2))
     log_z, gradient = jax.value_and_grad(partial(jrbm.log_partition, method=method))(zeros)
     assert_close(log_z, 3.465736)
+    assert_fields_close(gradient, (0.25, 0.5, 0.5))
+
+
+def test_slopes_at_a_tie_in_the_factored_kernel():
+    zeros = oracle.random_model(*WIDE, 0)
+    assert kernel_of(zeros, is_traced=True) == "Factored"
+    log_z, gradient = value_and_grad(zeros)
+    assert_close(log_z, sum(WIDE) * np.log(2), rtol=2e-6)
     assert_fields_close(gradient, (0.25, 0.5, 0.5))
 
 
@@ -161,15 +181,15 @@ def test_moments_stay_normalised_at_a_large_log_z():
     assert value_and_grad(params)[1].hidden_bias.max() <= 1 + 1e-6
 
 
-def test_new_values_compile_nothing_in_an_untraced_call(caplog):
-    def compiles(shape, scale):
-        caplog.clear()
-        with jax.log_compiles():
-            jrbm.log_marginal(oracle.random_model(*shape, scale), np.ones(shape[0]))
-        return "Compiling" in caplog.text
+@pytest.mark.slow
+def test_an_untraced_call_compiles_only_the_kernel_that_its_weights_need():
+    def count(scale, seed=0, shape=(133, 15)):
+        params = oracle.random_model(*shape, scale, seed)
+        return count_compilations(jrbm.log_marginal, params, np.ones(shape[0]))
 
-    assert compiles((133, 12), 0.1)
-    assert not any(compiles((133, 12), scale) for scale in (0.2, 6, 100))
+    assert count(0.1, shape=(133, 12)) == 0
+    assert (count(0.1), count(0.2), count(0.1, seed=1)) == (1, 0, 0)
+    assert (count(100), count(200), count(0.3)) == (1, 0, 0)
 
 
 @pytest.mark.parametrize("function", [jrbm.log_partition, jax.grad(jrbm.log_partition)])

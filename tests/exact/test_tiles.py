@@ -39,23 +39,23 @@ def test_tiles_at_the_far_end_of_a_huge_range(num_units):
     tiling = plan.tiling
     w, b, c = oracle.arrays(params)
     size = 2**num_units // tiling.num_tiles
-    total, expected = tally.empty(jnp.zeros(())), []
+    total, expected = tally.empty((jnp.zeros(()), None)), []
     for tile in (tiling.num_tiles // 2 + 1, tiling.num_tiles - 1):
         numbers = tile * size + np.arange(size, dtype=np.int64)
         h = (numbers[:, None] >> np.asarray(plan.listed_places)) & 1
         expected.append(h @ c + np.logaddexp(0, b + h @ w.T).sum(1))
         total = jax.jit(sums.add_weights)(plan, jnp.int32(tile), total)
-    assert_close(total.scale + np.log(total.sums), logsumexp(expected), rtol=2e-6)
+    assert_close(total.scale + np.log(total.sums[0]), logsumexp(expected), rtol=2e-6)
 
 
 def work_for(params):
     """The kernel, and how many units it leaves to the slow one."""
-    part = plan_for(params).groups[0].part
-    return part.kernel, part.left_out.sum()
+    kept, *leftovers = plan_for(params).parts
+    return kept.kernel + 0, sum((part.places < len(params.weights)).sum() for part in leftovers)
 
 
 def test_the_work_rises_in_steps_with_the_weights():
-    models = [oracle.random_model(131, 12, scale) for scale in (1, 4, 7, 300)]
+    models = [oracle.random_model(131, 14, scale) for scale in (1, 4, 7, 300)]
     kernels, left_out = np.transpose([work_for(params) for params in models])
     assert kernels.tolist() == [0, 1, 1, 2]
     assert left_out[0] == left_out[1] == 0 < left_out[2] < 65 < left_out[3]
@@ -71,7 +71,8 @@ def test_the_stiff_reference_model_takes_the_fastest_kernel(reference):
 def test_the_tiles_of_accelerators_give_the_same_answers(monkeypatch):
     shape = ",".join(f"{name}={value}" for name, value in tiles.ACCELERATOR._asdict().items())
     monkeypatch.setenv("JRBM_TILES", shape)
-    params = oracle.random_model(131, 13, 0.5)
+    params = oracle.random_model(131, 14, 0.5)
+    assert plan_for(params, tiles.ACCELERATOR).parts[0].inner.shape[0] == 128
     log_z, gradient = jax.value_and_grad(jrbm.log_partition)(params)
     expected, moments = oracle.summed(params)
     assert_close(log_z, expected, rtol=2e-6)

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import chex
 import jax
@@ -125,3 +126,13 @@ def test_a_float8_model_comes_back(tmp_path):
     narrow = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float8_e4m3fn), oracle.M)
     jrbm.save(tmp_path / "m", narrow)
     assert jrbm.load(tmp_path / "m").weights.tolist() == [[1, -2], [0.5, 3]]
+
+
+def test_a_file_system_with_no_modes(path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(1, "Operation not permitted")
+
+    jrbm.save(path, PARAMS)
+    monkeypatch.setattr(Path, "chmod", refuse)
+    jrbm.save(path, oracle.M)
+    assert jrbm.load(path).weights.shape == (2, 2)

@@ -28,7 +28,9 @@ def real(bits):
 
 WORDS, FLAGS = st.sampled_from(["NA", "", " x", "1", "=A1", "é"]), st.booleans()
 DECIMALS = st.decimals(-1000, 1000, places=3)
-INTEGERS = [(f"{kind}{n}", whole(n, kind == "Int")) for kind in ("Int", "UInt") for n in (8, 32, 64)]
+INTEGERS = [
+    (f"{kind}{n}", whole(n, kind == "Int")) for kind in ("Int", "UInt") for n in (8, 32, 64)
+]
 PANDAS = [
     *INTEGERS,
     *[(f"{name.lower()}[pyarrow]", values) for name, values in INTEGERS],

@@ -49,7 +49,11 @@ def test_every_question_on_the_gaussian_kernel(beta, tiles, monkeypatch):
     """One tile runs in NumPy, and many are compiled."""
     monkeypatch.setenv("JRBM_TILES", tiles)
     couplings, fields = (beta * x for x in sherrington_kirkpatrick(18))
-    truth, (params, offset, _), slack = Spins(couplings, fields), convert(couplings, fields), 1 + beta
+    truth, (params, offset, _), slack = (
+        Spins(couplings, fields),
+        convert(couplings, fields),
+        1 + beta,
+    )
     assert_close(jrbm.log_partition(params) + offset, truth.log_z, 2e-5 * slack)
     assert_close(2 * jrbm.moments(params).visible - 1, truth.means, 2e-5 * slack)
     spread = truth.pairs - np.outer(truth.means, truth.means)
@@ -102,7 +106,10 @@ def test_a_sparse_glass_gives_samples_and_ground_states(field, beta):
         rng = np.random.default_rng(seed)
         couplings = np.triu(lattice(4) * rng.normal(size=(16, 16)))
         couplings, fields = beta * (couplings + couplings.T), beta * field * rng.normal(size=16)
-        truth, (params, offset, options) = Spins(couplings, fields), convert(couplings, fields, True)
+        truth, (params, offset, options) = (
+            Spins(couplings, fields),
+            convert(couplings, fields, True),
+        )
         options["max_units"] = 8
         assert_close(jrbm.log_partition(params, **options) + offset, truth.log_z, 3e-4)
         assert_close(2 * jrbm.moments(params, **options).visible - 1, truth.means, 1e-4)

@@ -196,3 +196,55 @@ def test_holes_and_positions_on_the_command_line(tmp_path, capsys):
 )
 def test_files_that_do_not_suit(text, message, tmp_path, capsys):
     assert message in score(tmp_path, capsys, text)
+
+
+WRITTEN = {
+    "an empty label beside a hole": {"x": ["", None, "a", ""]},
+    "a leading space": {"x": [" x", "x", None, "y"]},
+    "underscores": {"x": ["2020_01", "202001", "2020_02", None]},
+    "float32 labels": {"x": np.float32([0.1, 0.7, 0.1, 1e-3])},
+    "a long note": {"x": list("abab"), "note": ["z" * 200_000, "", "a", "b"]},
+    "a note of many lines": {"x": list("abab"), "note": ["one\ntwo, three\n\n" * 40, "", "a", "b"]},
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize("writer", ["pandas", "polars"])
+def test_a_file_that_a_library_wrote_gives_its_frames_result(name, writer, tmp_path, capsys):
+    columns = WRITTEN[name] | {"y": [0.5, 1.5, -1.0, 2.0]}
+    frame = pl.DataFrame(columns) if writer == "polars" else pd.DataFrame(columns)
+    schema = Schema.infer(frame, categorical=["x"], ignore=["note"] * ("note" in columns))
+    params = jrbm.init(jax.random.key(0), schema.layer, 2, scale=1.0)
+    jrbm.save(tmp_path / "m", params, schema=schema)
+    if writer == "polars":
+        frame.write_csv(tmp_path / "d.csv")
+    else:
+        frame.to_csv(tmp_path / "d.csv")
+        frame = frame.replace("", None)  # pandas writes an empty label as it does a hole.
+    assert main([str(tmp_path / "m"), str(tmp_path / "d.csv"), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["mean_log_p"]
+    assert_close(found, schema.log_marginal(params, frame).mean())
+
+
+def test_a_question_mark_is_a_hole_and_an_underscore_is_no_number(tmp_path, capsys):
+    expected = TRUTH.log_p(np.array([[np.nan, 1, np.nan], [1.5, np.nan, 1]])).mean()
+    assert_close(score(tmp_path, capsys, "size,land,wet\n?,DE,?\n1.5, ?, 1\n"), expected)
+    assert "'2020_01' in column 'size'" in score(tmp_path, capsys, "size,land,wet\n2020_01,DE,1\n")
+
+
+def test_an_array_is_not_warped_twice(tmp_path, capsys):
+    rows = np.random.default_rng(0).lognormal(3, 1, size=(300, 1))
+    schema = Schema.infer(rows, warp=True)
+    v = schema.encode(rows)[0]
+    params = jrbm.init(jax.random.key(0), schema.layer, 2, data=v)
+    jrbm.save(tmp_path / "m", params, schema=schema)
+
+    def run(array, *flags):
+        np.save(tmp_path / "v.npy", array)
+        status = main([str(tmp_path / "m"), str(tmp_path / "v.npy"), "--json", *flags])
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out)["mean_log_p"]
+
+    assert "Pass --encoded" in run(v)
+    assert_close(run(v, "--encoded"), jrbm.log_marginal(params, v).mean())
+    assert_close(run(rows), schema.log_marginal(params, rows).mean())

@@ -50,7 +50,8 @@ def test_the_score_adds_up_to_one_and_samples_follow_it(name, tmp_path):
     jrbm.save(tmp_path / "m", params, schema=inferred)
     with safe_open(tmp_path / "m", "numpy") as file:
         assert file.metadata()["jrbm_format_version"] == "3"
-    assert (schema := jrbm.load_schema(tmp_path / "m")) == inferred
+    schema = jrbm.load_schema(tmp_path / "m")
+    assert schema == inferred
 
     def p(x):
         return np.exp(schema.log_marginal(params, np.float64(x)[:, None]))

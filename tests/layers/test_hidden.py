@@ -186,7 +186,9 @@ def test_chains_and_estimates(kind):
     assert_close(np.cov(features.T), table.covariance(), 0.02, 0.05)
     weights = jrbm.ais(KEY, truth.params, num_chains=2000, betas=np.linspace(0, 1, 50)).log_weights
     assert_close(logsumexp(weights, b=1 / 2000), truth.log_z(), 0.05)
-    estimate = jrbm.estimate_log_partition(KEY, truth.params, data=truth.draw(50), num_sweeps=20_000)
+    estimate = jrbm.estimate_log_partition(
+        KEY, truth.params, data=truth.draw(50), num_sweeps=20_000
+    )
     assert estimate.reliable
     assert abs(estimate.log_z - truth.log_z()) < 4 * estimate.stderr < 0.2
 

@@ -7,14 +7,20 @@ import pytest
 import jrbm
 from jrbm._base import random
 from jrbm._layers import Rounded, to_features, to_states
+from tests.joint import Joint
 from tests.layers.oracle import KINDS, Truth
 from tests.oracle import assert_close
 
 LAYERS = [jrbm.Binary(3), *(Truth(kinds, 1).params.visible for kinds in KINDS.values())]
+LAYERS += [Joint("b", kinds).params.hidden for kinds in ("rrr", "ddd", ["d", 3, "r", "g"])]
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__),
 ]
+
+
+def can_be_visible(layer):
+    return all(run.kind.may_be_visible for run in layer.runs)
 
 
 def inputs(layer, seed=0):
@@ -24,9 +30,11 @@ def inputs(layer, seed=0):
 def test_the_mean_is_the_slope_of_the_normaliser(layer):
     x, other = inputs(layer), inputs(layer, 1)
     assert_close(layer.mean(x), jax.grad(lambda x: layer.normaliser(x).sum())(x))
+    assert_close(layer.variance(x), np.diag(jax.jacfwd(layer.mean)(x)))
     assert_close(layer.normaliser_change(x, other), layer.normaliser(other) - layer.normaliser(x))
     assert_close(layer.mean(layer.inputs_for(layer.mean(x), 0)), layer.mean(x))
-    assert_close(layer.normaliser(layer.layout.blank_bias(np.float32)), 0)
+    if can_be_visible(layer):  # Only a hole or a kernel's padding is ever blank.
+        assert_close(layer.normaliser(layer.layout.blank_bias(np.float32)), 0)
 
 
 def test_draws_are_states_with_the_right_mean_and_entropy(layer):
@@ -43,13 +51,15 @@ def test_recentring_takes_out_a_huge_bias_and_changes_no_probability(layer):
     bias, x = inputs(layer, 1), inputs(layer)
     bias[[0, -1]] = 30
     shift, sign, new_bias, offset = layer.recentre(bias - 1, np.ones_like(bias), bias - 3)
-    assert new_bias.max() < 5
+    assert new_bias.max() < 5 or not can_be_visible(layer)
     assert_close(shift + sign * layer.mean(new_bias + sign * x), layer.mean(bias + x))
     before, after = layer.normaliser(bias + x).sum(), layer.normaliser(new_bias + sign * x).sum()
     assert_close(after + offset + shift @ x, before, rtol=1e-6)
 
 
 def test_a_model_keeps_its_layer_through_training(layer):
-    params = jrbm.init(jax.random.key(0), layer, 2)
-    result = jrbm.fit(jax.random.key(0), params, np.zeros((1, layer.num_columns)), num_steps=0)
-    assert jax.tree.structure(result.params.visible) == jax.tree.structure(layer)
+    for side in ["visible"] * can_be_visible(layer) + ["hidden"]:
+        params = jrbm.init(jax.random.key(0), *[layer, 2][:: 1 if side == "visible" else -1])
+        rows = np.zeros((1, params.layer.num_columns))
+        result = jrbm.fit(jax.random.key(0), params, rows, num_steps=0)
+        assert jax.tree.structure(getattr(result.params, side)) == jax.tree.structure(layer)

@@ -131,7 +131,6 @@ def test_a_bad_value_names_its_column_or_spoils_its_row(column, value, remedy):
         (lambda: jrbm.Mixed(), "at least one"),
         (lambda: jrbm.Mixed([jrbm.Binary(1)]), "must be a layer"),
         (lambda: jrbm.Mixed(jrbm.Gaussian(2, loc=[0])), "loc has shape"),
-        (lambda: jrbm.transpose(TRUTH.params), "only binary"),
         (lambda: jrbm.to_spins(TRUTH.params), "only binary"),
         (lambda: jrbm.to_sklearn(TRUTH.params), "only binary"),
     ],

@@ -7,23 +7,32 @@ import pickle
 import chex
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jrbm
+import jrbm.sklearn
 from jrbm.__main__ import main
 from tests import oracle
 from tests.released.runs import (
     DATA,
     FIELDS,
     FILES,
+    REAL_RUNS,
     RUNS,
     checkpointed,
     mixed_model,
     parameters,
+    table,
     train,
+    train_real,
 )
 
-SIGNATURES = json.loads((FILES / "signatures.json").read_text())
+SIGNATURES = [
+    entry
+    for name in ("signatures.json", "signatures-2.json")
+    for entry in json.loads((FILES / name).read_text()).items()
+]
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +40,14 @@ def results():
     return pickle.loads((FILES / "results.pickle").read_bytes())
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_every_released_call_still_binds(name):
-    released, now = SIGNATURES[name], parameters(operator.attrgetter(name)(jrbm))
+@pytest.fixture(scope="module")
+def classes():
+    return pickle.loads((FILES / "classes.pickle").read_bytes())
+
+
+@pytest.mark.parametrize(("name", "released"), SIGNATURES, ids=[name for name, _ in SIGNATURES])
+def test_every_released_call_still_binds(name, released):
+    now = parameters(operator.attrgetter(name)(jrbm))
     positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
     assert now[: len(positional)] == positional
     # `fit` now chooses its own method where it took "pcd", and resumes the same states.
@@ -131,3 +145,46 @@ def test_a_state_kept_by_the_documented_recipe_resumes(name, results):
     elif name != "tempered":
         before, after = (jrbm.log_marginal(p, DATA).mean() for p in (params, result.params))
         assert after > before
+
+
+def test_pickled_layers_models_and_answers_open(classes):
+    model = mixed_model()
+    layers = [jrbm.Binary(2), jrbm.Categorical(2, 3), jrbm.Gaussian(1, loc=[3]), model.layer]
+    chex.assert_trees_all_equal([classes["model"], classes["layers"]], [model, layers])
+    assert list(map(repr, classes["layers"])) == list(map(repr, layers))
+    answers = jrbm.moments(classes["model"]), jrbm.most_probable(classes["model"], k=2)
+    chex.assert_trees_all_close((classes["moments"], classes["likeliest"]), answers, rtol=1e-5)
+    assert classes["ais"].log_weights.shape == (2,)
+    assert all(isinstance(run.history, jrbm.History) for run in classes["methods"])
+
+
+def test_released_calls_infer_the_same_schemas(classes):
+    frame = table(pd.DataFrame)
+    assert [jrbm.Schema.infer(frame, warp=warp) for warp in (False, True)] == classes["schemas"]
+    path, fitted = FILES / "model-2-warped.safetensors", classes["estimators"]["pandas"]
+    assert jrbm.load_schema(path) == fitted.schema_
+    np.testing.assert_array_equal(fitted.schema_.encode(frame)[0], classes["encoded"])
+    found = jrbm.load_schema(path).log_marginal(jrbm.load(path), frame)
+    oracle.assert_close(found, classes["scores"]["pandas"], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["pandas", "polars", "estimated"])
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_pickled_estimator_scores_as_it_did(name, classes):
+    model, rows = classes["estimators"][name], DATA if name == "estimated" else table(pd.DataFrame)
+    oracle.assert_close(model.score_samples(rows), classes["scores"][name], 1e-4)
+    assert np.isfinite(model.score_samples(model.sample(3))).all()
+    assert not np.any(pd.isna(model.impute(rows)))
+    assert model.transform(rows).shape == (len(rows), 2)
+    assert model.get_params()["handle_unknown"] == "error"
+
+
+@pytest.mark.parametrize("name", REAL_RUNS)
+@pytest.mark.slow
+def test_a_released_run_on_real_columns_resumes(name, classes, tmp_path):
+    path, steps = tmp_path / "run", []
+    path.write_bytes((FILES / f"checkpoint-1-{name}.safetensors").read_bytes())
+    train_real(name, num_steps=30, checkpoint=path, callback=lambda x: steps.append(int(x.step)))
+    assert steps == [20, 30]
+    if (run := classes["runs"].get(name)) is not None:
+        assert train_real(name, run.params, state=run.state, num_steps=10).step == 30

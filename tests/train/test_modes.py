@@ -38,6 +38,15 @@ def test_a_collapse_is_reported_with_its_remedy(rows):
     assert "collapsed=True" in repr(result)
 
 
+@pytest.mark.parametrize("max_units", [32, 8], ids=["exact", "chains"])
+def test_a_small_mode_that_takes_the_mass_is_reported(max_units):
+    """The large mode keeps a quarter of its share, so only the small one's gain shows."""
+    rows, options = BOTH.repeat([92, 8], axis=0), {"method": "pcd", "max_units": max_units}
+    with pytest.warns(RuntimeWarning, match="far too much mass"):
+        jrbm.fit(KEY, two_phases(1.2), rows, **options, **STILL)
+    assert not jrbm.fit(KEY, two_phases(-2.44), rows, **options, **STILL).collapsed
+
+
 def test_a_traced_run_says_so_in_its_result():
     batch = jax.tree.map(lambda *leaves: np.stack(leaves), two_phases(0), two_phases(-12))
     result = jax.vmap(lambda params: jrbm.fit(KEY, params, BOTH, **STILL))(batch)

@@ -69,10 +69,27 @@ def test_a_float64_option(x64):
 
 
 @pytest.mark.parametrize(
-    "optimizer", [optax.noisy_sgd(0.1, key=0), optax.adam(0.1, mu_dtype="bfloat16")]
+    "optimizer", [optax.noisy_sgd(0.1, key=jax.random.key(1)), optax.adam(0.1, mu_dtype="bfloat16")]
 )
 def test_unusual_states_resume_from_disk(optimizer, tmp_path):
     options = {"method": "cd", "checkpoint": tmp_path / "run"}
     assert fit(optimizer, callback=lambda _: True, **options).step == 100
     resumed, whole = fit(optimizer, **options), fit(optimizer, method="cd")
     np.testing.assert_array_equal(resumed.params.weights, whole.params.weights)
+
+
+def test_optimizers_that_differ_only_in_their_gradient_share_no_program():
+    start = jrbm.init(KEY, 6, 3, scale=0.1)
+
+    def slope(change):
+        optimizer = optax.stateless(lambda g, _: jax.tree.map(lambda x: -change(x), g))
+
+        def trained(params):
+            options = {"method": "exact", "batch_size": None, "center": False}
+            return jrbm.fit(KEY, params, ROWS, num_steps=1, optimizer=optimizer, **options).params
+
+        return jax.grad(lambda params: trained(params).visible_bias[0])(start).visible_bias[0]
+
+    mean = oracle.moments(start)[1][0]
+    oracle.assert_close(slope(lambda x: x), 1 - mean * (1 - mean))
+    oracle.assert_close(slope(jax.lax.stop_gradient), 1)

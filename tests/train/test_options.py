@@ -1,5 +1,6 @@
 """Validation, patience, connections, checkpoints, and the scales of real columns."""
 
+import os
 from functools import partial
 
 import chex
@@ -46,6 +47,29 @@ def test_validation_keeps_the_best_model_and_patience_stops_near_it():
     assert_close(traced.best_params.weights, stopped.best_params.weights, atol=1e-3)
 
 
+def test_a_best_score_does_not_outlive_its_rows():
+    first, seen = fit(num_steps=200, validation=FEW, patience=99), []
+    again = partial(jrbm.fit, KEY, first.params, FEW, state=first.state, callback_every=20)
+    other = again(num_steps=60, validation=HELD_OUT, patience=99, callback=seen.append)
+    assert score(other.best_params) == max(score(result.params) for result in seen)
+    same = again(num_steps=0, validation=FEW, patience=99)
+    chex.assert_trees_all_equal(same.best_params, first.best_params)
+
+
+def test_an_outlier_among_the_validation_rows_is_warned_of():
+    rows = np.random.default_rng(0).normal(size=(20, 1))
+    start = jrbm.init(KEY, jrbm.Gaussian(1), 1, data=rows)
+    with pytest.warns(RuntimeWarning, match="best_params means nothing.*outlier"):
+        jrbm.fit(KEY, start, rows, num_steps=5, method="exact", validation=[[0.1], [1e20]])
+
+
+def test_weight_decay_shrinks_the_weights_and_none_is_the_default():
+    def size(**options):
+        return abs(fit(num_steps=200, method="cd", **options).params.weights).mean()
+
+    assert size() == size(weight_decay=1e-4) > 10 * size(weight_decay=0.3)
+
+
 def test_validation_with_holes():
     rows = punch(HELD_OUT[:20], 0.3)
     result = fit(num_steps=5, method="cd", validation=rows, validation_observed=~np.isnan(rows))
@@ -84,6 +108,8 @@ def test_weights_outside_the_connections_stay_at_zero(options):
         ({"connections": np.ones((6, 8))}, r"connections.*\(8, 6\)"),
         ({"connections": START.weights}, "True or False"),
         ({"checkpoint": 3}, "path"),
+        ({"weight_decay": -1}, "0 or more"),
+        ({"weight_decay": 0.1, "optimizer": optax.sgd(0.1)}, "Leave one out"),
     ],
 )
 def test_bad_options(options, message):
@@ -120,6 +146,44 @@ class TestCheckpoints:
         with pytest.raises(ValueError, match=f"another {cause}.*delete"):
             self.call(**options | change)
         assert options["checkpoint"].read_bytes() == before
+
+    def test_a_slight_weight_decay_is_another_optimizer(self, tmp_path):
+        self.call(checkpoint=tmp_path / "run", optimizer=optax.adam(0.01))
+        with pytest.raises(ValueError, match="another optimizer"):
+            self.call(checkpoint=tmp_path / "run", optimizer=optax.adamw(0.01, weight_decay=1e-5))
+
+    def test_any_flipped_bit_is_refused_by_name(self, tmp_path):
+        path = tmp_path / "run"
+        self.call(checkpoint=path)
+        whole = path.read_bytes()
+        keys = [whole.index(word) + 6 for word in (b"jrbm_call", b"jrbm_check", b"jrbm_digest")]
+        for place in [*keys, whole.index(b"num_steps"), *range(len(whole) - 1, 0, -997)]:
+            damaged = bytearray(whole)
+            damaged[place] ^= 1
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match=r"run .*damaged"):
+                self.call(checkpoint=path)
+            assert path.read_bytes() == damaged
+
+    @pytest.mark.parametrize("is_brief", [True, False])
+    def test_a_file_that_is_held(self, is_brief, tmp_path, monkeypatch):
+        replace, calls = os.replace, []
+
+        def held(*paths):
+            calls.append(paths)
+            if len(calls) == 2 or (len(calls) > 2 and not is_brief):
+                raise PermissionError(13, "The file is in use")
+            replace(*paths)
+
+        monkeypatch.setattr(os, "replace", held)
+        if is_brief:
+            assert self.call(checkpoint=tmp_path / "run").step == 90
+        else:
+            with pytest.raises(PermissionError) as caught:
+                self.call(checkpoint=tmp_path / "run")
+            assert caught.value.result.step >= 40
+        assert len(calls) > 2
+        assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
     def test_files_that_are_no_checkpoint_of_this_release(self, tmp_path):
         path = tmp_path / "run"

@@ -73,7 +73,7 @@ class Side:
 
     def plain_features(self, states):
         """In the data's units."""
-        pairs = zip(self.kinds, states.T, strict=True)
+        pairs = zip(self.kinds, np.transpose(np.asarray(states)), strict=True)
         return np.hstack([x[:, None] == range(k) if k != str(k) else x[:, None] for k, x in pairs])
 
     def features_and_base(self, states):

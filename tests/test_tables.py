@@ -120,7 +120,7 @@ def test_the_warning_of_a_collapse_is_passed_on(monkeypatch):
 
 
 def test_a_small_mode_does_not_take_the_mass(reference):
-    table = pd.read_csv(reference / "horse_colic.csv").drop(columns="hospital")
+    table = pd.read_csv(reference / "horse_colic.csv", na_values="?").drop(columns="hospital")
     train = train_test_split(table, test_size=0.25, random_state=0)[0]
     samples = RBMDensity(random_state=0).fit(train).sample(1000)
     assert_close(samples["age"].mean(), 1.68, 0.5)

@@ -24,7 +24,8 @@ def nan_unless(valid: Array, values: Array) -> Array:
     if np.ndim(valid) == 0 and xp.is_host(valid) and valid:
         return values
     # A root in place of a constant: JAX 0.12 compiles exp(a constant NaN) to garbage on CPUs.
-    zero_or_nan = xp.sqrt(xp.asarray(valid, values.dtype) - 1)
+    with np.errstate(invalid="ignore"):
+        zero_or_nan = xp.sqrt(xp.asarray(valid, values.dtype) - 1)
     # A product alone is too little: XLA turns one with a cast boolean into a select.
     return (values + zero_or_nan) * (1 + zero_or_nan)
 

@@ -62,7 +62,7 @@ def find(values: tuple[float, ...], x: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         single, is_fraction = x.astype(np.float32), x != np.rint(x)
         for place, value in enumerate(values):
-            places[is_fraction & (single == np.float32(value))] = place
+            places[is_fraction & (single == np.float32(value)) & (value % 1 != 0)] = place
     for place, value in enumerate(values):
         places[x == x.dtype.type(value)] = place
     return places

@@ -74,6 +74,11 @@ def choose_warp(
         best = max(others, key=merit)
         return best if merit(best) > merit(plain) + price else plain
 
+    # No mass comes near a distant bound, and measuring from it would round the column.
+    lower, upper = (
+        None if end is None or abs(sample - end).min() > _FAR * spread > 0 else end
+        for end in (lower, upper)
+    )
     opened = Warp()
     if (lower, upper) != (None, None):
         opened, *others = (

@@ -34,7 +34,7 @@ KINDS = {
 
 def nodes(ends, count=20_001):
     """Points that crowd toward a finite end, and thin out toward an infinite one."""
-    t = np.linspace(-22, 22, count) + 1e-3
+    t = np.linspace(-30, 30, count) + 1e-3
     if np.isfinite(ends).all():
         return ends[0] + (ends[1] - ends[0]) / (1 + np.exp(-t))
     return np.exp(t) if ends[0] == 0 else np.sinh(t)

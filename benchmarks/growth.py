@@ -15,17 +15,7 @@ KEY = jax.random.key(0)
 
 
 def count_compilations(function, *arguments):
-    events = []
-
-    def listen(event, *_, **__):
-        events.append(event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        jax.block_until_ready(function(*arguments))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    return sum(events)
+    return len(harness.compilations(function, *arguments))
 
 
 def _job(count):

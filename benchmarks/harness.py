@@ -67,6 +67,22 @@ def product_rate():
     return side**3 / timing.seconds
 
 
+def compilations(function, *arguments):
+    """The seconds of each that a call makes."""
+    times = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            times.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        jax.block_until_ready(function(*arguments))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    return times
+
+
 def compiled_megabytes(function, *args):
     """The memory that XLA sets aside for one call."""
     sizes = jax.jit(function).lower(*args).compile().memory_analysis()
@@ -91,6 +107,12 @@ def reference(name):
             f"Set JRBM_REFERENCE_DIR to the folder that holds {name}: see docs/contributing.md."
         )
     return Path(os.environ["JRBM_REFERENCE_DIR"]) / name
+
+
+def released_tree():
+    if "JRBM_RELEASED_DIR" not in os.environ:
+        sys.exit("Set JRBM_RELEASED_DIR to a checkout of the release to compare with.")
+    return os.environ["JRBM_RELEASED_DIR"]
 
 
 def random_model(visible, num_hidden, scale=0.3, seed=0):

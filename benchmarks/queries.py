@@ -97,6 +97,24 @@ def questions():
         }
 
 
+def evidence():
+    """Untraced, on mnist_784x20_stiff, with some pixels known against none: at most 1.2."""
+    params = jrbm.load(reference("mnist_784x20_stiff.safetensors"))
+    digit = np.load(reference("mnist_test.npy"))[0]
+    for name, function in {
+        "moments": jrbm.moments,
+        "entropy": jrbm.entropy,
+        "expectation": partial(jrbm.expectation, jax.numpy.sum, layer="hidden"),
+        "sample": partial(jrbm.sample, jax.random.key(0), num_samples=1000),
+        "most_probable": jrbm.most_probable,
+        "covariance": jrbm.covariance,
+    }.items():
+        options = [{}, *({"v": digit, "observed": np.arange(784) < n} for n in (1, 392))]
+        calls = (partial(function, params, **each) for each in options)
+        plain, one, half = interleave(*calls, rounds=1 if name == "covariance" else 7)
+        yield {"query": name, "one known": one.over(plain), "half known": half.over(plain)}
+
+
 def covariance():
     """On mnist_784x20_stiff, against one 784×784 product for each 1,024 states: at most 1.5."""
     params = jrbm.load(reference("mnist_784x20_stiff.safetensors"))
@@ -116,4 +134,4 @@ def covariance():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, few_holes, against_log_z, questions, covariance)
+    harness.main(__doc__, few_holes, against_log_z, questions, evidence, covariance)

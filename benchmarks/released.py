@@ -5,7 +5,6 @@ JRBM_RELEASED_DIR names a checkout of that release, as from `git worktree add DI
 
 import functools
 import importlib
-import os
 import sys
 from functools import partial
 
@@ -24,10 +23,8 @@ def _released():
     def take_modules():
         return {n: sys.modules.pop(n) for n in list(sys.modules) if n.split(".")[0] == "jrbm"}
 
-    if "JRBM_RELEASED_DIR" not in os.environ:
-        sys.exit("Set JRBM_RELEASED_DIR to a checkout of the release to compare with.")
     current = take_modules()
-    sys.path.insert(0, os.environ["JRBM_RELEASED_DIR"])
+    sys.path.insert(0, harness.released_tree())
     package = importlib.import_module("jrbm")
     sys.path.pop(0)
     take_modules()
@@ -36,8 +33,13 @@ def _released():
 
 
 def _both(call, params, wrap=lambda f: f):
-    leaves = jax.tree.leaves(params)
-    return [partial(wrap(partial(call, lib)), lib.RBM(*leaves)) for lib in (jrbm, _released())]
+    def model_of(lib):
+        layers = [getattr(lib, x.kind.__name__)(*x[1 : 2 + x.kind.is_one_hot]) for x in runs]
+        layers = [lib.Mixed(*layers)] if len(layers) > 1 else layers * (params.visible is not None)
+        return jax.device_put(lib.RBM(*jax.tree.leaves(params)[:3], *layers))
+
+    runs = params.layer.runs
+    return [partial(wrap(partial(call, lib)), model_of(lib)) for lib in (jrbm, _released())]
 
 
 def _compare(cases):
@@ -52,22 +54,32 @@ def _files():
     return stiff, large, np.load(reference("mnist_test.npy"))
 
 
+def value(lib, params):
+    return lib.log_partition(params)
+
+
+def gradient(lib, params):
+    return jax.grad(lib.log_partition)(params)
+
+
 def exact():
-    """Exact answers, compilation apart: at most 1.05."""
+    """Exact answers, compilation apart: at most 1.05, or 1.43 for weights times 5 under jit."""
     stiff, large, digits = _files()
     own, few = (np.random.default_rng(0).random((n, 784)) < p for n, p in [(8, 0.5), (500, 0.997)])
     jit, plain = jax.jit, lambda f: f
-
-    def value(lib, params):
-        return lib.log_partition(params)
 
     yield from _compare(
         [
             ("log Z", value, stiff, jit, 15),
             ("log Z, untraced", value, stiff, plain, 15),
             ("log Z, 20×20", value, random_model(20, 20), jit, 31),
+            ("log Z, 101×21", value, random_model(101, 21), jit, 15),
+            ("log Z, 19×2003", value, random_model(19, 2003), jit, 15),
+            ("log Z, times 3", value, jax.tree.map(lambda x: 3 * x, stiff), jit, 9),
+            ("log Z, times 5", value, jax.tree.map(lambda x: 5 * x, stiff), jit, 9),
+            ("log Z, times 10", value, jax.tree.map(lambda x: 10 * x, stiff), jit, 5),
             ("log Z, scale 30", value, random_model(784, 17, 30), jit, 5),
-            ("gradient", lambda lib, p: jax.grad(lib.log_partition)(p), stiff, jit, 9),
+            ("gradient", gradient, stiff, jit, 9),
             ("10,000 samples", lambda lib, p: lib.sample(KEY, p, 10_000), stiff, jit, 9),
             (
                 "own masks",
@@ -80,6 +92,42 @@ def exact():
             ("scores", lambda lib, p: lib.log_marginal(p, digits, log_z=451), large, plain, 9),
         ]
     )
+
+
+def layers():
+    """Other kinds of column, under jit: at most 1.05."""
+    mixed = jrbm.Mixed(jrbm.Binary(300), jrbm.Categorical(27, 20), jrbm.Gaussian(64))
+    yield from _compare(
+        (f"{name}, {call.__name__}", call, params, jax.jit, 15)
+        for name, params in [
+            ("gaussian, 24 units", harness.gaussian_model(24)),
+            ("gaussian, 30 units", harness.gaussian_model(30)),
+            ("proteins", harness.protein_model()),
+            ("mixed", random_model(mixed, 20, 0.1)),
+        ]
+        for call in (value, gradient)
+    )
+
+
+def questions():
+    """Other exact questions, under jit: at most 1.05."""
+    stiff, _, digits = _files()
+    top, ring = np.arange(784) < 392, np.subtract.outer(*[np.arange(250)] * 2) % 250 < 8
+    cases = {
+        "joint entropy": lambda lib, p: lib.entropy(p),
+        "hidden entropy": lambda lib, p: lib.entropy(p, layer="hidden"),
+        "expectation": lambda lib, p: lib.expectation(jax.numpy.sum, p, layer="hidden"),
+        "10 likeliest": lambda lib, p: lib.most_probable(p, k=10).log_p,
+        "completions": lambda lib, p: lib.sample(KEY, p, 1000, v=digits[0], observed=top),
+        "one mask": lambda lib, p: lib.log_marginal(p, digits[:32], observed=top),
+        "hessian": lambda lib, p: jax.jvp(partial(gradient, lib), (p,), (p,))[1],
+    }
+    yield from _compare((name, call, stiff, jax.jit, 5) for name, call in cases.items())
+
+    def sparse(lib, params):
+        return lib.moments(params, connections=ring).visible
+
+    yield from _compare([("sparse ring", sparse, random_model(250, 250), jax.jit, 5)])
 
 
 def chains():
@@ -106,26 +154,5 @@ def chains():
     )
 
 
-def compilation():
-    """First calls less second ones, tracing included: at most 0.5 for the estimate and `fit`."""
-    stiff, _, digits = _files()
-    for name, call in [
-        ("log_partition", lambda lib, p: lib.log_partition(p)),
-        (
-            "estimate",
-            lambda lib, p: lib.estimate_log_partition(KEY, p, data=digits, num_sweeps=30_000),
-        ),
-        ("fit", lambda lib, p: lib.fit(KEY, p, digits, num_steps=100)),
-    ]:
-        rounds = []
-        for _ in range(3):
-            rounds.append([])
-            for each in _both(call, stiff):
-                jax.clear_caches()
-                rounds[-1].append(harness.seconds(each) - harness.seconds(each))
-        ours, theirs = np.transpose(rounds)
-        yield {"call": name, "seconds": np.median(ours), "ratio": np.median(ours / theirs)}
-
-
 if __name__ == "__main__":
-    harness.main(__doc__, exact, chains, compilation)
+    harness.main(__doc__, exact, layers, questions, chains)

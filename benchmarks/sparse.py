@@ -22,6 +22,22 @@ def grid():
         yield row | {"peak MB": harness.peak_megabytes()}
 
 
+def states():
+    """On uai_grids_17, against all marginals, compilation apart. The peak's target is 1,500 MB."""
+    params = jrbm.load(reference("uai_grids_17.safetensors"))
+    cases = [
+        ("1,000 samples", partial(jrbm.sample, jax.random.key(0), num_samples=1000), 1.5),
+        ("likeliest state", jrbm.most_probable, 1.5),
+        ("joint entropy", jrbm.entropy, 1.2),
+    ]
+    functions = jrbm.moments, *(case[1] for case in cases)
+    calls = (partial(f, params, connections=params.weights != 0) for f in functions)
+    unit, *timings = interleave(*calls, rounds=2)
+    for (name, _, most), timing in zip(cases, timings, strict=True):
+        row = {"query": name, "seconds": timing.seconds, "ratio": timing.over(unit), "most": most}
+        yield row | {"peak MB": harness.peak_megabytes()}
+
+
 def ring():
     """Rings with each hidden unit on 8 neighbours: time and compilation are at most linear."""
     lengths, calls = (250, 1000, 2000), []
@@ -34,4 +50,4 @@ def ring():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, grid, ring)
+    harness.main(__doc__, grid, states, ring)

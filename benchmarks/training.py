@@ -3,6 +3,7 @@
 import itertools
 import time
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -118,17 +119,27 @@ def ising():
 
 
 def proteins():
-    """Lattice proteins, log p for each site: -1.88 with 20 hidden units, and -1.83 with any."""
+    """Lattice proteins, log p for each site: -1.88 with 20 hidden units, and -1.81 with 100."""
     data, layer = np.load(reference("lattice_proteins.npz")), jrbm.Categorical(27, 20)
-    for hidden, steps in [(20, 10_000), (100, 20_000)]:
+    for hidden, steps in [(20, 10_000), (100, 20_000), (jrbm.DoubleRectified(100), 20_000)]:
         params, elapsed = _train(data["train"], hidden, steps, layer=layer)
-        row, log_z = {"hidden": hidden, "steps": steps, "seconds": elapsed}, None
-        if hidden > 20:
+        row, log_z = {"hidden": str(hidden), "steps": steps, "seconds": elapsed}, None
+        if hidden != 20:
             estimate = jrbm.estimate_log_partition(
                 jax.random.key(0), params, data=data["train"], num_sweeps=300_000
             )
             row["estimate"], log_z = str(estimate), estimate.log_z
         yield {"log p": _score(params, data["test"], log_z) / 27} | row
+
+
+def sweeps():
+    """Gibbs sweeps on the lattice proteins, with 100 dReLU units against binary ones: at most 2."""
+    data, key = np.load(reference("lattice_proteins.npz"))["train"], jax.random.key(0)
+    layers = jrbm.DoubleRectified(100), 100
+    models = [jrbm.init(key, jrbm.Categorical(27, 20), x, data=data, scale=0.1) for x in layers]
+    calls = (partial(jrbm.gibbs, key, x, data[:100], num_steps=500) for x in models)
+    double, binary = harness.interleave(*calls, rounds=7)
+    yield {"sweeps/s": 50_000 / double.seconds, "ratio": double.over(binary)}
 
 
 def real():
@@ -181,5 +192,14 @@ def small():
 
 if __name__ == "__main__":
     harness.main(
-        __doc__, against_sklearn, mnist_20, mnist_500, mushrooms, ising, proteins, real, small
+        __doc__,
+        against_sklearn,
+        mnist_20,
+        mnist_500,
+        mushrooms,
+        ising,
+        proteins,
+        sweeps,
+        real,
+        small,
     )

@@ -201,7 +201,13 @@ def test_chains_and_estimates(kind):
 @pytest.mark.runs_long
 @pytest.mark.slow
 def test_training_at_the_defaults_nears_the_truth(kind, method):
-    truth = Joint("bbbbb", ["d", 2, "r"], 0.9) if kind == "mixed" else MODELS[kind](scale=0.9)
+    # Seeds at which the columns are far from independent.
+    seed = {"correlated": 3, "double": 1}.get(kind, 4)
+    truth = (
+        Joint("bbbbb", ["d", 2, "r"], 0.9)
+        if kind == "mixed"
+        else MODELS[kind](scale=0.9, seed=seed)
+    )
     data, layers = truth.draw(3000), (truth.params.layer, truth.params.hidden_layer)
     start = jrbm.init(KEY, *layers, data=data)
     options = {"num_chains": 100} if method is None else {"method": method}

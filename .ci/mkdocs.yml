@@ -8,11 +8,13 @@ nav:
   - Tables: tables.md
   - Exact questions: questions.md
   - Sparse models: sparse.md
+  - Ising models: ising.md
   - Training: training.md
   - Estimates: estimates.md
   - Devices and hosts: devices.md
   - Command line: command-line.md
   - API reference: api.md
+  - Design: design.md
   - Method and accuracy: method.md
   - Benchmarks: benchmarks.md
   - File formats: file-format.md

@@ -37,6 +37,7 @@ from jrbm._base.maths import (
     bias_term,
     cholesky,
     dot,
+    inner,
     invert_triangle,
     log_softmax,
     logsumexp,

@@ -25,6 +25,18 @@ def dot(a: Array, b: Array) -> Array:
     return np.einsum("...i,ij->...j", a, np.asarray(b, order="F" if len(b) > b.shape[1] else "C"))
 
 
+def inner(a: Array, b: Array, axis: int = -1) -> Array:
+    """`(a * b).sum(axis)`, for operands of one rank.
+
+    JAX 0.10 compiles that form to wrong numbers on CPUs, if each operand is broadcast against the
+    other, as `vmap` may make them, and the result is broadcast again.
+    """
+    if xp.is_host(a, b):
+        return (a * b).sum(axis)
+    a, b = (jnp.moveaxis(x, axis, -1) for x in (a, b))
+    return jnp.einsum("...i,...i->...", a, b, precision=lax.Precision.HIGHEST)
+
+
 def per_row(values: Array, rows: Array) -> Array:
     """`values` with the rank of `rows`, since a caller may forbid rank promotion."""
     spare = rows.ndim - np.ndim(values)
@@ -48,7 +60,8 @@ def bias_term(states: Array, bias: Array) -> Array:
 
 @xp.custom_jvp
 def sigmoid(logits: Array) -> Array:
-    return 1 / (1 + np.exp(-logits)) if xp.is_host(logits) else lax.logistic(logits)
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-logits)) if xp.is_host(logits) else lax.logistic(logits)
 
 
 # The stock slope, s·(1 - s), rounds to 0 above 17.

@@ -54,10 +54,6 @@ def replicated(tree: Tree) -> Tree:
     return jax.tree.map(gather, tree)
 
 
-def _varying(mesh: Mesh, tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: lax.pcast(leaf, mesh.axis_names, to="varying"), tree)
-
-
 @jax.jit(static_argnums=(0, 1, 2))
 def _on_devices(
     function: Callable[..., Any], mesh: Mesh, split: tuple[bool, bool], shared: Any, own: Any
@@ -67,9 +63,10 @@ def _on_devices(
     `split` says whether `own`, and whether the result, has a part for each device.
     """
     own_spec, out_spec = (P(mesh.axis_names) if flag else P() for flag in split)
-    mapped = jax.shard_map(
-        partial(function, mesh), mesh=mesh, in_specs=(P(), own_spec), out_specs=out_spec
-    )
+    # A user's function was traced with no mesh, and would fail the check of what varies. Only a
+    # shared result needs that check, for its gradient.
+    specs: Any = {"in_specs": (P(), own_spec), "out_specs": out_spec, "check_vma": not split[1]}
+    mapped = jax.shard_map(partial(function, mesh), mesh=mesh, **specs)
     return mapped(shared, own)
 
 
@@ -157,11 +154,11 @@ def agreed(mesh: Mesh | None, inputs: Any, derived: Tree) -> Tree:
 
 
 def _copy_for_device(mesh: Mesh, _: None, carry: Tree) -> Tree:
-    return _varying(mesh, jax.tree.map(lambda leaf: leaf[None], carry))
+    return jax.tree.map(lambda leaf: leaf[None], carry)
 
 
 def _take_own_step(mesh: Mesh, shared: tuple[Partial, jax.Array, jax.Array], carries: Tree) -> Tree:
-    step, num_steps, turn = _varying(mesh, shared)
+    step, num_steps, turn = shared
     index = turn * mesh.size + lax.axis_index(mesh.axis_names)
     old = jax.tree.map(lambda leaf: leaf[0], carries)
     new = step(jnp.minimum(index, num_steps - 1), old)
@@ -203,11 +200,11 @@ def _own_chains(mesh: Mesh, _: None, chains: Tree) -> Tree:
         size = -(-len(leaf) // mesh.size)
         return leaf.at[size * lax.axis_index(mesh.axis_names) + jnp.arange(size)].get(mode="clip")
 
-    return jax.tree.map(share, _varying(mesh, chains))
+    return jax.tree.map(share, chains)
 
 
 def _move_own_chains(mesh: Mesh, shared: tuple[Partial, jax.Array], chains: Tree) -> Tree:
-    step, index = _varying(mesh, shared)
+    step, index = shared
     return step(index, chains)
 
 
@@ -266,12 +263,8 @@ def _in_place(step: Partial, index: jax.Array, rows: Tree, *, split: RowSplit) -
         moved = jax.vmap(step, (0, None, 0))(jnp.arange(split.size), index, shares)
         return jax.tree.map(lambda new, old: new.reshape(old.shape), moved, rows)
 
-    def move(shared: tuple[Partial, jax.Array], rows: Tree) -> Tree:
-        step, index = lax.pcast(shared, axes, to="varying")
-        return _on_share(step, index, rows, axes=axes)
-
-    mapped = jax.shard_map(move, mesh=mesh, in_specs=(P(), P(axes)), out_specs=P(axes))
-    return mapped((step, index), rows)
+    specs: Any = {"in_specs": (P(), P(), P(axes)), "out_specs": P(axes), "check_vma": False}
+    return jax.shard_map(partial(_on_share, axes=axes), mesh=mesh, **specs)(step, index, rows)
 
 
 def split_rows(states: Any, mesh: Mesh | None) -> RowSplit:

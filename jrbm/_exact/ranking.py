@@ -93,7 +93,7 @@ def _complete(model: Sides, scores: Array, states: Array) -> tuple[Array, ...]:
         parents, picks = xp.divmod(chosen := xp.top_k(each, count), choices.shape[1])
         return (each[chosen], beam[1][parents]), (parents, picks)
 
-    ranks = np.arange(count, dtype=np.int32)
+    ranks = np.arange(count, dtype=np.int32) + xp.zeros_like(scores, np.int32)  # for `shard_map`
     (scores, origins), trail = xp.scan(extend, (scores, ranks), losses)
     picks = xp.scan(lambda at, step: (step[0][at], step[1][at]), ranks, trail, reverse=True)[1]
     on = xp.rows_at(

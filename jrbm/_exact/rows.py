@@ -168,6 +168,10 @@ def _answer_some(answer: Partial, table: tuple[Rows, Any], rows: Array) -> Any:
     return compiled(answer, *jax.tree.map(lambda x: xp.rows_at(x, rows), table))
 
 
+def _like_batch(size: int, array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((size, *array.shape[1:]), array.dtype)
+
+
 def _step(
     answer: Partial, batches: Array, share: Array, index: Array, carry: tuple[Any, Any]
 ) -> Any:
@@ -211,7 +215,8 @@ def _on_devices(
             batches[device].flat[: len(rows)] = rows
         answer = bind(_answer_batch, *context, job=job)
         if answers is None:
-            shapes = jax.eval_shape(_answer_some, answer, table, batches[0, 0])
+            like = jax.tree.map(partial(_like_batch, job.size), table)
+            shapes = jax.eval_shape(compiled, answer, *like)
             answers = jax.tree.map(
                 lambda x: like_rows(jnp.zeros((1, *x.shape[1:]), x.dtype)), shapes
             )

@@ -66,7 +66,8 @@ class Column:
                 else "constant " * (len(self.labels) == 1) + listed
             )
         is_whole, warp = self.support is not None and self.support.nodes > 0, self.warp
-        words = ["warped"] * bool(warp.width) + ["whole" if is_whole else self.kind]
+        is_warped = bool(warp.width) or (not is_whole and (warp.lower, warp.upper) != (None, None))
+        words = ["warped"] * is_warped + ["whole" if is_whole else self.kind]
         for word, end, side in ("from", warp.lower, 0.5), ("to", warp.upper, -0.5):
             if end is not None and self.support is not None:
                 words.append(

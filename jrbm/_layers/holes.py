@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jrbm._base import Array, concrete, per_row, xp
+from jrbm._base import Array, concrete, inner, per_row, xp
 from jrbm._layers import units
 from jrbm._layers.layer import Layer
 from jrbm._layers.layout import pick
@@ -70,5 +70,5 @@ class Holes(NamedTuple):
         if (group := units.gaussian_group(layer)) is None or self.basis is None:
             return found
         # The draw has unit variance, so its projection is the conditional draw.
-        along = (self.basis * group.take(new - old)[..., None, :]).sum(-1, keepdims=True)
+        along = inner(self.basis, group.take(new - old)[..., None, :])[..., None]
         return units.with_features(layer, found, group.take(old) + (along * self.basis).sum(-2))

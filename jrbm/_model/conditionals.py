@@ -16,6 +16,7 @@ from jrbm._base import (
     bind,
     dot,
     entry,
+    inner,
     log_softmax,
     nan_unless,
     random,
@@ -55,7 +56,7 @@ def _discrete(hidden: Layer, layer: Layer, column: _Column) -> tuple[Array, Arra
     """log p of the column's value, and its mean features. Its inputs are `bias + gains`."""
     features, weights, bias, inputs = column
     if layer.is_one_hot:
-        moves = weights - (features[..., None] * weights).sum(-2, keepdims=True)
+        moves = weights - inner(features[..., None], weights, -2)[..., None, :]
         logs = log_softmax(bias + _gains(hidden, inputs[..., None, :], moves))
         return (features * xp.where(features > 0, logs, 0)).sum(-1), xp.exp(logs)
     on, bias, weights = features[..., 0], bias[..., 0], weights[..., 0, :]

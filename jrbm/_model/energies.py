@@ -14,6 +14,7 @@ from jrbm._base import (
     checks,
     dot,
     entry,
+    inner,
     map_rows,
     per_row,
 )
@@ -101,7 +102,7 @@ def means_given_other(params: RBM, v: Array, _: Array) -> Array:
 def _energy(params: RBM, v: Rounded, h: Rounded) -> Array:
     visible, hidden = to_features(params.layer, v), to_features(params.hidden_layer, h)
     visible, hidden = per_row(visible, hidden), per_row(hidden, visible)
-    coupling = (dot(visible, params.weights) * hidden).sum(-1)
+    coupling = inner(dot(visible, params.weights), hidden)
     own = log_base(params.layer, visible) + bias_term(visible, params.visible_bias)
     return (
         -coupling

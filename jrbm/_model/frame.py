@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jrbm._base import Array, add_bias, host_or_jit, per_row, xp
+from jrbm._base import Array, add_bias, dot, host_or_jit, per_row, xp
 from jrbm._layers import Layer, to_data_units, units
 from jrbm._model.rbm import RBM, swap_layers
 
@@ -88,13 +88,12 @@ def recentre(params: RBM) -> Frame:
         return recentre(swap_layers(params)).swapped()
     weights, lowest = params.weights, input_bounds(params, 0)[0]
     hidden = params.hidden_layer.recentre(params.hidden_bias, xp.zeros_like(lowest), lowest)
-    # XLA's CPU backend has a library for these sums, but would compile a product with a vector.
-    push, lowest = (weights * hidden.shift[None]).sum(1), input_bounds(params)[0]
+    push, lowest = dot(weights, hidden.shift), input_bounds(params)[0]
     visible = params.layer.recentre(params.visible_bias, push, lowest)
     centred = params.replace(
         weights=weights * visible.sign[:, None] * hidden.sign[None],
         visible_bias=visible.bias,
-        hidden_bias=hidden.bias + hidden.sign * (weights * visible.shift[:, None]).sum(0),
+        hidden_bias=hidden.bias + hidden.sign * dot(visible.shift, weights),
     )
     sides = Side(params.layer, *visible[:2]), Side(params.hidden_layer, *hidden[:2])
     return Frame(centred, *sides, visible.offset + hidden.offset)

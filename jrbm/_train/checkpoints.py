@@ -1,10 +1,12 @@
 """A run on disk, which the same call picks up again. docs/file-format.md describes the format."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ import safetensors.numpy
 from jrbm._base import Array, is_key, key_words, write_atomically, xp
 from jrbm._train.optimizers import probe
 from jrbm._train.state import Run
-from jrbm._train.update import Setting
+from jrbm._train.update import Setting, first_state
 
 _VERSION_KEY, _CALL_KEY, _DIGEST_KEY = "jrbm_checkpoint_version", "jrbm_call", "jrbm_digest"
 _VERSION, _FIRST_VERSION, _OPTIMIZER = "1.1", "1", "optimizer_probe"
@@ -67,8 +69,8 @@ class Checkpoint:
             not recipe.optimizer.holds_model
         )
         options |= {name: getattr(recipe, name) for name in names}
-        counts = np.array([0, count // 2, count], np.int32)
-        self._probe = np.asarray(probe(recipe.optimizer, params, run.state.optimizer, counts))
+        self._setting, self._counts = setting, np.array([0, count // 2, count], np.int32)
+        self._probe = np.asarray(probe(recipe.optimizer, params, run.state.optimizer, self._counts))
         self._call = options | {name: _digest(tree) for name, tree in arrays.items()}
         self._path, self._due = Path(path), 0.0
 
@@ -78,6 +80,15 @@ class Checkpoint:
             "delete this one."
         )
 
+    def _probes(self, run: Run) -> Iterator[np.ndarray]:
+        yield self._probe
+        recipe, data = self._setting[:2]
+        if recipe.optimizer.holds_model:  # In version 1, its copy of the model may be centred.
+            own = dataclasses.replace(recipe.optimizer, holds_model=False)
+            recipe = dataclasses.replace(recipe, optimizer=own)
+            state = first_state(recipe, run.state.seed, run.params, data)
+            yield np.asarray(probe(own, run.params, state.optimizer, self._counts))
+
     def resume(self, run: Run) -> Run:
         """The saved run, or else `run`."""
         if not self._path.exists():
@@ -86,9 +97,10 @@ class Checkpoint:
         differing = [name for name, value in self._call.items() if call.get(name) != value]
         # Version 1 probed one scale of loss.
         found = tensors[_OPTIMIZER].ravel()
-        if not differing and not np.allclose(
-            found, self._probe.ravel()[: found.size], 1e-4, 0, True
-        ):
+        matches = (
+            np.allclose(found, x.ravel()[: found.size], 1e-4, 0, True) for x in self._probes(run)
+        )
+        if not differing and not any(matches):
             differing = ["optimizer"]
         leaves, structure = jax.tree.flatten(run)
         saved: list[Any] = [tensors.get(str(index)) for index in range(len(leaves))]

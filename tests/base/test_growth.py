@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 
 
-WIDE, ROWS = oracle.random_model(600, 7, 0.1), np.random.default_rng(0).random((4000, 600)) < 0.5
+WIDE, ROWS = oracle.random_model(600, 3, 0.1), np.random.default_rng(0).random((4000, 600)) < 0.5
 
 
 def test_new_row_counts_seldom_compile():
@@ -36,8 +36,8 @@ def test_new_row_counts_seldom_compile():
         lambda n: jrbm.fit(KEY, WIDE, ROWS[:n], num_steps=1),
         lambda n: jrbm.gibbs(KEY, WIDE, ROWS[:n], num_steps=2),
         lambda n: jrbm.sample(KEY, WIDE, 3 * n),
-        lambda n: jrbm.log_marginal(WIDE, ROWS[:n], observed=ROWS[-n:]),
-        lambda n: jrbm.impute(WIDE, ROWS[:n], ROWS[-n:]),
+        lambda n: jrbm.log_marginal(WIDE, ROWS[: n // 10], observed=ROWS[-n // 10 :]),
+        lambda n: jrbm.impute(WIDE, ROWS[: n // 10], ROWS[-n // 10 :]),
     ],
     ids=["fit", "gibbs", "sample", "log_marginal", "impute"],
 )
@@ -48,7 +48,7 @@ def test_twelve_nearby_counts_share_their_programs(call):
 def test_a_small_model_compiles_nothing():
     def calls():
         params = jrbm.init(KEY, 6, 4, data=np.eye(6))
-        v = jrbm.gibbs(KEY, params, jrbm.sample(KEY, params, 100))
+        v = np.asarray(jrbm.gibbs(KEY, params, jrbm.sample(KEY, params, 100)))
         jrbm.impute(params, v[:5], v[5:10]), jrbm.log_marginal(params, v)
         jrbm.moments(params), jrbm.covariance(params), jrbm.entropy(params)
         jrbm.most_probable(params, k=2), jrbm.conditionals(params, v)

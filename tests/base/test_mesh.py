@@ -77,12 +77,20 @@ def test_second_derivatives_on_a_mesh(kind, is_set):
     assert_close(slope.visible_bias[0], mean * (1 - mean))
 
 
-def test_a_function_may_close_over_a_key():
-    def observe(v):
-        return v * jax.random.normal(KEY, v.shape)
+def test_a_function_with_constants_of_its_own_and_a_key():
+    def mean(scale, params, **given):
+        def observe(v):
+            return scale * jnp.where(v > 0, jax.random.normal(KEY, v.shape) + jnp.arange(9), 0)
 
-    found = jrbm.expectation(observe, PARAMS, mesh=make_mesh((2,)))
-    assert_close(found, oracle.moments(PARAMS)[1] * jax.random.normal(KEY, (9,)))
+        return jrbm.expectation(observe, params, mesh=make_mesh((2,)), **given)[..., 2].sum()
+
+    factor, share = jax.random.normal(KEY, (9,))[2] + 2, oracle.moments(PARAMS)[1][2]
+    assert_close(mean(3, PARAMS), 3 * factor * share)
+    own, slopes = jax.grad(mean, (0, 1))(3.0, PARAMS)
+    assert_close([own, slopes.visible_bias[2]], factor * share * np.array([1, 3 - 3 * share]))
+    v, known = np.ones((2, 9)), np.arange(9) > 3
+    expected = 2 * factor * oracle.given(PARAMS, v[0], known)[1][2]
+    assert_close(jax.grad(mean)(3.0, PARAMS, v=v, observed=known), expected)
 
 
 def test_more_devices_than_states(capsys):

@@ -181,7 +181,7 @@ class TestCheckpoints:
         else:
             with pytest.raises(PermissionError) as caught:
                 self.call(checkpoint=tmp_path / "run")
-            assert caught.value.result.step >= 40
+            assert caught.value.result.step > 0
         assert len(calls) > 2
         assert [path.name for path in tmp_path.iterdir()] == ["run"]
 

@@ -156,7 +156,7 @@ def make_parts(columns: Columns, listed_bias: Array) -> list[Any]:
 
 def _least_log_z(columns: Columns, own: Array) -> Array:
     """Two lower bounds: the state h = 0, and Jensen's with h drawn from its own biases."""
-    pulls = (columns.weights * sigmoid(own)[None]).sum(1)
+    pulls = dot(columns.weights, sigmoid(own))
     inputs = [
         xp.pad(columns.bias, (0, len(own)), constant_values=-np.inf),
         xp.append(columns.bias + pulls, own),

@@ -70,10 +70,7 @@ class Split(NamedTuple):
         for part in self.parts:
             total = part.log_normalisers(high, total)
         # Added last, so that under `vmap` models that differ only in c share the rest.
-        own = (
-            (high * self.listed_bias[None, cut:]).sum(1),
-            (low * self.listed_bias[None, :cut]).sum(1),
-        )
+        own = dot(high, self.listed_bias[cut:]), dot(low, self.listed_bias[:cut])
         return total + (own[0][:, None] + own[1][None])
 
     def sums(self, tile: Array, weights: Array) -> tuple[list[Array], Array]:

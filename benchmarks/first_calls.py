@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax  # noqa: F401 (`fit` imports it late)
 
 import jrbm
 from benchmarks import baseline, harness

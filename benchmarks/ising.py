@@ -93,7 +93,7 @@ def maximum_entropy():
     """An exact fit to 100,000 samples of 24 spins: means and correlations within 0.002."""
     data = np.uint8(jrbm.sample(KEY, _model(24), 100_000))
     s, start = 2.0 * data - 1, jrbm.init(KEY, 24, jrbm.Gaussian(24), data=data)
-    for steps in (300, 1000):
+    for steps in (500, 1000):
         found, options = [], {"num_steps": steps, "method": "exact", "batch_size": None}
         elapsed = harness.seconds(lambda: found.append(jrbm.fit(KEY, start, data, **options)))  # noqa: B023
         means = 2 * np.float64(jrbm.moments(found[0].params).visible) - 1

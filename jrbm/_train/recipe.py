@@ -24,6 +24,8 @@ _WEIGHT_DECAY = 1e-4
 # Little momentum keeps the model from running ahead of its chains. An epsilon as large as a
 # batch's noise keeps the weights of rare units from wandering.
 _NOISY_ADAM, _QUIET_ADAM = {"b1": 0.5, "eps": 0.01}, {"eps": 1e-6}
+# The gradient of a real unit shrinks with its weights, and a long memory would stall a weak one.
+_QUIET_ADAM_FOR_REAL_UNITS = _QUIET_ADAM | {"b2": 0.9}
 # For 20 hidden units and 10,000 steps. Larger models and longer runs need smaller steps.
 _PEAK_RATE = 0.06
 
@@ -64,16 +66,16 @@ def _decay(strength: Any, gradient: RBM, params: RBM) -> RBM:
     return gradient.replace(weights=gradient.weights + pull)
 
 
-def _default_optimizer(noisy: bool, has_chains: bool, weight_decay: Any) -> Optimizer:
+def _default_optimizer(adam: dict[str, float], has_chains: bool, weight_decay: Any) -> Optimizer:
     # Imported late: optax takes longer to load than the rest of the library.
     import optax
 
     strength = _WEIGHT_DECAY * has_chains if weight_decay is None else _check_decay(weight_decay)
-    steps = optax.scale_by_adam(**_NOISY_ADAM if noisy else _QUIET_ADAM)
+    steps = optax.scale_by_adam(**adam)
     if has_chains or weight_decay is not None:
         steps = optax.chain(optax.stateless(partial(_decay, strength)), steps)
     is_traced = xp.has_tracers(strength)
-    identity = steps if is_traced else (noisy, has_chains, weight_decay is None, strength)
+    identity = steps if is_traced else (*adam.items(), has_chains, weight_decay is None, strength)
     return Optimizer(steps, identity, has_tracers=is_traced, is_default=True)
 
 
@@ -127,7 +129,9 @@ def make_recipe(
         most_holes = int((~mask).sum(1).max())
     check_room(params, num_chains := checks.check_count(num_chains, "num_chains"), "num_chains")
     if optimizer is None:
-        chosen = _default_optimizer(is_noisy, has_chains, weight_decay)
+        is_discrete = params.hidden_layer.layout.is_discrete
+        quiet = _QUIET_ADAM if is_discrete else _QUIET_ADAM_FOR_REAL_UNITS
+        chosen = _default_optimizer(_NOISY_ADAM if is_noisy else quiet, has_chains, weight_decay)
     elif weight_decay is not None:
         raise ValueError(
             "weight_decay is the default optimizer's, but optimizer= replaces that. Leave one out, "

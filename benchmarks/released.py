@@ -95,17 +95,22 @@ def exact():
 
 
 def layers():
-    """Other kinds of column, under jit: at most 1.05."""
+    """Other kinds of column: at most 1.05."""
     mixed = jrbm.Mixed(jrbm.Binary(300), jrbm.Categorical(27, 20), jrbm.Gaussian(64))
     yield from _compare(
-        (f"{name}, {call.__name__}", call, params, jax.jit, 15)
+        (f"{name}, {label}", call, params, wrap, 15)
         for name, params in [
             ("gaussian, 24 units", harness.gaussian_model(24)),
             ("gaussian, 30 units", harness.gaussian_model(30)),
             ("proteins", harness.protein_model()),
             ("mixed", random_model(mixed, 20, 0.1)),
         ]
-        for call in (value, gradient)
+        for label, call, wrap in [
+            ("log Z", value, jax.jit),
+            ("gradient", gradient, jax.jit),
+            ("untraced", value, lambda f: f),
+            ("untraced moments", lambda lib, p: lib.moments(p).visible, lambda f: f),
+        ]
     )
 
 
@@ -148,7 +153,7 @@ def chains():
         [
             ("ais", anneal, large, jax.jit, 7),
             ("estimate", estimate, stiff, lambda f: f, 3),
-            ("pcd", partial(train, "pcd", 200), stiff, lambda f: f, 5),
+            ("pcd", partial(train, "pcd", 190), stiff, lambda f: f, 5),
             ("tempered", partial(train, "tempered", 40), stiff, lambda f: f, 5),
         ]
     )

@@ -47,6 +47,6 @@ from jrbm._base.maths import (
     softplus,
 )
 from jrbm._base.primitives import linear_map, per_platform
-from jrbm._base.rows import Piece, compiled, map_rows, padded_count
+from jrbm._base.rows import Piece, compiled, compiled_heavy, map_rows, padded_count
 from jrbm._base.tally import Tally
 from jrbm._base.trees import bind, choice, register_leaves

@@ -63,24 +63,27 @@ def _bounded_jit(function: Callable[..., Any], **options: Any) -> Callable[..., 
     return call
 
 
-def _settings(level: int) -> dict[str, Any]:
+def _settings(level: int, is_heavy: bool) -> dict[str, Any]:
     """XLA's options for a CPU, at that level of LLVM's optimiser."""
     settings: dict[str, Any] = {"xla_backend_optimization_level": level}
     # By default a program is cut in 32 parts, each of which costs time of its own.
     settings["xla_cpu_parallel_codegen_split_count"] = min(os.cpu_count() or 1, 32)
-    # The older code generator takes half the time. Later releases refuse even its name.
-    if jaxlib.version.__version_info__ < (0, 11):
+    # The older code generator takes half the time, and later releases refuse even its name. Its
+    # draws, gathers and short products run half as fast, which shows only in a heavy program.
+    if not is_heavy and jaxlib.version.__version_info__ < (0, 11):
         settings["xla_cpu_use_fusion_emitters"] = False
     return settings
 
 
-def jit(function: Callable[..., Any], level: int = 1, **options: Any) -> Callable[..., Any]:
-    """As `jax.jit`, with few programs kept, and compiled twice as fast on a CPU.
+def jit(
+    function: Callable[..., Any], level: int = 1, is_heavy: bool = False, **options: Any
+) -> Callable[..., Any]:
+    """As `jax.jit`, with few programs kept, and compiled sooner on a CPU.
 
     At level 0 it compiles faster again, and its loops run several times as slowly.
     """
     usual = _bounded_jit(function, **options)
-    quick = _bounded_jit(function, compiler_options=_settings(level), **options)
+    quick = _bounded_jit(function, compiler_options=_settings(level, is_heavy), **options)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

@@ -64,7 +64,7 @@ def _block(step: Partial, carry: Carry, start: Any, stop: Any) -> Carry:
     return xp.loop(start, stop, step, to_device(carry))
 
 
-_jitted_block = jit(_block)
+_jitted_blocks = [jit(_block, is_heavy=is_heavy) for is_heavy in (False, True)]
 
 
 def _whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
@@ -79,7 +79,13 @@ run_whole = jit(_whole, static_argnums=2)
 
 
 def blocks(
-    step: Partial, carry: Carry, num_steps: int, *, done: int = 0, pause_every: int | None = None
+    step: Partial,
+    carry: Carry,
+    num_steps: int,
+    *,
+    done: int = 0,
+    pause_every: int | None = None,
+    is_heavy: bool = False,
 ) -> Iterator[tuple[int, Carry]]:
     """Runs an untraced loop, and yields the steps done and the carry after each block.
 
@@ -93,7 +99,7 @@ def blocks(
         if pause_every:
             stop = min(stop, (done // pause_every + 1) * pause_every)
         started = time.perf_counter()
-        carry = jax.block_until_ready(_jitted_block(step, carry, done, stop))
+        carry = jax.block_until_ready(_jitted_blocks[is_heavy](step, carry, done, stop))
         if local:
             rate = (stop - done) / max(time.perf_counter() - started, 1e-6)
             size = max(1, int(rate * _BLOCK_SECONDS))
@@ -101,12 +107,19 @@ def blocks(
         yield done, carry
 
 
-def run(step: Partial, carry: Carry, num_steps: int, bar: Progress, on_host: bool = False) -> Carry:
+def run(
+    step: Partial,
+    carry: Carry,
+    num_steps: int,
+    bar: Progress,
+    on_host: bool = False,
+    is_heavy: bool = False,
+) -> Carry:
     """Applies `carry = step(index, carry)` for each index, and moves `bar` along.
 
     `step` is a `Partial` of a module-level function, so that its arrays are arguments of the
     compiled loop, and new values compile nothing. If it is written with `xp`, it may run `on_host`.
-    A carry that comes from the host goes back there.
+    A carry that comes from the host goes back there. `is_heavy` is as in `jit`.
     """
     if on_host and xp.is_host(step, carry):
         with np.errstate(all="ignore"):
@@ -116,7 +129,7 @@ def run(step: Partial, carry: Carry, num_steps: int, bar: Progress, on_host: boo
     if is_traced(step, carry):
         return run_whole(step, carry, num_steps)
     reported, last = 0, carry
-    for done, last in blocks(step, carry, num_steps):  # noqa: B007
+    for done, last in blocks(step, carry, num_steps, is_heavy=is_heavy):  # noqa: B007
         bar.advance(done - reported)
         reported = done
     return to_host(last) if xp.is_host(carry) else last

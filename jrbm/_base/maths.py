@@ -9,8 +9,9 @@ from jrbm._base.arrays import Array
 
 # How far a value may stray from where it belongs by rounding alone.
 ROUNDING = 1e-6
-# BLAS's threads spin after a product, and would take cores from the kernel that runs next.
-_LEAST_TERMS_FOR_BLAS = 2**22
+# BLAS's threads spin after a product, and would take cores from the kernel that runs next. It starts
+# none for a product of up to the first size, so all but long ones are cut into such pieces.
+_TERMS_ON_ONE_THREAD, _LEAST_TERMS_FOR_THREADS = 2**18, 2**26
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -19,10 +20,15 @@ def dot(a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
     if b.ndim == 1:
         return (a * b).sum(-1)
-    if b.ndim > 2 or a.size * b.shape[1] >= _LEAST_TERMS_FOR_BLAS:
+    if b.ndim > 2 or not b.size or a.size * b.shape[1] >= _LEAST_TERMS_FOR_THREADS:
         return a @ b
-    # The longer axis goes innermost.
-    return np.einsum("...i,ij->...j", a, np.asarray(b, order="F" if len(b) > b.shape[1] else "C"))
+    rows, size = a.reshape(-1, len(b)), _TERMS_ON_ONE_THREAD // b.size
+    if min(size, len(rows), b.shape[1]) < 2:  # Those with a vector get threads much sooner.
+        return np.einsum("...i,ij->...j", a, b)
+    if len(rows) <= size:
+        return (rows @ b).reshape(*a.shape[:-1], b.shape[1])
+    pieces = np.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, len(b))
+    return (pieces @ b).reshape(-1, b.shape[1])[: len(rows)].reshape(*a.shape[:-1], b.shape[1])
 
 
 def inner(a: Array, b: Array, axis: int = -1) -> Array:

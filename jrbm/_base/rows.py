@@ -27,7 +27,9 @@ _MOST_STEPS_IN_A_SHORT_CALL = 100
 # Padding may waste as many terms as take about the time of one more compilation.
 _MOST_WASTE = 2**29
 
-compiled = jit(lambda function, *args: function(*args))
+compiled, compiled_heavy = (
+    jit(lambda function, *args: function(*args), is_heavy=is_heavy) for is_heavy in (False, True)
+)
 
 
 @dataclasses.dataclass(frozen=True)

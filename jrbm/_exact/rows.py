@@ -22,6 +22,7 @@ from jrbm._base import (
     Progress,
     bind,
     compiled,
+    compiled_heavy,
     for_many_calls,
     is_traced,
     meshes,
@@ -31,7 +32,7 @@ from jrbm._base import (
 from jrbm._exact.capacity import Capacity, capacities
 from jrbm._exact.given import condition
 from jrbm._exact.sums import Options
-from jrbm._model import Frame, Rows
+from jrbm._model import Frame, Rows, is_heavy
 
 # These bound the memory of a batch.
 _TERMS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**22, 256
@@ -132,6 +133,7 @@ def _on_host(
     """For concrete rows, which the host sorts and joins."""
     count, placed = len(table[0].observed), None
     answers: list[np.ndarray] = []
+    call = compiled_heavy if is_heavy(frame.params) else compiled
     bar.weight = count / sum(job.capacity.terms * len(rows) for job, rows in jobs)
     for job, rows in jobs:
         terms = job.capacity.terms
@@ -150,7 +152,7 @@ def _on_host(
                     placed or for_many_calls((question, frame)),
                 )
                 batch = jax.tree.map(operator.itemgetter(np.resize(own, job.size)), table)
-                found = compiled(
+                found = call(
                     bind(_answer_batch, job=job), *placed, options.replace(mesh=None), *batch
                 )
                 found = jax.tree.map(lambda x: np.asarray(x)[: len(own)], found)  # noqa: B023

@@ -33,7 +33,7 @@ from jrbm._base import (
 )
 from jrbm._exact import tiles
 from jrbm._exact.graphs import Graph
-from jrbm._exact.kernels import Plan, Sides, direct, make_plan
+from jrbm._exact.kernels import Plan, Sides, Split, direct, make_plan
 
 # log2 of states × features.
 _ONE_TILE_BITS = 17
@@ -121,7 +121,8 @@ def over_tiles(
     turns = num_tiles if mesh is None else -(-num_tiles // mesh.size)
     with Progress(f"2^{bits:.3g} states", turns, options.progress) as bar:
         if mesh is None:
-            return run(step, carry, num_tiles, bar, plan.suits_host(extra_terms))
+            is_heavy = isinstance(plan, Split) and not plan.summed.layout.is_binary
+            return run(step, carry, num_tiles, bar, plan.suits_host(extra_terms), is_heavy)
         return meshes.deal_steps(mesh, step, carry, num_tiles, merge, bar)
 
 

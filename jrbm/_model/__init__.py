@@ -19,7 +19,7 @@ from jrbm._model.energies import (
 )
 from jrbm._model.frame import Frame, Moments, Side, input_bounds, recentre, with_finite_biases
 from jrbm._model.gibbs import gibbs, gibbs_step, sample_hidden, sample_visible
-from jrbm._model.rbm import FIELDS, RBM, SIDES, fewest_bits, prefers_visible, swap_layers
+from jrbm._model.rbm import FIELDS, RBM, SIDES, fewest_bits, is_heavy, prefers_visible, swap_layers
 from jrbm._model.start import init, standardise
 from jrbm._model.validation import (
     check_connections,

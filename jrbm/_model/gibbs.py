@@ -34,7 +34,7 @@ from jrbm._layers import (
     to_states,
 )
 from jrbm._model.energies import hidden_input, map_states, terms_per_row
-from jrbm._model.rbm import RBM, swap_layers
+from jrbm._model.rbm import RBM, is_heavy, swap_layers
 from jrbm._model.tempered import sweep
 from jrbm._model.validation import check_params, for_results
 
@@ -152,7 +152,8 @@ def gibbs(
         seeds, holes, start = _start(layer, seed, piece.numbers, (states, mask, unset, valid), most)
         step = Partial(gibbs_step, seeds, context[0], holes)
         piece.bar.weight = piece.count / max(num_steps, 1)
-        return _finish(layer, run(step, start, num_steps, piece.bar, piece.on_host), states, mask)
+        last = run(step, start, num_steps, piece.bar, piece.on_host, is_heavy(params))
+        return _finish(layer, last, states, mask)
 
     return map_rows(
         chains,

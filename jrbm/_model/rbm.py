@@ -12,6 +12,7 @@ from jrbm._layers import Binary, Layer
 
 FIELDS = ("weights", "visible_bias", "hidden_bias")
 SIDES = ("visible", "hidden")
+_MOST_LIGHT_WEIGHTS = 2**10
 
 
 @register_leaves(*FIELDS, *SIDES)
@@ -97,6 +98,11 @@ def prefers_visible(params: RBM) -> bool:
 def fewest_bits(params: RBM) -> float:
     """log2 of the states of the layer that has fewer."""
     return min(params.layer.layout.num_bits, params.hidden_layer.layout.num_bits)
+
+
+def is_heavy(params: RBM) -> bool:
+    """Whether faster chains and rows repay a slower compilation."""
+    return params.weights.size > _MOST_LIGHT_WEIGHTS
 
 
 def map_layers(change: Callable[[Layer], Layer], params: RBM) -> RBM:

@@ -16,16 +16,18 @@ from jrbm._train.results import AutomaticHistory, ExactHistory
 from jrbm._train.state import FitState
 
 
-def _loss(recipe: Recipe, batch: Batch, params: RBM) -> Array:
+def _loss(recipe: Recipe, batch: Batch, params: RBM, scale: Array = 1) -> Array:
     logs = log_likelihoods(params, batch.rows, recipe.graph, recipe.most_holes)
-    return -weighted_sum(logs, batch.weights)
+    return -weighted_sum(logs, scale * batch.weights)
 
 
 def step(
     recipe: Recipe, seed: Array, params: RBM, data: Data, state: FitState, batch: Batch
 ) -> Outcome:
     loss = partial(_loss, recipe, batch)
-    value, slopes = jax.value_and_grad(loss)(params)
+    # A long sum of ones is exact. One of equal fractions rounds the same way at each step.
+    count = 1 / batch.weights.max()
+    value, slopes = jax.tree.map(lambda x: x / count, jax.value_and_grad(loss)(params, count))
     gradient = Gradient(
         value, slopes, hidden_input(params, batch.features), {"log_likelihood": -value}
     )

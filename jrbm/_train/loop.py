@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm._base import Progress, blocks, check_memory, run_whole, to_device, to_host, xp
-from jrbm._model import RBM, pad_rows
+from jrbm._model import RBM, is_heavy, pad_rows
 from jrbm._train import update
 from jrbm._train.checkpoints import Checkpoint
 from jrbm._train.results import FitResult, figure_names
@@ -102,6 +102,8 @@ def train(
     reported, pause = int(run.state.step) - int(first_step), every if callback or file else None
     step, has_begun = _step_for(setting, run, num_steps), False
 
+    pace: Any = {"done": reported, "pause_every": pause, "is_heavy": is_heavy(run.params)}
+
     def so_far() -> FitResult:
         return _result(setting, _with_guesses_for(count, run), first_step)
 
@@ -109,7 +111,7 @@ def train(
         try:
             with Progress("Training", num_steps, progress) as bar:
                 bar.reach(reported)
-                for done, run in blocks(step, run, num_steps, done=reported, pause_every=pause):  # noqa: B020
+                for done, run in blocks(step, run, num_steps, **pace):  # noqa: B020
                     bar.reach(done)
                     has_begun = True
                     if run.diverged:

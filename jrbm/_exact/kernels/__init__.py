@@ -7,6 +7,7 @@ from jrbm._exact.kernels import direct, gaussian, split
 from jrbm._exact.kernels.direct import log_weight
 from jrbm._exact.kernels.gaussian import Cube
 from jrbm._exact.kernels.plan import Plan, Sides
+from jrbm._exact.kernels.split import Split
 from jrbm._exact.tiles import Limits
 
 # A smaller sum is done before a tuned kernel has made its tables.

@@ -30,7 +30,9 @@ def _iterative(frame):
     ]
     table = pd.concat([frame[[*MEASUREMENTS, "year"]], *labels], axis=1).to_numpy(float)
     mean, deviation = np.nanmean(table, 0), np.nanstd(table, 0)
-    return (IterativeImputer().fit_transform((table - mean) / deviation) * deviation + mean)[:, :4]
+    with warnings.catch_warnings(action="ignore"):  # It stops at its default limit of rounds.
+        filled = IterativeImputer().fit_transform((table - mean) / deviation)
+    return (filled * deviation + mean)[:, :4]
 
 
 def penguins():
@@ -133,7 +135,7 @@ def small_modes():
             "through": train.__name__,
             "worst gap": max((abs(x - table.mean()) / table.std()).max() for x in means),
             "warnings": len(caught),
-            "strays": sum(_strays(run, table) for run in runs),
+            "strays": sum(_strays(run, table) for run in runs) if train is by_estimator else "",
         }
 
 

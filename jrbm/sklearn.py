@@ -139,7 +139,7 @@ class RBMDensity(
         random, self._by_name_ = np.random.default_rng(seed), hasattr(table, "columns")
         size = self._n_features_out = checks.check_count(self.n_components, "n_components")
         num_steps = checks.check_count(self.num_steps, "num_steps", minimum=0)
-        steps = {"num_steps": num_steps, "gibbs_steps": self.gibbs_steps}
+        steps: dict[str, Any] = {"num_steps": num_steps, "gibbs_steps": self.gibbs_steps}
         weights, examples = np.ones(table.shape[0]), table
         if sample_weight is not None:
             labels.check_rows(X=X, sample_weight=sample_weight)
@@ -157,6 +157,7 @@ class RBMDensity(
             table if stays_sparse else self._read(table), weights
         )
         held = _train.hold_out(random, weights)
+        steps["weight_decay"] = _train.weight_decay_for(layer.num_features, weights)
 
         shares, sources = np.ones(len(weights)), np.arange(len(weights))
         if schemas.num_nodes(self.schema_):

@@ -18,16 +18,31 @@ from jrbm._train.results import FitResult
 _SHARE, _LEAST_ROWS, _MOST_ROWS = 0.15, 4, 200
 # The rows are scored after so many sixtieths of a run, unless that is very short.
 _CHECKS, _PATIENCE, _LEAST_STEPS = (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40), 4, 300
+# In sixtieths too. A shorter last stage would leave columns with many holes unfitted.
+_LAST_STAGE = 4
 # With a dearer log Z they are scored by their pseudo-likelihood.
 _MOST_TERMS = 2**26
+# The weight decay of a table with as many features as rows, and its limits.
+_DECAY_IF_SQUARE, _LEAST_DECAY, _MOST_DECAY = 0.012, 2e-4, 4e-3
 # Whitened columns pull no unit away from 0, so each starts with weights of about this length.
 _FIRST_LENGTH, _MOST_FIRST_WEIGHT = 2.3, 0.7
 
 
-def hold_out(random: np.random.Generator, weights: np.ndarray) -> np.ndarray:
-    """The part of each row's weight to hold out. A whole weight counts as so many rows."""
+def _counts(weights: np.ndarray) -> np.ndarray:
+    """A whole weight counts as so many rows."""
     is_whole = (weights == weights.round()).all() and weights.sum() < 2**53
-    counts = weights if is_whole else np.ones(len(weights))
+    return weights if is_whole else np.ones(len(weights))
+
+
+def weight_decay_for(num_features: int, weights: np.ndarray) -> float | None:
+    """More than the default where rows are few for the features, in steps that share programs."""
+    strength = min(_DECAY_IF_SQUARE * (num_features / _counts(weights).sum()) ** 2, _MOST_DECAY)
+    return 2.0 ** np.round(np.log2(strength)) if strength > _LEAST_DECAY else None
+
+
+def hold_out(random: np.random.Generator, weights: np.ndarray) -> np.ndarray:
+    """The part of each row's weight to hold out."""
+    counts = _counts(weights)
     chosen = random.binomial(counts.astype(np.int64), min(_SHARE, _MOST_ROWS / len(weights)))
     held = chosen / counts * weights
     return held * (_SHARE * counts.sum() >= _LEAST_ROWS and held.sum() < weights.sum() / 2)
@@ -38,7 +53,8 @@ def _off_the_saddle(params: RBM) -> RBM:
         return params
     weights, layout = np.array(params.weights), params.layer.layout
     is_real = layout.spread(layout.real)
-    size = min(_FIRST_LENGTH / is_real.sum() ** 0.5, _MOST_FIRST_WEIGHT)
+    # Discrete columns do pull, so beside them less is needed.
+    size = min(_FIRST_LENGTH / is_real.sum() ** 0.5, _MOST_FIRST_WEIGHT) * layout.real.mean()
     weights[is_real] *= size / weights[is_real].std()
     return params.replace(weights=weights)
 
@@ -71,7 +87,7 @@ def fit_with_held_out(
 ) -> FitResult:
     """Trains without the `held` weights until their score stops rising.
 
-    From the best point it goes on with all rows, for half as many steps again, while the rate falls
+    From the best point it goes on with all rows, for at least half as many steps again, while the rate falls
     to 0. A run that does not overfit so follows its whole schedule. If no point beats the model
     that `start_for` makes of the rows' weights, that model is the result.
     """
@@ -105,7 +121,7 @@ def fit_with_held_out(
     done, state = int(best[0].step), best[0].state
     if max(scores) <= score(start, state.visible_offset):
         return train(start_for(weights), num_steps=0)
-    rest = total - done if done == _CHECKS[-1] * every else done // 2
+    rest = total - done if done == _CHECKS[-1] * every else max(done // 2, _LAST_STAGE * every)
     last = train(best[0].params, state=state, num_steps=rest)
     history = jax.tree.map(np.append, best[0].history, last.history)
     return dataclasses.replace(last, history=to_device(history))

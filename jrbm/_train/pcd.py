@@ -32,6 +32,8 @@ _NUM_ANCHORS = 120
 _LOOSENING = 0.5
 # The proposals of one step, which all chains share.
 _POOL = 128
+# Of the chains, in one step. If all jumped, they would crowd onto its few best proposals.
+_JUMPING_SHARE = 0.3
 
 
 def init(recipe: Recipe, seed: Array, params: RBM, data: Data, means: Array) -> dict[str, Array]:
@@ -54,8 +56,8 @@ def jump(
 ) -> tuple[Array, ...]:
     """For `sweep` to revise some of its chains with. `anchors` are hidden inputs, of none of them.
 
-    Each chain picks among its own state and one shared pool of proposals, by their importance
-    weights. So a heavy mode that one proposal finds takes its whole share of the chains at once.
+    Some chains each pick among their own state and one shared pool of proposals, by their
+    importance weights. So a heavy mode that one proposal finds takes many chains at once.
     """
     layer, (seeds, h, inputs) = params.hidden_layer, (x[first:last] for x in (seeds, *states))
     loose = _LOOSENING * anchors
@@ -69,7 +71,7 @@ def jump(
     coins = random.uniform(random.fold(seeds, 3), 2, h.dtype)
     ends = xp.cumsum(softmax(logs[:_POOL]))
     picked = (ends[None] < coins[:, :1] * ends[-1]).sum(1, dtype=np.int32)
-    stays = coins[:, 1] <= sigmoid(logs[_POOL:] - logsumexp(logs[:_POOL]))
+    stays = coins[:, 1] > _JUMPING_SHARE * sigmoid(logsumexp(logs[:_POOL]) - logs[_POOL:])
     chosen = xp.where(stays, np.arange(_POOL, len(h), dtype=np.int32), picked)
     return tuple(
         xp.put(x, slice(first, last), new[chosen])

@@ -142,7 +142,8 @@ def _held(values: list[Any], native: Any) -> list[Any]:
             least = -(2 ** (bits - 1)) * (kind == "Int")
             return min(max(round(number), least), least + 2**bits - 1)
         if isinstance(dtype, narwhals.Decimal):
-            return Decimal(f"{Decimal(number):.{dtype.scale}f}")
+            scale = getattr(native.dtype, "pyarrow_dtype", native.dtype).scale
+            return Decimal(f"{Decimal(number):.{scale}f}")
         return float(number) if dtype.is_float() else bool(number + 0)
 
     return [value if value is None else convert(value) for value in values]

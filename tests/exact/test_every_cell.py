@@ -112,7 +112,7 @@ def sample(cell):
 
 
 def most_probable(cell):
-    found = jax.tree.map(np.float64, cell.ask(jrbm.most_probable))
+    found = jax.tree.map(lambda x: np.asarray(x, float), cell.ask(jrbm.most_probable))
     for v, h, log_p, table in zip(*jax.tree.leaves(found), cell.tables, strict=True):
         own = cell.truth.log_weights(v, h)[0]
         assert_close(log_p, own - table.log_z, 2e-5)

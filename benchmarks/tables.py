@@ -65,6 +65,12 @@ def _best_mixture(train, valid):
     return max(fits, key=lambda mixture: mixture.score(valid))
 
 
+def _warped_mixture(train, valid, test):
+    schema = jrbm.Schema.infer(train, warp=True)
+    train, valid, warped = (schema.encode(rows)[0] for rows in (train, valid, test))
+    return _best_mixture(train, valid).score(warped) + schema.log_jacobian(test).mean()
+
+
 def scores():
     """The mean test log p, with every column real, as the worst of three seeds: -10.6, and 2."""
     wine = [np.load(reference("red_wine.npz"))[n] for n in ("train", "valid", "test")]
@@ -75,6 +81,7 @@ def scores():
             row[label] = min(model.score(test) for model in models)
         row["other columns"] = int((~models[0].schema_.layer.layout.real).sum())
         row["mixture"] = _best_mixture(train, valid).score(test)
+        row["warped mixture"] = _warped_mixture(train, valid, test)
         yield row | {"one normal": GaussianMixture().fit(train).score(test)}
 
 

@@ -16,7 +16,7 @@ _QUANTILES = 2000
 # In quartile ranges. A narrower bend would gain by spiking on a value that is often repeated.
 _WIDTHS = np.geomspace(0.1, 4, 12)
 # In standard deviations.
-_SOFTNESSES = np.geomspace(0.1, 30, 6)
+_SOFTNESSES, _MOST_PLAIN_SOFTNESS = np.geomspace(0.1, 30, 6), 0.5
 # For each row, in nats. A smaller gain is not worth bending the columns' linear relations.
 _LEAST_GAIN = 0.03
 # In standard deviations. Further from 0, float32 would blur a column.
@@ -81,9 +81,11 @@ def choose_warp(
     )
     opened = Warp()
     if (lower, upper) != (None, None):
-        opened, *others = (
-            Warp(0.0, None, lower, upper, x * (spread or 1)) for x in _SOFTNESSES.tolist()
-        )
+        # Draws that would pass a bound spread over the room before it, and do not pile up on it.
+        room = min(abs(sample - end).min() for end in (lower, upper) if end is not None)
+        least = float(np.clip(room / (spread or 1), _SOFTNESSES[0], _MOST_PLAIN_SOFTNESS))
+        sizes = [least, *_SOFTNESSES[least < _SOFTNESSES].tolist()]
+        opened, *others = (Warp(0.0, None, lower, upper, x * (spread or 1)) for x in sizes)
         opened = better(opened, others) if may_bend and np.ptp(sample) else opened
         sample = opened.apply(sample)
     low, middle, high = np.quantile(sample, [0.25, 0.5, 0.75])

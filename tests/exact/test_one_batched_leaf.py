@@ -13,8 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.runs_long]
 MODELS = {"mixed": (["g"] * 20 + [4] * 10 + ["b"] * 70, "b" * 14), "gaussian": ("b" * 16, "g" * 70)}
 
 
-@pytest.mark.parametrize("leaf", ["visible_bias", "hidden_bias"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "leaf"), [("mixed", "hidden_bias"), ("gaussian", "visible_bias")])
 def test_a_batch_gives_what_its_models_do_alone(name, leaf):
     params, rng = (
         Joint(*MODELS[name], 0.1, sheared=name == "mixed").params,

@@ -9,8 +9,8 @@ from jrbm._base.arrays import Array
 
 # How far a value may stray from where it belongs by rounding alone.
 ROUNDING = 1e-6
-# BLAS's threads spin after a product, and would take cores from the kernel that runs next. It starts
-# none for a product of up to the first size, so all but long ones are cut into such pieces.
+# BLAS's threads spin after a product, and would take cores from the kernel that runs next. It
+# starts none for a product of up to the first size, so all but long ones are cut into such pieces.
 _TERMS_ON_ONE_THREAD, _LEAST_TERMS_FOR_THREADS = 2**18, 2**26
 
 

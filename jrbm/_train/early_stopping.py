@@ -1,6 +1,7 @@
 """Training that holds out some of its own rows, to learn when to stop."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +38,7 @@ def _counts(weights: np.ndarray) -> np.ndarray:
 def weight_decay_for(num_features: int, weights: np.ndarray) -> float | None:
     """More than the default where rows are few for the features, in steps that share programs."""
     strength = min(_DECAY_IF_SQUARE * (num_features / _counts(weights).sum()) ** 2, _MOST_DECAY)
-    return 2.0 ** np.round(np.log2(strength)) if strength > _LEAST_DECAY else None
+    return 2.0 ** round(math.log2(strength)) if strength > _LEAST_DECAY else None
 
 
 def hold_out(random: np.random.Generator, weights: np.ndarray) -> np.ndarray:
@@ -87,9 +88,9 @@ def fit_with_held_out(
 ) -> FitResult:
     """Trains without the `held` weights until their score stops rising.
 
-    From the best point it goes on with all rows, for at least half as many steps again, while the rate falls
-    to 0. A run that does not overfit so follows its whole schedule. If no point beats the model
-    that `start_for` makes of the rows' weights, that model is the result.
+    From the best point it goes on with all rows, for at least half as many steps again, while the
+    rate falls to 0. A run that does not overfit so follows its whole schedule. If no point beats
+    the model that `start_for` makes of the rows' weights, that model is the result.
     """
     total, rows = options["num_steps"], np.flatnonzero(held)
 

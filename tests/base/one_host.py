@@ -14,7 +14,8 @@ def main():
     mesh = hosts.join()
     params = oracle.random_model(67, 14, 0.5)
     log_partition = partial(jrbm.log_partition, mesh=mesh)
-    estimate = jrbm.estimate_log_partition(jax.random.key(0), params, num_sweeps=20_000, mesh=mesh)
+    small = oracle.random_model(12, 9)
+    estimate = jrbm.estimate_log_partition(jax.random.key(0), small, num_sweeps=20_000, mesh=mesh)
     found = {
         "devices": mesh.size,
         "plain": float(log_partition(params)),

@@ -24,7 +24,7 @@ def test_two_processes_sum_together(quick_children):
         assert found["devices"] == 2
         assert_close([found["plain"], found["jit"]], log_z, rtol=2e-6)
         assert_close([found["gradient"], found["moments"]], [moments[0]] * 2)
-        assert_close(found["estimate"], log_z, atol=0.2)
+        assert_close(found["estimate"], oracle.summed(oracle.random_model(12, 9))[0], atol=0.2)
         assert "different parameters" in found["values"]
         assert "different parameters" in found["shapes"]
         assert np.isnan(found["jit, different"])

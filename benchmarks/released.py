@@ -153,7 +153,7 @@ def chains():
         [
             ("ais", anneal, large, jax.jit, 7),
             ("estimate", estimate, stiff, lambda f: f, 3),
-            ("pcd", partial(train, "pcd", 190), stiff, lambda f: f, 5),
+            ("pcd", partial(train, "pcd", 200), stiff, lambda f: f, 5),
             ("tempered", partial(train, "tempered", 40), stiff, lambda f: f, 5),
         ]
     )

@@ -64,17 +64,22 @@ def test_every_product_has_full_precision(name):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "hidden"),
-    [("g" * 40, "b" * 24), (["g", "b", 3, 2] * 10, "b" * 24), ("b" * 40, "rd")],
-    ids=["correlated", "mixed", "rectified"],
+    ("kinds", "hidden", "sheared"),
+    [
+        ("g" * 40, "b" * 24, False),
+        ("g" * 40, "b" * 24, True),
+        (["g", "b", 3, 2] * 10, "b" * 24, False),
+        ("b" * 40, "rd", False),
+    ],
+    ids=["gaussian", "correlated", "mixed", "rectified"],
 )
-def test_other_layers_too(kinds, hidden):
+def test_other_layers_too(kinds, hidden, sheared):
     def calls(params, v):
         names = ["gibbs", "losses", "fit pcd"] + ["log_marginal"] * (hidden[0] == "b")
         names += ["sample"] * (kinds[1] == "g")
         return [CALLS[name](params, v) for name in names]
 
-    text = lower(calls, ["cuda", "tpu"], Joint(kinds, hidden, sheared=kinds[1] == "g").params)
+    text = lower(calls, ["cuda", "tpu"], Joint(kinds, hidden, sheared=sheared).params)
     assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("stablehlo.dot_general") > 0
 
 

@@ -69,7 +69,12 @@ def test_a_float64_option(x64):
 
 
 @pytest.mark.parametrize(
-    "optimizer", [optax.noisy_sgd(0.1, key=jax.random.key(1)), optax.adam(0.1, mu_dtype="bfloat16")]
+    "optimizer",
+    [
+        optax.noisy_sgd(0.1, key=0),
+        optax.noisy_sgd(0.1, key=jax.random.key(1)),
+        optax.adam(0.1, mu_dtype="bfloat16"),
+    ],
 )
 def test_unusual_states_resume_from_disk(optimizer, tmp_path):
     options = {"method": "cd", "checkpoint": tmp_path / "run"}

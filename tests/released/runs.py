@@ -153,3 +153,108 @@ def write_third():
 
 SCHEMA_METHODS = ["infer", "labels", "encode", "decode", "log_jacobian"]
 ESTIMATOR_METHODS = ["__init__", "fit", "score", "sample", "impute", "predict_column"]
+
+
+RING = np.subtract.outer(np.arange(8), np.arange(8)) % 8 < 3
+RING_ROWS = (np.random.default_rng(0).random((20, 8)) < 0.4).astype(np.uint8)
+LATER_RUNS = {
+    "default": {},
+    "adam": {"optimizer": optax.adam(0.01), "method": "tempered", "num_chains": 4},
+}
+
+
+def rectified_model():
+    """Every kind of leaf that version 3 of the model file added."""
+    visible = jrbm.Mixed(jrbm.Binary(1), jrbm.Categorical(1, 2))
+    hidden = jrbm.DoubleRectified(2, log_curvature=[[0.1, -0.2], [0.3, 0]], threshold=[0.5, -0.25])
+    return jrbm.RBM(*FIELDS, visible, hidden)
+
+
+def sheared_model():
+    gaussian = jrbm.Gaussian(2, loc=[170, 60], log_scale=[2, 1], shear=[[0, 0], [-0.5, 0]])
+    return jrbm.RBM(*FIELDS, jrbm.Mixed(gaussian, jrbm.Binary(1)))
+
+
+def ring_model():
+    """It has weights outside `RING` too."""
+    weights = np.random.default_rng(1).normal(0, 0.3, (8, 8)).astype(np.float32)
+    return jrbm.RBM(weights, np.zeros(8, np.float32), np.zeros(8, np.float32))
+
+
+def bounded_table(make):
+    """A column with each kind of support: bounds, whole numbers, a spike and a few values."""
+    random = np.random.default_rng(0)
+    kind = random.integers(3, size=200)
+    part = random.lognormal(-1.2 + 0.1 * kind, 0.4).clip(max=0.97)
+    columns = {
+        "part": part.tolist(),
+        "whole": (3 * part * random.lognormal(0, 0.1, 200)).tolist(),
+        "count": random.poisson(20 + 10 * kind).tolist(),
+        "rain": np.where(random.random(200) < 0.4, 0, random.exponential(3, 200)).tolist(),
+        "doors": (2.0 + kind).tolist(),
+        "depth": random.standard_t(2, 200).tolist(),
+        "kind": [["elm", "oak", "=A1"][code] for code in kind],
+    }
+    columns["part"][1] = columns["kind"][2] = None
+    return make(columns)
+
+
+def train_ring(params, **options):
+    options |= {"validation": RING_ROWS[:5], "patience": 5, "callback_every": 10}
+    return jrbm.fit(jax.random.key(0), params, RING_ROWS, **options)
+
+
+def write_fourth():
+    """Run at commit 11a3fba: model file 3, schemas with supports, checkpoint 1.1 and pickles."""
+    import pandas as pd
+    import polars as pl
+
+    from jrbm.sklearn import RBMDensity
+
+    key = jax.random.key(0)
+    frame = bounded_table(pd.DataFrame)
+    jrbm.save(FILES / "model-3-rectified.safetensors", rectified_model())
+    jrbm.save(FILES / "model-3-sheared.safetensors", sheared_model())
+    estimators = {
+        "pandas": RBMDensity(2, random_state=0, num_steps=200).fit(frame),
+        "polars": RBMDensity(2, random_state=0, num_steps=200).fit(bounded_table(pl.DataFrame)),
+        "array": RBMDensity(2, random_state=0, num_steps=200, handle_unknown="missing"),
+    }
+    numbers = frame.drop(columns="kind").to_numpy()
+    estimators["array"].fit(numbers)
+    fitted = estimators["pandas"]
+    jrbm.save(FILES / "model-3-supports.safetensors", fitted.params_, schema=fitted.schema_)
+
+    def stop(result):
+        return True
+
+    for name, options in LATER_RUNS.items():
+        path = FILES / f"checkpoint-1.1-{name}.safetensors"
+        train_ring(ring_model(), num_steps=30, checkpoint=path, callback=stop, **options)
+    path = FILES / "checkpoint-1.1-connections.safetensors"
+    train_ring(ring_model(), num_steps=30, checkpoint=path, callback=stop, connections=RING)
+    path = FILES / "checkpoint-1.1-real.safetensors"
+    train_real("default", num_steps=30, checkpoint=path, callback=stop)
+
+    runs = {name: train_ring(ring_model(), num_steps=20, **x) for name, x in LATER_RUNS.items()}
+    runs["connections"] = train_ring(ring_model(), num_steps=20, connections=RING)
+    for name, run in runs.items():
+        np.savez(FILES / f"run-ring-{name}.npz", *jax.tree.leaves((run.params, run.state)))
+    models = [rectified_model(), sheared_model()]
+    objects = {
+        "layers": [jrbm.Rectified(2), models[0].hidden, models[1].visible],
+        "models": models,
+        "moments": jrbm.moments(models[0]),
+        "likeliest": jrbm.most_probable(models[1], k=2),
+        "ais": jrbm.ais(key, models[0], num_chains=2, betas=[0, 1]),
+        "estimate": jrbm.estimate_log_partition(key, ring_model(), num_sweeps=20_000),
+        "runs": runs,
+        "methods": [train(name, num_steps=2) for name in RUNS],
+        "schemas": [jrbm.Schema.infer(frame, warp=x, support=x) for x in (False, True)],
+        "estimators": estimators,
+        "scores": {
+            name: estimator.score_samples(numbers if name == "array" else frame)
+            for name, estimator in estimators.items()
+        },
+    }
+    (FILES / "classes-2.pickle").write_bytes(pickle.dumps(objects))

@@ -1,60 +1,33 @@
 """Exact, fast probabilities for restricted Boltzmann machines, in JAX."""
 
-import sys as _sys
-
-from jrbm import _anneal, _model, _train, plot
-from jrbm._anneal import AISResult, Estimate, ais, estimate_log_partition
-from jrbm._exact import (
-    MostProbable,
-    covariance,
-    entropy,
-    expectation,
-    free_energy,
-    hidden_mean,
-    impute,
-    kl_divergence,
-    log_marginal,
-    log_partition,
-    moments,
-    most_probable,
-    sample,
-)
-from jrbm._io import (
-    Schema,
-    from_ising,
-    from_sklearn,
-    from_spins,
-    load,
-    load_schema,
-    save,
-    to_ising,
-    to_sklearn,
-    to_spins,
-)
-from jrbm._layers import Binary, Categorical, DoubleRectified, Gaussian, Mixed, Rectified
-from jrbm._model import (
-    RBM,
-    Moments,
-    conditionals,
-    couplings,
-    energy,
-    gibbs,
-    init,
-    log_pseudolikelihood,
-    sample_hidden,
-    sample_visible,
-    transpose,
-    visible_mean,
-)
-from jrbm._train import FitResult, FitState, History, contrastive_loss, fit
-
-# A pickle names the module of each class, and released ones name these.
-_sys.modules.update(
-    dict.fromkeys(["jrbm._params", "jrbm._kernels"], _model)
-    | dict.fromkeys(["jrbm._ais", "jrbm._verdict"], _anneal)
-    | dict.fromkeys(["jrbm._fit", "jrbm._update"], _train)
-    | dict.fromkeys(["jrbm._history", "jrbm._train.history"], _train.results)
-)
+from jrbm import plot
+from jrbm.convert import from_sklearn, to_sklearn
+from jrbm.exact.information import entropy, kl_divergence
+from jrbm.exact.marginal import free_energy, hidden_mean, impute, log_marginal
+from jrbm.exact.observables import covariance, expectation
+from jrbm.exact.partition import Moments, log_partition, moments
+from jrbm.exact.states import MostProbable, most_probable, sample
+from jrbm.files import load, load_schema, save
+from jrbm.ising.convert import from_ising, from_spins, to_ising, to_spins
+from jrbm.layers.discrete import Binary, Categorical
+from jrbm.layers.gaussian import Gaussian
+from jrbm.layers.mixed import Mixed
+from jrbm.layers.rectified import DoubleRectified, Rectified
+from jrbm.mcmc.ais import AISResult, ais
+from jrbm.mcmc.diagnostics import Estimate
+from jrbm.mcmc.estimate import estimate_log_partition
+from jrbm.mcmc.gibbs import gibbs, sample_hidden, sample_visible
+from jrbm.model.checks import transpose
+from jrbm.model.conditionals import conditionals, log_pseudolikelihood
+from jrbm.model.couplings import couplings
+from jrbm.model.energies import energy, visible_mean
+from jrbm.model.init import init
+from jrbm.model.rbm import RBM
+from jrbm.tables.schema import Schema
+from jrbm.train.fit import fit
+from jrbm.train.losses import contrastive_loss
+from jrbm.train.results import FitResult, History
+from jrbm.train.state import FitState
 
 __all__ = [
     "RBM",
@@ -109,3 +82,8 @@ __all__ = [
     "transpose",
     "visible_mean",
 ]
+
+# It needs the names above.
+from jrbm import pickles
+
+pickles.install()

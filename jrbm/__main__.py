@@ -14,11 +14,11 @@ import jax
 import numpy as np
 
 import jrbm
-from jrbm._base import write_atomically
-from jrbm._exact import choose_graph
-from jrbm._io import Table, read_table
-from jrbm._io import schema as schemas
-from jrbm._layers import Rounded, to_features, to_states
+from jrbm.exact.solver import choose_graph
+from jrbm.layers.standardisation import CastStates, to_features, to_states
+from jrbm.runtime.writing import write_atomically
+from jrbm.tables import schema as schemas
+from jrbm.tables.table import Table, read_table
 
 # Past these, an array is more likely to be encoded than in its table's units.
 _MOST_DISTANCE, _MOST_STRAYS = 1.2, 0.05
@@ -86,7 +86,11 @@ def _check_output(options: argparse.Namespace) -> None:
 def _connections(params: jrbm.RBM, max_units: int) -> np.ndarray | None:
     """Those of a model that is mostly zeros, if it is quicker to sum along them."""
     mask = np.asarray(params.weights) != 0
-    return mask if mask.mean() < 0.5 and choose_graph(params, mask, max_units, None) else None
+    return (
+        mask
+        if mask.mean() < 0.5 and choose_graph(params.replace(connections=mask), max_units, None)
+        else None
+    )
 
 
 def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namespace) -> None:
@@ -116,7 +120,7 @@ def _check_units(params: jrbm.RBM, table: Table, states: np.ndarray, path: Path)
 
     def distance(rows: np.ndarray) -> float:
         with np.errstate(all="ignore"):
-            features = to_features(layer, Rounded(np.where(np.isnan(rows), usual, rows)))
+            features = to_features(layer, CastStates(np.where(np.isnan(rows), usual, rows)))
         return np.square(features[:, layer.layout.spread(layer.layout.real)]).sum() + 1
 
     layer = jax.tree.map(np.asarray, params.layer)
@@ -152,11 +156,10 @@ def _read(params: jrbm.RBM, options: argparse.Namespace) -> tuple[Table, Table, 
 def _run(options: argparse.Namespace) -> dict:
     params = jrbm.load(options.model)
     given, table, schema = (None, None, None) if options.data is None else _read(params, options)
-    sums: dict = {
-        "max_units": options.max_units,
-        "connections": _connections(params, options.max_units),
-    }
-    if sums["connections"] is None:
+    sums: dict = {"max_units": options.max_units}
+    if params.connections is None:
+        params = params.replace(connections=_connections(params, options.max_units))
+    if params.connections is None:
         _check_sizes(params, table, options)
 
     report: dict

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 import jrbm
-from jrbm import _train
-from jrbm._base import as_array, checks, dense, import_extra, is_sparse, labels
-from jrbm._io import frames, weighted
-from jrbm._io import schema as schemas
-from jrbm._layers import to_states
+from jrbm.layers.standardisation import to_states
+from jrbm.runtime import checks, labels
+from jrbm.runtime.arrays import as_array, dense, is_sparse
+from jrbm.runtime.checks import import_extra
+from jrbm.tables import frames, weighted
+from jrbm.tables import schema as schemas
+from jrbm.train import early_stopping
 
 import_extra("sklearn", "sklearn")
 
@@ -156,8 +158,8 @@ class RBMDensity(
         rows, weights = weighted.distinct_rows(
             table if stays_sparse else self._read(table), weights
         )
-        held = _train.hold_out(random, weights)
-        steps["weight_decay"] = _train.weight_decay_for(layer.num_features, weights)
+        held = early_stopping.hold_out(random, weights)
+        steps["weight_decay"] = early_stopping.weight_decay_for(layer.num_features, weights)
 
         shares, sources = np.ones(len(weights)), np.arange(len(weights))
         if schemas.num_nodes(self.schema_):
@@ -173,7 +175,9 @@ class RBMDensity(
         def start_for(own: np.ndarray) -> jrbm.RBM:
             return jrbm.init(keys[0], layer, size, correlated=correlated, sample_weight=own, **data)
 
-        result = _train.fit_with_held_out(keys[1], start_for, v, observed, weights, held, **steps)
+        result = early_stopping.fit_with_held_out(
+            keys[1], start_for, v, observed, weights, held, **steps
+        )
         self.params_, self.history_ = result.params, result.history
         self._chains_, self.estimate_ = result.state.chains, None
         if min(size, layer.layout.num_bits) <= self.max_units:

@@ -3,15 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from jrbm._exact import tiles
-from jrbm._exact.given import nothing_known
-from jrbm._exact.kernels import make_plan
-from jrbm._exact.prepare import prepare
+from jrbm.exact.enumeration import tiles
+from jrbm.exact.enumeration.kernels.choice import make_plan
+from jrbm.exact.given import nothing_known
+from jrbm.exact.solver import prepare
 
 
 def kernel_of(params, *, is_traced=False, method="auto", num_devices=1):
     """The name of its plan, or those of the parts that are no fallback."""
-    frame, options = prepare(params, None, None, 50, None, False)
+    frame, options = prepare(params, None, 50, None, False)
     model = nothing_known(frame, options).total.sides()
 
     def plan_for(model):

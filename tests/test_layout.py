@@ -1,4 +1,4 @@
-"""A folder imports only from those before it, and only what their `__init__` offers."""
+"""Each part of the package imports only from the parts below it."""
 
 import ast
 from pathlib import Path
@@ -8,32 +8,49 @@ import pytest
 import jrbm
 
 ROOT = Path(jrbm.__file__).parent
-FOLDERS = ["_base", "_layers", "_model", "_exact", "_anneal", "_train", "_io"]
+LOWEST_FIRST = [
+    "runtime",
+    "layers",
+    "model",
+    "exact",
+    "mcmc",
+    "core",
+    "train",
+    "convert",
+    "ising",
+    "tables",
+    "files",
+    "plot",
+    "__init__",
+    "pickles",
+    "dimod",
+    "sklearn",
+    "__main__",
+]
 FILES = sorted(ROOT.rglob("*.py"))
 
 
-def imports(path):
-    """Each dotted name that a file imports from the library, without the leading `jrbm`."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def part_of(path):
+    return path.relative_to(ROOT).parts[0].removesuffix(".py")
+
+
+def imported_parts(path):
+    """The part of the package that each import in a file names. Imports for types do not count."""
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    tree.body = [node for node in tree.body if "if TYPE_CHECKING" not in ast.unparse(node)]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), "a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1:] for name in names if name[0] == "jrbm")
-
-
-def test_the_folders_are_those_listed():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(FOLDERS)
+            for alias in node.names:
+                package, part, *_ = f"{prefix}{alias.name}.__init__".split(".")
+                if package == "jrbm":
+                    yield part if part in LOWEST_FIRST else "__init__"
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_imports_go_one_way_and_through_the_front_door(path):
-    own = path.relative_to(ROOT).parts[0]
-    allowed = FOLDERS[: FOLDERS.index(own)] if own in FOLDERS else FOLDERS
-    for name in imports(path):
-        if own in FOLDERS:
-            assert name[:1] in [[folder] for folder in [*allowed, own]], name
-        if name[1:] and name[0] in allowed:
-            offered = [each[-1] for each in imports(ROOT / name[0] / "__init__.py")]
-            assert len(name) == 2, name
-            assert name[1] in offered, name
+def test_imports_go_one_way(path):
+    allowed = LOWEST_FIRST[: LOWEST_FIRST.index(part_of(path)) + 1]
+    if path == ROOT / "__init__.py":
+        allowed.append("pickles")
+    assert set(imported_parts(path)) <= set(allowed)

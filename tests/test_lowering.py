@@ -23,7 +23,7 @@ CALLS = {
     "hessian": jax.hessian(lambda p, v: jrbm.log_partition(p)),
     "moments": lambda p, v: jrbm.moments(p),
     "holes": lambda p, v: (jrbm.impute(p, v, v), jrbm.log_marginal(p, v, observed=v, log_z=0)),
-    "sparse": lambda p, v: jrbm.moments(p, connections=PAIRS),
+    "sparse": lambda p, v: jrbm.moments(p.replace(connections=PAIRS)),
     "sample": lambda p, v: jrbm.sample(KEY, p, 3),
     "draws": lambda p, v: (jrbm.sample_hidden(KEY, p, v), jrbm.sample_visible(KEY, p, H)),
     "gibbs": lambda p, v: jrbm.gibbs(KEY, p, v, num_steps=3, observed=v),
@@ -40,8 +40,8 @@ CALLS = {
     "most_probable": lambda p, v: jrbm.most_probable(p, k=2),
     "evidence": lambda p, v: jrbm.moments(p, v=v, observed=v),
     "sparse states": lambda p, v: (
-        jrbm.sample(KEY, p, 3, connections=PAIRS),
-        jrbm.most_probable(p, connections=PAIRS),
+        jrbm.sample(KEY, p.replace(connections=PAIRS), 3),
+        jrbm.most_probable(p.replace(connections=PAIRS)),
     ),
 } | {
     f"fit {method}": lambda p, v, method=method: (

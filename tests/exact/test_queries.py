@@ -10,7 +10,7 @@ from scipy.special import expit, logsumexp
 
 import jrbm
 from benchmarks.solvable import join
-from jrbm._exact import rows as holes
+from jrbm.exact import rows as holes
 from tests import oracle
 from tests.oracle import M, assert_close
 

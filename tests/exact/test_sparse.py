@@ -171,7 +171,7 @@ def test_refusals_name_the_width_and_the_remedy(monkeypatch):
         jrbm.log_partition(Truth("g" * 60, 60).params, connections=ring.weights != 0)
     with pytest.raises(ValueError, match="traced"):
         jax.jit(lambda mask: jrbm.log_partition(ring, connections=mask))(ring.weights != 0)
-    monkeypatch.setattr(jrbm._base.machine, "memory_size", lambda: 1000)
+    monkeypatch.setattr(jrbm.runtime.machine, "memory_size", lambda: 1000)
     ring = solvable.ring(60, 9)[0]
     with pytest.raises(ValueError, match=r"width of 16.* GB"):
         jrbm.log_partition(ring, connections=ring.weights != 0)

@@ -7,10 +7,10 @@ import pytest
 from scipy.special import logsumexp
 
 import jrbm
-from jrbm._base import tally
-from jrbm._exact import sums, tiles
-from jrbm._exact.kernels import Sides, make_plan
-from jrbm._layers import Binary
+from jrbm.exact.enumeration import sums, tally, tiles
+from jrbm.exact.enumeration.kernels.choice import make_plan
+from jrbm.exact.enumeration.kernels.plan import Sides
+from jrbm.layers.discrete import Binary
 from tests import oracle
 from tests.oracle import assert_close
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jrbm
-from jrbm._base import random
-from jrbm._layers import Rounded, to_features, to_states
+from jrbm.layers.standardisation import CastStates, to_features, to_states
+from jrbm.runtime import random
 from tests.joint import Joint
 from tests.layers.oracle import KINDS, Truth
 from tests.oracle import assert_close
@@ -20,7 +20,7 @@ pytestmark = [
 
 
 def can_be_visible(layer):
-    return all(run.kind.may_be_visible for run in layer.runs)
+    return all(run.kind.may_be_visible for run in layer.segments)
 
 
 def inputs(layer, seed=0):
@@ -41,7 +41,7 @@ def test_draws_are_states_with_the_right_mean_and_entropy(layer):
     x, count = inputs(layer), 100_000
     v = layer.draw(random.spawn(random.seed_from(jax.random.key(0)), count), np.tile(x, (count, 1)))
     assert layer.is_valid(to_states(layer, v)).all()
-    assert_close(to_features(layer, Rounded(to_states(layer, v))), v)
+    assert_close(to_features(layer, CastStates(to_states(layer, v))), v)
     assert_close(v.mean(0), layer.mean(x), atol=0.015)
     surprise = layer.normaliser(x).sum() - (v @ x).mean()
     assert_close(layer.normaliser(x).sum() - x @ layer.mean(x), surprise, atol=0.03)

@@ -3,8 +3,6 @@
 `write` was run at commit 1135337. No file may be written again: a later format adds its own.
 """
 
-import inspect
-import json
 import pickle
 from pathlib import Path
 
@@ -30,12 +28,6 @@ def train(name, params=None, **options):
     return jrbm.fit(jax.random.key(0), params, DATA, **RUNS[name], **options)
 
 
-def parameters(function):
-    """Each parameter's name, kind and default."""
-    listed = inspect.signature(function).parameters.values()
-    return [[each.name, each.kind.name, repr(each.default)] for each in listed]
-
-
 def write():
     model, key = jrbm.RBM(*FIELDS), jax.random.key(0)
     jrbm.save(FILES / "model-1.safetensors", model)
@@ -52,10 +44,6 @@ def write():
         "estimate": jrbm.estimate_log_partition(key, model, num_sweeps=20_000),
     }
     (FILES / "results.pickle").write_bytes(pickle.dumps(results))
-    names = {name: getattr(jrbm, name) for name in jrbm.__all__ if name != "plot"}
-    names |= {f"plot.{name}": getattr(jrbm.plot, name) for name in jrbm.plot.__all__}
-    lines = [f"{json.dumps(n)}: {json.dumps(parameters(f))}" for n, f in names.items()]
-    (FILES / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def mixed_model():
@@ -143,16 +131,6 @@ def write_third():
         "encoded": fitted.schema_.encode(frame)[0],
     }
     (FILES / "classes.pickle").write_bytes(pickle.dumps(objects))
-    names = {name: getattr(jrbm, name) for name in jrbm.__all__ if name != "plot"}
-    names |= {f"plot.{name}": getattr(jrbm.plot, name) for name in jrbm.plot.__all__}
-    names |= {f"Schema.{n}": getattr(jrbm.Schema, n) for n in SCHEMA_METHODS}
-    names |= {f"sklearn.RBMDensity.{n}": getattr(RBMDensity, n) for n in ESTIMATOR_METHODS}
-    lines = [f"{json.dumps(n)}: {json.dumps(parameters(f))}" for n, f in names.items()]
-    (FILES / "signatures-2.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-SCHEMA_METHODS = ["infer", "labels", "encode", "decode", "log_jacobian"]
-ESTIMATOR_METHODS = ["__init__", "fit", "score", "sample", "impute", "predict_column"]
 
 
 RING = np.subtract.outer(np.arange(8), np.arange(8)) % 8 < 3

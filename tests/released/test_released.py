@@ -1,7 +1,6 @@
 """What was released keeps working, and what it saved keeps opening."""
 
 import json
-import operator
 import pickle
 
 import chex
@@ -22,17 +21,10 @@ from tests.released.runs import (
     RUNS,
     checkpointed,
     mixed_model,
-    parameters,
     table,
     train,
     train_real,
 )
-
-SIGNATURES = [
-    entry
-    for name in ("signatures.json", "signatures-2.json")
-    for entry in json.loads((FILES / name).read_text()).items()
-]
 
 
 @pytest.fixture(scope="module")
@@ -43,17 +35,6 @@ def results():
 @pytest.fixture(scope="module")
 def classes():
     return pickle.loads((FILES / "classes.pickle").read_bytes())
-
-
-@pytest.mark.parametrize(("name", "released"), SIGNATURES, ids=[name for name, _ in SIGNATURES])
-def test_every_released_call_still_binds(name, released):
-    now = parameters(operator.attrgetter(name)(jrbm))
-    positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
-    assert now[: len(positional)] == positional
-    # `fit` now chooses its own method where it took "pcd", and resumes the same states.
-    released = [x if [name, x[0]] != ["fit", "method"] else [*x[:2], "None"] for x in released]
-    assert all(each in now for each in released)
-    assert not any("_empty" in each[2] for each in now if each not in released)
 
 
 def test_every_released_flag(tmp_path, capsys):

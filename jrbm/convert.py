@@ -1,0 +1,65 @@
+"""scikit-learn's models."""
+
+from typing import Any
+
+import numpy as np
+
+from jrbm.model.checks import check_finite_biases, check_params
+from jrbm.model.rbm import RBM
+from jrbm.runtime.checks import import_extra
+from jrbm.runtime.compiling import public_function
+
+
+def check_binary(params: RBM, caller: str) -> RBM:
+    params = check_params(params)
+    for name, layer in zip(("visible", "hidden"), (params.layer, params.hidden_layer), strict=True):
+        if not layer.layout.is_binary:
+            raise ValueError(
+                f"{caller} can express only binary units, but the {name} layer is {layer}. Use the "
+                "model as it is, or keep it with jrbm.save."
+            )
+    return check_finite_biases(params, caller)
+
+
+@public_function
+def from_sklearn(estimator: Any) -> RBM:
+    """The model inside a fitted `sklearn.neural_network.BernoulliRBM`.
+
+    Example:
+        >>> import jrbm
+        >>> from sklearn.neural_network import BernoulliRBM
+        >>> estimator = BernoulliRBM(n_components=2).fit([[0, 1, 1], [1, 0, 0]])
+        >>> jrbm.from_sklearn(estimator).weights.shape
+        (3, 2)
+    """
+    if not isinstance(estimator, import_extra("sklearn.neural_network", "sklearn").BernoulliRBM):
+        raise ValueError(
+            f"estimator is a {type(estimator).__name__}, not a BernoulliRBM. "
+            "From a pipeline, pass the step that is one."
+        )
+    if not hasattr(estimator, "components_"):
+        raise ValueError("The BernoulliRBM is not fitted yet. Call its fit(X) first.")
+    fields = estimator.components_.T, estimator.intercept_visible_, estimator.intercept_hidden_
+    # Copies, because `partial_fit` changes these arrays in place.
+    return check_params(RBM(*(field.copy() for field in fields)))
+
+
+def to_sklearn(params: RBM) -> Any:
+    """A fitted `BernoulliRBM` with these parameters, which can transform, sample and train on.
+
+    Example:
+        >>> import jrbm
+        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
+        >>> print(jrbm.to_sklearn(model).transform([[1, 0]]).round(2))
+        [[0.62 0.15]]
+    """
+    params = check_binary(params, "to_sklearn")
+    num_visible, num_hidden = params.weights.shape
+    estimator = import_extra("sklearn.neural_network", "sklearn").BernoulliRBM(num_hidden)
+    estimator.components_ = np.array(params.weights.T, order="F")
+    estimator.intercept_visible_ = np.array(params.visible_bias)
+    estimator.intercept_hidden_ = np.array(params.hidden_bias)
+    estimator.h_samples_ = np.zeros((estimator.batch_size, num_hidden), params.weights.dtype)
+    estimator.n_features_in_ = num_visible
+    estimator._n_features_out = num_hidden
+    return estimator

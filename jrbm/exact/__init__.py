@@ -1,0 +1,1 @@
+"""Exact answers: the solvers, and the questions that they answer."""

@@ -1,0 +1,1 @@
+"""Sums over every state of one layer, taken a tile at a time."""

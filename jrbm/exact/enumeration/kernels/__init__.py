@@ -1,0 +1,1 @@
+"""The arithmetic of one tile, with a fast form for each kind of unit."""

@@ -1,0 +1,1 @@
+"""Markov chains: Gibbs sampling, annealing, and estimates of log Z."""

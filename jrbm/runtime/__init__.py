@@ -1,0 +1,1 @@
+"""NumPy or JAX, compiling, loops, meshes and random numbers. Nothing here knows of RBMs."""

@@ -168,8 +168,11 @@ def _step_from_product(
     first, mid, last = (
         _temperature(path.base, np.zeros(1, np.int32), b) for b in (before, middle, after)
     )
-    revise = partial(_flip_units, path, seeds, index, mid)
-    moved = tempered.sweep(seeds, params, chains.visible, mid, last, revise)
+    to_hidden = hidden_input(params, chains.visible)
+    h = tempered.draw_hidden(seeds, params, to_hidden, mid)
+    h, to_visible = _flip_units(path, seeds, index, mid, h, visible_input(params, h))
+    v = tempered.draw_visible(seeds, params, to_visible, last)
+    moved = tempered.Sweep(v, h, to_visible, to_hidden)
     gain = tempered.gain_of_visible(params, chains.visible, moved.hidden_input, first, mid)
     gain += tempered.gain_of_hidden(params, moved.hidden, moved.visible_input, mid, last)
     return moved, gain + (after - before)[:, 0] * _normalisers(path)[0]

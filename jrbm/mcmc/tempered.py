@@ -1,4 +1,4 @@
-"""The one tempered model, and the one Gibbs sweep, which sampling, annealing and training share.
+"""The tempered model and its Gibbs sweep, which sampling, annealing and training share.
 
 At inverse temperature β, on the way from independent units to the model, the log weight of a joint
 state is
@@ -6,10 +6,14 @@ state is
     base(v) + base(h) + β·(v·(b + W·h) + c·h) + visible_pull·v + hidden_pull·h
 
 That is an RBM again, whose inputs are β times the model's plus a pull.
+
+Throughout this file `v` and `h` hold features, shaped `(..., V)` and `(..., H)`, and `seeds` holds
+one seed for each chain, shaped `(..., 2)`. `to_hidden` is the untempered input `c + v·W`, and
+`to_visible` is `b + W·h`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jrbm.model.energies import hidden_input, visible_input
 from jrbm.model.rbm import RBM, swap_layers
@@ -18,28 +22,58 @@ from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import dot, match_rank
 
 
+def _against(pull: Array | float, inputs: Array) -> Array | float:
+    """Gives a pull the rank of `inputs`, since a caller may forbid rank promotion."""
+    return pull if isinstance(pull, float) else match_rank(pull, inputs)
+
+
 class Temperature(NamedTuple):
-    """Each field broadcasts against the inputs of a layer. The defaults are the model itself."""
+    """One tempered model. Each field broadcasts against the inputs of a layer.
 
-    beta: Any = 1.0
-    visible_pull: Any = 0.0
-    hidden_pull: Any = 0.0
+    Attributes:
+        beta: The inverse temperature, which multiplies the model's own inputs.
+        visible_pull: What is then added to the visible inputs.
+        hidden_pull: What is then added to the hidden inputs.
+    """
 
-    def visible(self, inputs: Array) -> Array:
-        return self.beta * inputs + match_rank(self.visible_pull, inputs)
+    beta: Array | float = 1.0
+    visible_pull: Array | float = 0.0
+    hidden_pull: Array | float = 0.0
 
-    def hidden(self, inputs: Array) -> Array:
-        return self.beta * inputs + match_rank(self.hidden_pull, inputs)
+    def visible(self, to_visible: Array) -> Array:
+        """Returns the visible inputs at this temperature."""
+        return self.beta * to_visible + _against(self.visible_pull, to_visible)
+
+    def hidden(self, to_hidden: Array) -> Array:
+        """Returns the hidden inputs at this temperature."""
+        return self.beta * to_hidden + _against(self.hidden_pull, to_hidden)
+
+    def swapped(self) -> "Temperature":
+        """Returns the same temperature for the model with its layers swapped."""
+        return Temperature(self.beta, visible_pull=self.hidden_pull, hidden_pull=self.visible_pull)
 
 
-def between(beta: Array, visible_logits: Array, hidden_logits: Any = 0.0) -> Temperature:
-    """A point on the way from independent units with those logits."""
-    pulls = ((1 - beta) * match_rank(x, beta) for x in (visible_logits, hidden_logits))
-    return Temperature(beta, *pulls)
+UNTEMPERED = Temperature()
+
+
+def between(beta: Array, visible_logits: Array, hidden_logits: Array | float = 0.0) -> Temperature:
+    """Returns the point `beta` of the way from independent units with those logits to the model."""
+    return Temperature(
+        beta,
+        visible_pull=(1 - beta) * match_rank(visible_logits, beta),
+        hidden_pull=(1 - beta) * _against(hidden_logits, beta),
+    )
 
 
 class Sweep(NamedTuple):
-    """New states, and the model's own inputs from which they were drawn."""
+    """The states after a sweep, and the untempered inputs from which they were drawn.
+
+    Attributes:
+        visible: The new `v`.
+        hidden: The new `h`.
+        visible_input: `b + W·h`, for the new `h`.
+        hidden_input: `c + v·W`, for the `v` that the sweep began with.
+    """
 
     visible: Array
     hidden: Array
@@ -47,46 +81,59 @@ class Sweep(NamedTuple):
     hidden_input: Array
 
 
+def draw_hidden(
+    seeds: Array, params: RBM, to_hidden: Array, temperature: Temperature = UNTEMPERED
+) -> Array:
+    """Draws `h` given its inputs. This is the first half of a sweep."""
+    return params.hidden_layer.draw(random.fold(seeds, 0), temperature.hidden(to_hidden))
+
+
+def draw_visible(
+    seeds: Array, params: RBM, to_visible: Array, temperature: Temperature = UNTEMPERED
+) -> Array:
+    """Draws `v` given its inputs. This is the second half of a sweep, and takes the same seeds."""
+    return params.layer.draw(random.fold(seeds, 1), temperature.visible(to_visible))
+
+
 def sweep(
     seeds: Array,
     params: RBM,
     v: Array,
-    first: Temperature = Temperature(),  # noqa: B008
-    second: Temperature | None = None,
+    temperature: Temperature = UNTEMPERED,
     revise: Callable[[Array, Array], tuple[Array, Array]] | None = None,
 ) -> Sweep:
-    """Draws h given v at the first temperature, then v given h at the second, or the same.
+    """Takes one block Gibbs sweep: it draws `h` given `v`, and then a new `v` given `h`.
 
-    `revise` may move h and the visible inputs between the two draws, by any step that keeps the
-    distribution of h.
+    It uses `random.fold(seeds, 0)` and `random.fold(seeds, 1)`, and leaves the others to callers.
     """
     to_hidden = hidden_input(params, v)
-    h = params.hidden_layer.draw(random.fold(seeds, 0), first.hidden(to_hidden))
+    h = draw_hidden(seeds, params, to_hidden, temperature)
     to_visible = visible_input(params, h)
     if revise is not None:
         h, to_visible = revise(h, to_visible)
-    v = params.layer.draw(random.fold(seeds, 1), (second or first).visible(to_visible))
-    return Sweep(v, h, to_visible, to_hidden)
+    v = draw_visible(seeds, params, to_visible, temperature)
+    return Sweep(visible=v, hidden=h, visible_input=to_visible, hidden_input=to_hidden)
 
 
 def coupled_terms(params: RBM, v: Array, h: Array, to_visible: Array) -> Array:
-    """What β multiplies in a joint state's log weight."""
+    """Returns what β multiplies in each joint state's log weight: `v·(b + W·h) + c·h`."""
     return (v * to_visible).sum(-1) + dot(h, params.hidden_bias)
 
 
 def gain_of_visible(
     params: RBM, v: Array, to_hidden: Array, old: Temperature, new: Temperature
 ) -> Array:
-    """The change in the log weight of `v`, with the hidden layer summed out."""
+    """Returns what the log weight of each `v` gains from `old` to `new`, with `h` summed out."""
     bias = match_rank(params.visible_bias, v)
-    own = v * ((new.beta - old.beta) * bias + match_rank(new.visible_pull - old.visible_pull, v))
-    other = params.hidden_layer.normaliser_change(old.hidden(to_hidden), new.hidden(to_hidden))
-    return own.sum(-1) + other.sum(-1)
+    bias_change = (new.beta - old.beta) * bias + _against(new.visible_pull - old.visible_pull, v)
+    hidden_gains = params.hidden_layer.normaliser_change(
+        old.hidden(to_hidden), new.hidden(to_hidden)
+    )
+    return (v * bias_change).sum(-1) + hidden_gains.sum(-1)
 
 
 def gain_of_hidden(
     params: RBM, h: Array, to_visible: Array, old: Temperature, new: Temperature
 ) -> Array:
-    """The same for `h`."""
-    old, new = (Temperature(x.beta, x.hidden_pull, x.visible_pull) for x in (old, new))
-    return gain_of_visible(swap_layers(params), h, to_visible, old, new)
+    """Returns what the log weight of each `h` gains from `old` to `new`, with `v` summed out."""
+    return gain_of_visible(swap_layers(params), h, to_visible, old.swapped(), new.swapped())

@@ -1,6 +1,15 @@
-"""Annealed importance sampling, as in Salakhutdinov and Murray (2008)."""
+"""Annealed importance sampling, as in Salakhutdinov and Murray (2008).
+
+Chains are drawn from a base of independent units, and pass through the tempered models `p_β` as β
+rises from 0 to 1. With `p*` for an unnormalised probability, a chain's log weight is
+
+    log Z_base + Σ_t log p*_β(t+1)(v_t) - log p*_β(t)(v_t)
+
+where `v_(t+1)` is one Gibbs sweep from `v_t` at `β(t+1)`. The weight's expectation is Z.
+"""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,16 +17,19 @@ from jax.tree_util import Partial
 
 from jrbm.layers.standardisation import to_states
 from jrbm.mcmc import tempered
-from jrbm.model.centring import with_finite_biases
+from jrbm.mcmc.importance import with_gradient
 from jrbm.model.checks import check_params, check_room
-from jrbm.model.energies import log_weight, terms_per_row
+from jrbm.model.energies import terms_per_row
 from jrbm.model.rbm import RBM
-from jrbm.runtime import checks, random, xp
+from jrbm.runtime import meshes, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, to_host
-from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import host_or_jit, public_function, suits_host
+from jrbm.runtime.checks import check_count, nan_unless
+from jrbm.runtime.compiling import public_function, suits_host
 from jrbm.runtime.loops import Progress, run_loop
 from jrbm.runtime.maths import ROUNDING
+
+# A step makes two draws and one change of weight, each about one pass through the weights.
+_PASSES_PER_STEP = 3
 
 
 @jax.tree_util.register_dataclass
@@ -35,77 +47,6 @@ class AISResult:
     visible: jax.Array
 
 
-@host_or_jit
-def with_gradient(log_weights: Array, params: RBM, v: Array) -> Array:
-    """Gives each log weight the derivative of `-F` at its chain's last state.
-
-    The gradient of their logmeanexp is then the importance-weighted moments. Differentiating the
-    chains themselves would ignore how the parameters move the draws, and never converge.
-    """
-    at_end = log_weight(params, xp.stop_gradient(v))
-    change = xp.where(xp.isneginf(at_end), 0, at_end - xp.stop_gradient(at_end))
-    return xp.stop_gradient(log_weights) + change
-
-
-def _check_betas(betas: ArrayLike, dtype: np.dtype) -> Array:
-    array = to_host(as_array(betas, "betas"))
-    remedy = "For example, use jnp.linspace(0, 1, 1000)."
-    if array.ndim != 1 or len(array) < 2:
-        raise ValueError(f"betas has shape {array.shape}, but must list two or more. {remedy}")
-    values = concrete(array)
-    path = array if values is None else values.astype(float)
-    valid = (
-        (abs(path[0]) <= ROUNDING) & (abs(path[-1] - 1) <= ROUNDING) & (path[1:] >= path[:-1]).all()
-    )
-    if values is not None and not valid:
-        raise ValueError(
-            f"betas must rise from 0 to 1 and never fall, but start at {path[0]:g}, end at "
-            f"{path[-1]:g} and have a least step of {np.diff(path).min():g}. {remedy}"
-        )
-    return nan_unless(
-        valid, xp.pad(xp.clip(array[1:-1].astype(dtype), 0, 1), 1, constant_values=(0, 1))
-    )
-
-
-def _check_base(base_logits: ArrayLike | None, params: RBM) -> Array:
-    if base_logits is None:
-        return xp.zeros_like(params.visible_bias)
-    array = to_host(as_array(base_logits, "base_logits"))
-    if array.shape != params.visible_bias.shape:
-        raise ValueError(
-            f"base_logits has shape {array.shape}, but needs one logit for each visible feature: "
-            f"{params.visible_bias.shape}."
-        )
-    values, bias = concrete(array), concrete(params.visible_bias)
-    if values is not None:
-        may_be_off = True if bias is None else np.isneginf(bias)
-        if not (np.isfinite(values) | (np.isneginf(values) & may_be_off)).all():
-            raise ValueError(
-                "base_logits holds NaN or infinity, but the base must reach every state of the "
-                "model. Clip means to [0.001, 0.999] before taking their logits."
-            )
-    base = array.astype(params.weights.dtype)
-    valid = xp.isfinite(base) | (xp.isneginf(base) & xp.isneginf(params.visible_bias))
-    return nan_unless(valid.all(), base)
-
-
-def _step(
-    seeds: Array,
-    params: RBM,
-    base: Array,
-    betas: Array,
-    index: Array,
-    carry: tuple[Array, Array, Array],
-) -> tuple[Array, Array, Array]:
-    v, log_weights, rounding = carry
-    before, after = (tempered.between(betas[index + turn], base) for turn in (0, 1))
-    moved = tempered.sweep(random.fold(seeds, index + 1), params, v, after)
-    # The weight belongs to the state before the move.
-    gain = tempered.gain_of_visible(params, v, moved.hidden_input, before, after) + rounding
-    total = log_weights + gain
-    return moved.visible, total, gain - (total - log_weights)
-
-
 @public_function
 def ais(
     key: jax.Array,
@@ -116,7 +57,7 @@ def ais(
     base_logits: ArrayLike | None = None,
     progress: bool | None = None,
 ) -> AISResult:
-    """Textbook annealed importance sampling, from independent units to the model.
+    """Runs textbook annealed importance sampling, from independent units to the model.
 
     At inverse temperature β the log weight of `v` is
     `base(v) + ((1 - β)·base_logits + β·b)·φ(v) + Σ normaliser(β·(c + φ(v)·W))`. Each step adds
@@ -134,6 +75,9 @@ def ais(
             better than the default, which is 0.
         progress: As in `log_partition`.
 
+    Returns:
+        The log weights, shaped `(num_chains,)`, and the last states, `(num_chains, columns)`.
+
     Example:
         >>> import jax, jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
@@ -141,21 +85,119 @@ def ais(
         >>> print(f"{jax.nn.logsumexp(result.log_weights, b=1 / 9000):.0f}")
         4
     """
-    seed, params = random.seed_from(key), check_params(params)
-    check_room(params, num_chains := checks.check_count(num_chains, "num_chains"), "num_chains")
-    seeds = random.spawn(seed, num_chains)
-    betas, base = _check_betas(betas, params.weights.dtype), _check_base(base_logits, params)
-    # A unit that is never on stays off from the start, or almost every weight would be zero.
-    base = xp.where(xp.isneginf(params.visible_bias), -np.inf, base)
-    start = with_finite_biases(params.replace(visible_bias=base))
-    fixed, base, betas = xp.stop_gradient((with_finite_biases(params), start.visible_bias, betas))
+    seed = random.seed_from(key)
+    params = check_params(meshes.replicated(params))
+    num_chains = check_count(num_chains, "num_chains")
+    check_room(params, num_chains, "num_chains")
+    betas = _check_betas(betas, params.weights.dtype)
+    base_logits = _check_base_logits(base_logits, params)
 
-    v = fixed.layer.draw(random.fold(seeds, 0), xp.broadcast_to(base, (len(seeds), len(base))))
+    model = tempered.as_constant(params)
+    base_logits = tempered.as_constant(params.replace(visible_bias=base_logits)).visible_bias
+    seeds = random.spawn(seed, num_chains)
+    start_logits = xp.broadcast_to(base_logits, (num_chains, len(base_logits)))
+    v = model.layer.draw(random.fold(seeds, 0), start_logits)
     zeros = xp.zeros_like(v[:, 0])
-    step = Partial(_step, seeds, fixed, base, betas)
-    on_host = suits_host(3 * num_chains * terms_per_row(params), len(betas))
-    with Progress("Annealing", len(betas) - 1, progress) as bar:
-        v, gains, _ = run_loop(step, (v, zeros, zeros), len(betas) - 1, bar, on_host)
-    hidden = fixed.hidden_layer.normaliser(xp.zeros_like(fixed.hidden_bias))
-    base_log_z = fixed.layer.normaliser(base).sum() + hidden.sum()
-    return AISResult(with_gradient(base_log_z + gains, params, v), to_states(fixed.layer, v))
+    chains = _Chains(visible=v, gain=zeros, lost_to_rounding=zeros)
+
+    step = Partial(_step, seeds, model, base_logits, xp.stop_gradient(betas))
+    num_steps = len(betas) - 1
+    on_host = suits_host(_PASSES_PER_STEP * num_chains * terms_per_row(model), len(betas))
+    with Progress("Annealing", num_steps, progress) as bar:
+        chains = run_loop(step, chains, num_steps, bar, on_host)
+
+    log_weights = _base_log_z(model, base_logits) + chains.gain
+    return AISResult(
+        log_weights=with_gradient(log_weights, params, chains.visible),
+        visible=to_states(model.layer, chains.visible),
+    )
+
+
+class _Chains(NamedTuple):
+    """The state of all chains between two steps.
+
+    Attributes:
+        visible: The features of their states, shaped `(chains, V)`.
+        gain: The log weight that each has gained so far.
+        lost_to_rounding: What the last addition to `gain` rounded away. The next one adds it back,
+            as in Kahan summation, since a long run adds very many small terms to a large one.
+    """
+
+    visible: Array
+    gain: Array
+    lost_to_rounding: Array
+
+
+def _step(
+    seeds: Array, params: RBM, base_logits: Array, betas: Array, index: Array, chains: _Chains
+) -> _Chains:
+    """Moves the chains from `betas[index]` to the next β."""
+    before = tempered.between(betas[index], base_logits)
+    after = tempered.between(betas[index + 1], base_logits)
+    moved = tempered.sweep(random.fold(seeds, index + 1), params, chains.visible, after)
+    # The weight belongs to the state before the move.
+    increment = tempered.gain_of_visible(params, chains.visible, moved.hidden_input, before, after)
+    increment = increment + chains.lost_to_rounding
+    gain = chains.gain + increment
+    return _Chains(moved.visible, gain, lost_to_rounding=increment - (gain - chains.gain))
+
+
+def _base_log_z(params: RBM, base_logits: Array) -> Array:
+    """Returns log Z at β = 0, where all units are independent and hidden ones have no input."""
+    visible = params.layer.normaliser(base_logits)
+    hidden = params.hidden_layer.normaliser(xp.zeros_like(params.hidden_bias))
+    return visible.sum() + hidden.sum()
+
+
+def _check_betas(betas: ArrayLike, dtype: np.dtype) -> Array:
+    """Returns `betas` in `dtype`, with ends of exactly 0 and 1. Bad traced ones become NaN."""
+    array = to_host(meshes.replicated(as_array(betas, "betas")))
+    remedy = "For example, use jnp.linspace(0, 1, 1000)."
+    if array.ndim != 1 or len(array) < 2:
+        raise ValueError(f"betas has shape {array.shape}, but must list two or more. {remedy}")
+    # Concrete values are checked before a cast could round a fault away.
+    is_concrete = xp.is_host(array)
+    values = array.astype(float if is_concrete else dtype)
+    has_right_ends = (abs(values[0]) <= ROUNDING) & (abs(values[-1] - 1) <= ROUNDING)
+    is_valid = has_right_ends & (values[1:] >= values[:-1]).all()
+    if is_concrete and not is_valid:
+        raise ValueError(
+            f"betas must rise from 0 to 1 and never fall, but start at {values[0]:g}, end at "
+            f"{values[-1]:g} and have a least step of {np.diff(values).min():g}. {remedy}"
+        )
+    inner = xp.clip(array[1:-1].astype(dtype), 0, 1)
+    return nan_unless(is_valid, xp.pad(inner, 1, constant_values=(0, 1)))
+
+
+def _check_base_logits(base_logits: ArrayLike | None, params: RBM) -> Array:
+    """Returns the visible biases at β = 0, in the model's dtype. Bad traced ones become NaN."""
+    is_never_on = xp.isneginf(params.visible_bias)
+    if base_logits is None:
+        logits = xp.zeros_like(params.visible_bias)
+    else:
+        array = to_host(meshes.replicated(as_array(base_logits, "base_logits")))
+        _refuse_bad_base_logits(array, params)
+        logits = array.astype(params.weights.dtype)
+        is_valid = xp.isfinite(logits) | (xp.isneginf(logits) & is_never_on)
+        logits = nan_unless(is_valid.all(), logits)
+    # A unit that is never on stays off from the start, or almost every weight would be zero.
+    return xp.where(is_never_on, -np.inf, logits)
+
+
+def _refuse_bad_base_logits(logits: Array, params: RBM) -> None:
+    """Raises if the shape is wrong, or if concrete logits rule out a state of the model."""
+    if logits.shape != params.visible_bias.shape:
+        raise ValueError(
+            f"base_logits has shape {logits.shape}, but needs one logit for each visible feature: "
+            f"{params.visible_bias.shape}."
+        )
+    values = concrete(logits)
+    if values is None:
+        return
+    bias = concrete(params.visible_bias)
+    may_be_off = True if bias is None else np.isneginf(bias)
+    if not (np.isfinite(values) | (np.isneginf(values) & may_be_off)).all():
+        raise ValueError(
+            "base_logits holds NaN or infinity, but the base must reach every state of the "
+            "model. Clip means to [0.001, 0.999] before taking their logits."
+        )

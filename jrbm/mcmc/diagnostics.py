@@ -1,4 +1,10 @@
-"""From annealing weights to an estimate, its error bar, and whether to believe them."""
+"""From the weights of a run to an estimate, its error bar, and whether to believe them.
+
+The spread of the forward weights is not enough, since chains that all miss a mode agree with each
+other. So some chains run in reverse. A reverse chain's log weight is about log Z, plus the log of
+how much more often the model visits its start than forward chains end there. One that is far above
+every forward weight thus began in a region that they miss. That gap is called its excess.
+"""
 
 import dataclasses
 import math
@@ -7,23 +13,30 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jrbm.mcmc.importance import effective_sample_size, logmeanexp
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, concrete
 from jrbm.runtime.compiling import host_or_jit
-from jrbm.runtime.maths import logsumexp, sigmoid, softmax
+from jrbm.runtime.maths import logsumexp, sigmoid
 
-PEAKS_IN_REVERSE = 4
+# The first so many reverse chains of a run start at different peaks.
+NUM_REVERSE_PEAKS = 4
 # With fewer, the spread of the weights says little about their mean.
 _LEAST_EFFECTIVE_CHAINS = 12
 # Few families understate their own variance, by about this many over their number.
 _SMALL_SAMPLE_EXCESS = 6
+# Log weights are right to about so many of their dtype's epsilons, relative to their size.
+_ROUNDING_EPSILONS = 16
 # A smaller missed share only widens the error bar.
 _MOST_MISSED_SHARE = 0.2
-# Nats above every forward weight at which a reverse chain shows a miss. One that began at a peak,
-# or that condemns a run alone, needs more than a typical one, as chance puts it higher.
-_TYPICAL_EXCESS, _PEAK_EXCESS, _HEAVY_EXCESS = 0.5, 2, 3
+# The excess, in nats, at which a reverse chain shows a miss. One that began at a peak, or that
+# condemns a run alone, needs more than a typical one, as chance puts it higher.
+_TYPICAL_EXCESS = 0.5
+_PEAK_EXCESS = 2
+_HEAVY_EXCESS = 3
 # A suggested budget is this many times the last, at least and at most.
-_LEAST_RISE, _MOST_RISE = 3, 100
+_LEAST_RISE = 3
+_MOST_RISE = 100
 # Longer runs close a gap between forward and reverse chains that is due to haste, which also
 # spreads the forward weights. A gap of this many nats beyond their variance is a barrier.
 _BARRIER = 10
@@ -66,125 +79,180 @@ class Estimate:
     used_data: jax.Array | bool = False
 
     def __repr__(self) -> str:
-        log_z = self.log_z
-        if (
-            not isinstance(log_z, jax.Array | np.generic | np.ndarray)
-            or log_z.ndim
-            or concrete(self.stderr) is None
-            or concrete(log_z) is None
-        ):
-            return f"Estimate(log_z={log_z!r}, stderr={self.stderr!r}, reliable={self.reliable!r})"
-        found = f"log Z = {log_z:.4f} ± {self.stderr:.4f}"
-        chains = f"{self.effective_sample_size:.0f} of {len(self.log_weights)} chains effective"
-        if self.reliable:
-            reverse = f", reverse estimate {self.reverse_log_z:.2f}"
-            return f"{found} (reliable: {chains}{'' if np.isnan(self.reverse_log_z) else reverse})"
-        if not np.isfinite(log_z):
-            return f"{found} (UNRELIABLE: an input was invalid; call it outside jit to see which)"
-        if _below_bound(self):
-            cause = f"log Z is known to be at least {self.lower_bound:.2f}"
-        elif self.missed_share > _MOST_MISSED_SHARE:
-            share = math.floor(min(100 * float(self.missed_share), 99))
-            cause = f"annealing misses at least {share}% of the mass, and perhaps nearly all"
-        elif self.effective_sample_size < _LEAST_EFFECTIVE_CHAINS:
-            cause = f"only {chains}"
-        else:
-            cause = "annealing misses a heavy mode that the search found"
-        return f"{found} (UNRELIABLE: {cause}; {_advice(self)})"
+        if not (_is_one_number(self.log_z) and _is_one_number(self.stderr)):
+            return (
+                f"Estimate(log_z={self.log_z!r}, stderr={self.stderr!r}, "
+                f"reliable={self.reliable!r})"
+            )
+        return f"log Z = {self.log_z:.4f} ± {self.stderr:.4f} ({_verdict(self)})"
+
+
+class Run(NamedTuple):
+    """What the diagnostics need to know of the long run.
+
+    Attributes:
+        forward: The log weight of each forward chain.
+        family_shares: The share of the weight that descends from each first forward chain.
+        lineage_gains: What each forward chain and its ancestors gained, leaving out resampling.
+        reverse: The log weight of each reverse chain, with the sign that makes it estimate log Z.
+        start_bounds: The mean-field bound on the log weight of the mode in which each reverse
+            chain began.
+        is_typical: Whether that start is no peak, and about as good as where forward chains end.
+        is_heavy: Whether that start is at least as good as their average end.
+        lower_bound: A value that log Z is known to exceed.
+    """
+
+    forward: Array
+    family_shares: Array
+    lineage_gains: Array
+    reverse: Array
+    start_bounds: Array
+    is_typical: Array
+    is_heavy: Array
+    lower_bound: Array
+
+
+@host_or_jit
+def diagnose(run: Run, offset: Array, num_sweeps: float, used_data: bool) -> Estimate:
+    """Returns the estimate that a run gives, with its error bar and its verdict.
+
+    Args:
+        run: The run. Only `log_z` keeps the gradient of its forward weights.
+        offset: A constant to add to every log weight. It comes last, since it may be huge.
+        num_sweeps: The budget of the run.
+        used_data: Whether the run had data.
+    """
+    log_z = logmeanexp(run.forward) + offset
+    run = xp.stop_gradient(run)
+    offset = xp.stop_gradient(offset)
+
+    num_effective = effective_sample_size(run.family_shares)
+    excess = run.reverse - run.lineage_gains.max()
+    missed_share = xp.maximum(
+        _missed_typical_share(run, excess),
+        missed_mass(logmeanexp(run.forward), excess, run.start_bounds),
+    )
+    stderr = _standard_error(run, offset, num_effective, missed_share)
+    lower_bound = offset + run.lower_bound
+    reliable = (
+        (num_effective >= _LEAST_EFFECTIVE_CHAINS)
+        & (missed_share <= _MOST_MISSED_SHARE)
+        & ~(run.is_heavy & (excess > _HEAVY_EXCESS)).any()
+        & ~_is_below_bound(log_z, stderr, lower_bound)
+    )
+    rise = xp.where(reliable, 1, _rise_in_budget(run, excess, num_effective))
+    return Estimate(
+        log_z=log_z,
+        stderr=stderr,
+        reliable=reliable,
+        effective_sample_size=num_effective,
+        reverse_log_z=offset + _reverse_log_z(run),
+        missed_share=missed_share,
+        lower_bound=lower_bound,
+        log_weights=offset + run.forward,
+        reverse_log_weights=offset + run.reverse,
+        suggested_sweeps=rise * num_sweeps,
+        used_data=xp.asarray(used_data),
+    )
+
+
+def missed_mass(log_z: Array, excess: Array, start_bounds: Array) -> Array:
+    """Returns the least share of Z that lies in the modes that reverse chains show to be missed.
+
+    Args:
+        log_z: The estimate of the forward chains, which leaves those modes out.
+        excess: How far each reverse chain's log weight is above every forward one.
+        start_bounds: The least log weight of the mode in which each began.
+    """
+    missed_bounds = xp.where(excess > _PEAK_EXCESS, start_bounds, -np.inf)
+    # The masses of different peaks add up. Any other starts may share a mode.
+    log_mass = xp.maximum(logsumexp(missed_bounds[:NUM_REVERSE_PEAKS]), missed_bounds.max())
+    return sigmoid(log_mass - log_z)
+
+
+def _num_typical(run: Run) -> Array:
+    """Counts the typical reverse chains. It gives at least 1, so that it can be divided by."""
+    return xp.maximum(run.is_typical.sum(), 1).astype(run.forward.dtype)
+
+
+def _missed_typical_share(run: Run, excess: Array) -> Array:
+    """Returns the share of the typical reverse chains that began where no forward one arrives."""
+    is_missed = run.is_typical & (excess > _TYPICAL_EXCESS)
+    return is_missed.sum(dtype=run.forward.dtype) / _num_typical(run)
+
+
+def _reverse_log_z(run: Run) -> Array:
+    """Returns the log of the harmonic mean of the typical reverse weights, or NaN if none is."""
+    log_inverse_sum = logsumexp(xp.where(run.is_typical, -run.reverse, -np.inf))
+    return xp.where(run.is_typical.any(), xp.log(_num_typical(run)) - log_inverse_sum, np.nan)
+
+
+def _standard_error(run: Run, offset: Array, num_effective: Array, missed_share: Array) -> Array:
+    """Adds three errors in quadrature: that of sampling, the missed mass, and rounding."""
+    shares = run.family_shares
+    variance = len(shares) * shares.var(ddof=1) * (1 + _SMALL_SAMPLE_EXCESS / num_effective)
+    precision = _ROUNDING_EPSILONS * np.finfo(run.forward.dtype).eps
+    rounding = precision * (1 + abs(run.forward.max() + offset))
+    return xp.sqrt(variance + xp.square(missed_share) + xp.square(rounding))
+
+
+def _is_below_bound(log_z: Array, stderr: Array, lower_bound: Array) -> Array:
+    """Says whether an estimate is more than three standard errors below what log Z must exceed."""
+    return log_z + 3 * stderr < lower_bound
+
+
+def _rise_in_budget(run: Run, excess: Array, num_effective: Array) -> Array:
+    """Returns how many times its budget an unreliable run needs, or infinity if none would do.
+
+    The variance of the log weights falls in step with the budget, and should be about 1. So should
+    the gap between the estimate and what reverse chains or the lower bound show.
+    """
+    variance = run.lineage_gains.var()
+    heavy_excess = xp.where(run.is_heavy, excess, 0).max()
+    gap = xp.maximum(heavy_excess, run.lower_bound - logmeanexp(run.forward))
+    rise = xp.maximum(xp.maximum(variance, gap), 2 * _LEAST_EFFECTIVE_CHAINS / num_effective)
+    is_barrier = (gap > _BARRIER + variance) & (num_effective >= _LEAST_EFFECTIVE_CHAINS)
+    return xp.where(is_barrier, np.inf, xp.clip(rise, _LEAST_RISE, _MOST_RISE))
+
+
+def _is_one_number(value: object) -> bool:
+    """Says whether a field can be formatted. It may be traced, a batch, or JAX's placeholder."""
+    if isinstance(value, jax.Array):
+        return value.ndim == 0 and concrete(value) is not None
+    return isinstance(value, np.ndarray | np.generic) and value.ndim == 0
+
+
+def _verdict(estimate: Estimate) -> str:
+    """Says in words whether to believe an estimate, and if not, why and what to try."""
+    chains = f"{estimate.effective_sample_size:.0f} of {len(estimate.log_weights)} chains effective"
+    if estimate.reliable:
+        if np.isnan(estimate.reverse_log_z):
+            return f"reliable: {chains}"
+        return f"reliable: {chains}, reverse estimate {estimate.reverse_log_z:.2f}"
+    if not np.isfinite(estimate.log_z):
+        return "UNRELIABLE: an input was invalid; call it outside jit to see which"
+
+    if _is_below_bound(estimate.log_z, estimate.stderr, estimate.lower_bound):
+        cause = f"log Z is known to be at least {estimate.lower_bound:.2f}"
+    elif estimate.missed_share > _MOST_MISSED_SHARE:
+        percentage = math.floor(min(100 * float(estimate.missed_share), 99))
+        cause = f"annealing misses at least {percentage}% of the mass, and perhaps nearly all"
+    elif estimate.effective_sample_size < _LEAST_EFFECTIVE_CHAINS:
+        cause = f"only {chains}"
+    else:
+        cause = "annealing misses a heavy mode that the search found"
+    return f"UNRELIABLE: {cause}; {_advice(estimate)}"
 
 
 def _advice(estimate: Estimate) -> str:
+    """Says what to try after an unreliable estimate."""
     sweeps = float(estimate.suggested_sweeps)
     if math.isinf(sweeps):
         advice = "a larger num_sweeps will not help, as a barrier stops the chains"
     elif math.isnan(sweeps):
+        # An estimate from an early pickle has no suggestion.
         advice = "raise num_sweeps"
     else:
-        advice = f"try num_sweeps={int(float(f'{sweeps:.1g}')):_}"
+        rounded = int(float(f"{sweeps:.1g}"))
+        advice = f"try num_sweeps={rounded:_}"
     return advice if estimate.used_data else f"{advice}; pass data= if you have any"
-
-
-def _below_bound(estimate: Estimate) -> Array:
-    return estimate.log_z + 3 * estimate.stderr < estimate.lower_bound
-
-
-def logmeanexp(values: Array) -> Array:
-    return logsumexp(values) - math.log(len(values))
-
-
-def effective_size(log_weights: Array) -> Array:
-    return 1 / xp.square(softmax(log_weights)).sum()
-
-
-def missed_mass(log_z: Array, excess: Array, start_bounds: Array) -> Array:
-    """The least share of Z in the modes that reverse chains show to be missed.
-
-    The first chains start at different peaks, whose masses add. Any others may share a mode.
-    """
-    bounds = xp.where(excess > _PEAK_EXCESS, start_bounds, -np.inf)
-    mass = xp.maximum(logsumexp(bounds[:PEAKS_IN_REVERSE]), bounds.max())
-    return sigmoid(mass - log_z)
-
-
-class Record(NamedTuple):
-    """The log weights of a run, and what is known of the start of each reverse chain.
-
-    A reverse chain's log weight is about log Z plus the log of how much more often the model
-    visits its start than forward chains end there. So one far above every forward weight began in
-    a region that they miss, which the spread of their own weights cannot show.
-    """
-
-    forward: Array
-    families: Array  # the share of the weight that descends from each first forward chain
-    lineages: Array  # what each forward chain and its ancestors gained, resampling apart
-    reverse: Array
-    start_bounds: Array  # the least log weight of the mode around the start
-    typical: Array
-    heavy: Array
-    lower_bound: Array
-
-
-def _rise_in_budget(lineages: Array, effective: Array, gap: Array) -> Array:
-    """The variance of the log weights falls as the budget rises, and should be about 1."""
-    variance = lineages.var()
-    wanted = xp.maximum(xp.maximum(variance, gap), 2 * _LEAST_EFFECTIVE_CHAINS / effective)
-    is_barred = (gap > _BARRIER + variance) & (effective >= _LEAST_EFFECTIVE_CHAINS)
-    return xp.where(is_barred, np.inf, xp.clip(wanted, _LEAST_RISE, _MOST_RISE))
-
-
-@host_or_jit
-def judge(record: Record, offset: Array, num_sweeps: float, used_data: bool) -> Estimate:
-    """`offset` is added to every log weight, but only at the end, since it may be huge."""
-    log_z = logmeanexp(record.forward) + offset
-    record, offset = xp.stop_gradient((record, offset))
-    forward, shares, lineages, reverse, start_bounds, typical, heavy, lower_bound = record
-    effective, excess = 1 / xp.square(shares).sum(), reverse - lineages.max()
-    num_typical = xp.maximum(typical.sum(), 1).astype(forward.dtype)
-    missed = xp.maximum(
-        (typical & (excess > _TYPICAL_EXCESS)).sum(dtype=forward.dtype) / num_typical,
-        missed_mass(logmeanexp(forward), excess, start_bounds),
-    )
-    variance = len(shares) * shares.var(ddof=1) * (1 + _SMALL_SAMPLE_EXCESS / effective)
-    rounding = 16 * np.finfo(forward.dtype).eps * (1 + abs(forward.max() + offset))
-    backwards = xp.log(num_typical) - logsumexp(xp.where(typical, -reverse, -np.inf))
-    estimate = Estimate(
-        log_z=log_z,
-        stderr=xp.sqrt(variance + xp.square(missed) + xp.square(rounding)),
-        reliable=xp.asarray(False),
-        effective_sample_size=effective,
-        reverse_log_z=xp.where(typical.any(), offset + backwards, np.nan),
-        missed_share=missed,
-        lower_bound=offset + lower_bound,
-        log_weights=offset + forward,
-        reverse_log_weights=offset + reverse,
-        used_data=xp.asarray(used_data),
-    )
-    reliable = (
-        (effective >= _LEAST_EFFECTIVE_CHAINS)
-        & (missed <= _MOST_MISSED_SHARE)
-        & ~(heavy & (excess > _HEAVY_EXCESS)).any()
-        & ~_below_bound(estimate)
-    )
-    gap = xp.maximum(xp.where(heavy, excess, 0).max(), lower_bound - logmeanexp(forward))
-    rise = xp.where(reliable, 1, _rise_in_budget(lineages, effective, gap))
-    return dataclasses.replace(estimate, reliable=reliable, suggested_sweeps=rise * num_sweeps)

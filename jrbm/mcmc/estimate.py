@@ -1,239 +1,58 @@
-"""log Z at any size: a search for modes, pilot runs, then annealing both ways."""
+"""An estimate of log Z at any size, in four parts:
+
+1. Two searches look for the model's modes (modes.py).
+2. Three pilot runs choose a base distribution and a schedule (pilots.py).
+3. Sequential Monte Carlo anneals from that base, while a few chains run in reverse (smc.py).
+4. The weights give the estimate, and the reverse chains its verdict (diagnostics.py).
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jax.tree_util import Partial
 
-from jrbm.mcmc import bases, modes, path, pilots, population
-from jrbm.mcmc.ais import with_gradient
-from jrbm.mcmc.diagnostics import PEAKS_IN_REVERSE, Estimate, Record, judge
-from jrbm.mcmc.modes import MeanFields
-from jrbm.mcmc.path import STAGES, Chains, Mixture
-from jrbm.mcmc.pilots import NUM_PILOTS, PilotState, PilotSummary
+from jrbm.mcmc import bases, importance, modes, pilots, schedules, tempered
+from jrbm.mcmc.diagnostics import NUM_REVERSE_PEAKS, Estimate, Run, diagnose
+from jrbm.mcmc.modes import MeanFields, Survey
+from jrbm.mcmc.smc import Annealer, Chains
 from jrbm.model.centring import CentredModel, recentre, with_finite_biases
 from jrbm.model.checks import check_params
 from jrbm.model.data import Dataset, check_data, column_means
-from jrbm.model.energies import hidden_means, terms_per_row
+from jrbm.model.energies import hidden_means
 from jrbm.model.rbm import RBM, prefers_visible, swap_layers
-from jrbm.runtime import checks, meshes, random, xp
+from jrbm.runtime import meshes, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike
-from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import (
-    for_many_calls,
-    host_or_jit,
-    is_traced,
-    public_function,
-    suits_host,
-    to_device,
-)
-from jrbm.runtime.loops import Progress, run_loop
-from jrbm.runtime.maths import dot
-from jrbm.runtime.trees import static_if_known
+from jrbm.runtime.checks import check_count, nan_unless
+from jrbm.runtime.compiling import host_or_jit, public_function
+from jrbm.runtime.loops import Progress
+from jrbm.runtime.maths import dot, softmax
 
-_LEAST_SWEEPS, _MOST_SWEEPS = 1000, 10**12
-_ROWS_FOR_HIDDEN_MEANS = 1024
-# By Markov's inequality, a pilot's estimate is this far too high less than once in fifty.
-_PILOT_SLACK = 4.0
+_LEAST_SWEEPS = 1000
+_MOST_SWEEPS = 10**12
 # The shares of the budget for each search and each pilot, fitted to the zoo in `benchmarks/`.
-_SEARCH_SHARE, _PILOT_SHARE = 0.035, 0.045
+_SEARCH_SHARE = 0.035
+_PILOT_SHARE = 0.045
 # Past this budget they have little left to learn, and their shares shrink.
 _FULL_SHARES_UP_TO = 200_000
 # Times the fourth root of the budget: a larger budget goes mostly into longer chains.
 _CHAINS_FACTOR = 4.4
 # With no data to lead them to the modes, their number grows faster from here to ten times as much.
 _FEW_CHAINS_UP_TO = 100_000
-# The long run may resample between this many legs. Devices talk only there.
-_MOST_LEGS = 64
-_PILOT_LEEWAY = 4
-
-
-class _Budget(NamedTuple):
-    """Every run has the same number of chains, so that all share one compiled program."""
-
-    num_chains: int
-    flips_per_step: int
-    search_steps: int  # in each of two searches
-    pilot_steps: int  # in each pilot
-    final_steps: int
-
-
-def _divide(num_sweeps: int, params: RBM, *, has_data: bool) -> _Budget:
-    num_visible, num_hidden = params.weights.shape
-    surplus = 1 if has_data else min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10)
-    growth = num_sweeps**0.25 * surplus**0.2
-    chains = 16 * math.ceil(_CHAINS_FACTOR * growth / 16)
-    # Single flips pay where a few units each drive many. Two flips are charged as one sweep.
-    drives_many = params.hidden_layer.layout.is_binary and 6 * num_hidden <= min(
-        num_visible, 6 * 64
-    )
-    flips = 4 if drives_many and num_sweeps >= 30_000 else 0
-    # The choice of starts and the mean-field steps take products too.
-    overhead = 9 * chains + min(_ROWS_FOR_HIDDEN_MEANS, num_sweeps // 50)
-    steps = (num_sweeps - overhead) // (chains * (1 + flips // 2))
-    learning = steps * min(1, (_FULL_SHARES_UP_TO / num_sweeps) ** 0.25)
-    search, pilot = max(1, int(_SEARCH_SHARE * learning)), max(1, int(_PILOT_SHARE * learning))
-    return _Budget(chains, flips, search, pilot, steps - 2 * search - NUM_PILOTS * pilot)
-
-
-@host_or_jit(static_argnums=3)
-def _draw_rows(
-    seed: Array, data: Dataset, frame: CentredModel, count: int
-) -> tuple[list[Array], list[Array]]:
-    """Rows with their holes filled, and the means, each for both layers of the recentred model."""
-    params = with_finite_biases(frame.params)
-    means = column_means(params.layer, data, params.weights.dtype)
-    rows = frame.visible.enter(data.draw(seed, count, params.layer, means))
-    hidden = hidden_means(params, rows)
-    return [rows, hidden], [frame.visible.enter(means), hidden.mean(0)]
-
-
-class _Annealer:
-    """The runs of one estimate."""
-
-    def __init__(
-        self, seed: Array, params: RBM, budget: _Budget, mesh: Mesh | None, bar: Progress
-    ) -> None:
-        self.seed, self.params, self.budget, self.mesh, self.bar = seed, params, budget, mesh, bar
-        self.uniform = bases.uniform_base(params)
-
-    def next_seed(self) -> Array:
-        self.seed, seed = random.spawn(self.seed, 2)
-        return seed
-
-    def anneal(
-        self, base: Mixture, schedule: Array, v: Array, steps: int, most_legs: int = 1
-    ) -> Chains:
-        length = math.ceil(steps / most_legs)
-        legs, flips = steps // length, self.budget.flips_per_step
-        terms = 2 * len(v) * (1 + flips) * terms_per_row(self.params)
-        # Only one pilot may need a mixture's program, so a short one does without.
-        on_host = suits_host(terms, steps, _PILOT_LEEWAY if most_legs == 1 else 1)
-        shared = (
-            (self.params, base) if on_host or self.mesh else for_many_calls((self.params, base))
-        )
-        is_product = static_if_known(base.log_shares[0] == 0)
-
-        def leg(number: Any, chains: Chains) -> Chains:
-            chains = population.resample(chains, number) if legs > 1 else chains
-            own = path.Path(shared[0], shared[1], legs * length, number * length, flips)
-            step = Partial(path.step, own, is_product)
-            if self.mesh is None:
-                return run_loop(step, chains, length, self.bar, on_host)
-            return meshes.run_chains(self.mesh, step, chains, length, self.bar)
-
-        chains = path.start_chains(self.next_seed(), self.params, base, schedule, v)
-        if is_traced(chains) and legs > 1:
-            return xp.loop(0, legs, leg, to_device(chains))
-        for number in range(legs):
-            chains = leg(number, chains)
-        return chains
-
-    def search(self, rows: Array | None) -> MeanFields:
-        budget = self.budget
-        schedule, v = modes.search_starts(self.next_seed(), self.params, rows, budget.num_chains)
-        chains = self.anneal(self.uniform, schedule, v, budget.search_steps)
-        return modes.mean_fields(self.params, chains.visible)
-
-    def pilot(
-        self, peaks: MeanFields, base: Mixture, schedule: ArrayLike
-    ) -> tuple[Chains, PilotSummary]:
-        schedules, v = _pilot_starts(schedule, peaks, self.budget.num_chains)
-        chains = self.anneal(base, schedules, v, self.budget.pilot_steps)
-        return chains, pilots.assess(chains, peaks)
-
-    def fit_base(self, known: PilotState) -> tuple[PilotState, Mixture, Array]:
-        """Runs the pilots, and returns what they found, the best base and its schedule."""
-        params, ramp = self.params, np.linspace(0, 1, STAGES + 1)
-        even, slowing = (betas.astype(known.mean.dtype) for betas in (ramp, ramp * (2 - ramp)))
-
-        chains, product = self.pilot(known.peaks, bases.bent_base(params, known), slowing)
-        known = pilots.learn(params, known, chains, 0)
-        base = bases.mixture_base(self.next_seed(), params, known)
-        chains, mixture = self.pilot(known.peaks, base, slowing)
-        known = pilots.learn(params, known, chains, 1)
-        _, uniform = self.pilot(known.peaks, self.uniform, path.cooling(params, even))
-        known = known._replace(log_z=xp.maximum(known.log_z, uniform.log_z))
-
-        options = [
-            bases.bent_base(params, known),
-            bases.mixture_base(self.next_seed(), params, known),
-            self.uniform,
-        ]
-        base, schedule = pilots.choose(options, [product, mixture, uniform])
-        return known, base, schedule
-
-    def estimate(self, rows: Array | None, mean: Array | None) -> tuple[Array, Record]:
-        """The last states of the forward chains, and what `judge` needs."""
-        params, count, half = self.params, self.budget.num_chains, self.budget.num_chains // 2
-        # Reverse chains start from a search of their own, to which the base was not fitted.
-        found = self.search(None if rows is None else rows[:half])
-        held_out = self.search(None if rows is None else rows[half:count])
-        known, base, schedule = self.fit_base(pilots.first_knowledge(found, held_out, mean))
-        schedules, v, bounds = _final_starts(self.next_seed(), schedule, held_out, known.peaks)
-        chains = self.anneal(base, schedules, v, self.budget.final_steps, _MOST_LEGS)
-        return _record(params, chains, bounds, known)
-
-
-def _both_ways(schedule: Array, v: Array, count: int) -> tuple[Array, Array]:
-    """Schedules and states for `count` chains, of which the first run in reverse from `v`."""
-    backwards = np.arange(count)[:, None] < len(v)
-    schedules = xp.where(backwards, schedule[None, ::-1], schedule[None])
-    return schedules, xp.pad(v, ((0, count - len(v)), (0, 0)))
-
-
-@host_or_jit(static_argnums=2)
-def _pilot_starts(schedule: Array, peaks: MeanFields, count: int) -> tuple[Array, Array]:
-    return _both_ways(schedule, peaks.visible[:PEAKS_IN_REVERSE], count)
-
-
-@host_or_jit
-def _final_starts(
-    seed: Array, schedule: Array, held_out: MeanFields, peaks: MeanFields
-) -> tuple[Array, Array, Array]:
-    """Reverse chains start from the best peaks, and then from the better half of a search."""
-    count = len(held_out.bounds)
-    better = xp.argsort(-held_out.bounds)[: count // 2]
-    chosen = xp.take(
-        better, xp.argsort(random.uniform(seed, len(better), np.float32))[: count // 16 + 4]
-    )
-    starts = modes.pool(
-        jax.tree.map(lambda field: field[:PEAKS_IN_REVERSE], peaks),
-        jax.tree.map(lambda field: xp.rows_at(field, chosen), held_out),
-    )
-    return *_both_ways(schedule, starts.visible, count), starts.bounds
-
-
-@host_or_jit
-def _record(
-    params: RBM, chains: Chains, start_bounds: Array, known: PilotState
-) -> tuple[Array, Record]:
-    num_reverse = len(start_bounds)
-    reverse, forward = xp.split(population.log_weights(chains), [num_reverse])
-    v = chains.visible[num_reverse:]
-    # A start counts only if it is about as good as the states where forward chains end.
-    bounds = modes.mean_fields(params, v).bounds
-    shares = modes.tempered_shares(forward, pilots.EFFECTIVE_SHARE)
-    at_peak = np.arange(num_reverse) < PEAKS_IN_REVERSE
-    return v, Record(
-        forward=forward,
-        families=population.family_shares(forward, chains.family[num_reverse:] - num_reverse),
-        lineages=chains.gains[num_reverse:].sum(1),
-        reverse=-reverse,
-        start_bounds=start_bounds,
-        typical=~at_peak & modes.plausible(start_bounds, bounds, shares, 2),
-        heavy=start_bounds >= dot(shares, bounds),
-        lower_bound=xp.maximum(known.peaks.bounds[0], known.log_z - _PILOT_SLACK),
-    )
-
-
-@host_or_jit
-def _conclude(record: Record, params: RBM, v: Array, valid: Array, *context: Any) -> Estimate:
-    forward = nan_unless(valid, with_gradient(record.forward, params, v))
-    return judge(record._replace(forward=forward), *context)
+# Starts and mean-field steps take matrix products too: about so many sweeps for each chain.
+_OVERHEAD_PER_CHAIN = 9
+# The data's hidden means are taken over at most so many rows.
+_MOST_ROWS = 1024
+# Single flips pay where a few hidden units each drive many visible ones, given a fair budget.
+_FLIPS_PER_STEP = 4
+_MOST_HIDDEN_FOR_FLIPS = 64
+_LEAST_FAN_OUT_FOR_FLIPS = 6
+_LEAST_SWEEPS_FOR_FLIPS = 30_000
+# By Markov's inequality, a pilot's estimate is this many nats too high less than once in fifty.
+_PILOT_SLACK = 4.0
+# A typical start's bound is at most so many standard deviations below those of the forward chains.
+_TYPICAL_DEVIATIONS = 2
 
 
 @public_function
@@ -266,6 +85,9 @@ def estimate_log_partition(
         observed: A mask that is False at the holes of `data`.
         progress: As in `log_partition`.
 
+    Returns:
+        An `Estimate`, with the value, its standard error and the verdict.
+
     Example:
         >>> import jax, jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
@@ -274,29 +96,203 @@ def estimate_log_partition(
         True True
     """
     meshes.check_mesh(mesh)
-    seed, params = random.seed_from(key), check_params(meshes.replicated(params))
-    num_sweeps = checks.check_count(
-        num_sweeps, "num_sweeps", minimum=_LEAST_SWEEPS, maximum=_MOST_SWEEPS
-    )
-    checked = check_data(params.layer, params.weights.dtype, data, sample_weight, observed)
-    rows_seed, seed = random.spawn(seed, 2)
-    frame = meshes.from_first_host(mesh, (seed, params, checked and checked[:3]), recentre(params))
+    data_seed, annealing_seed = random.spawn(random.seed_from(key), 2)
+    params = check_params(meshes.replicated(params))
+    num_sweeps = check_count(num_sweeps, "num_sweeps", minimum=_LEAST_SWEEPS, maximum=_MOST_SWEEPS)
+    dataset = check_data(params.layer, params.weights.dtype, data, sample_weight, observed)
+    has_data = dataset is not None
+
+    inputs = (annealing_seed, params, dataset)
+    centred = meshes.from_first_host(mesh, inputs, recentre(params))
     # Single flips and the search work best with the smaller layer as the hidden one.
-    are_binary = params.layer.layout.is_binary and params.hidden_layer.layout.is_binary
-    swapped = are_binary and prefers_visible(params)
-    params = swap_layers(frame.params) if swapped else frame.params
-    fixed = with_finite_biases(xp.stop_gradient(params))
-    budget = _divide(num_sweeps, params, has_data=data is not None)
+    is_binary = params.layer.layout.is_binary and params.hidden_layer.layout.is_binary
+    is_swapped = is_binary and prefers_visible(params)
+    model = swap_layers(centred.params) if is_swapped else centred.params
+    budget = _divide_budget(num_sweeps, model, has_data)
+    sample = None
+    if dataset is not None:
+        sample = _sample_data(data_seed, dataset, centred, budget.num_rows, is_swapped)
 
-    rows = mean = None
-    if checked is not None:
-        count = max(budget.num_chains, min(_ROWS_FOR_HIDDEN_MEANS, num_sweeps // 50))
-        layers, means = _draw_rows(rows_seed, *xp.stop_gradient((checked, frame)), count)
-        rows, mean = layers[swapped], xp.concatenate(means[::-1] if swapped else means)
+    with Progress("Annealing", budget.total_steps, progress) as bar:
+        annealer = Annealer(
+            seed=annealing_seed,
+            params=tempered.as_constant(model),
+            num_chains=budget.num_chains,
+            flips_per_step=budget.flips_per_step,
+            mesh=mesh,
+            bar=bar,
+        )
+        run, last_states = _make_runs(annealer, budget, sample)
+    run, last_states = meshes.from_first_host(mesh, None, (run, last_states))
 
-    steps = 2 * budget.search_steps + NUM_PILOTS * budget.pilot_steps + budget.final_steps
-    with Progress("Annealing", steps, progress) as bar:
-        v, record = _Annealer(seed, fixed, budget, mesh, bar).estimate(rows, mean)
-    v, record = meshes.from_first_host(mesh, None, (v, record))
-    valid: ArrayLike = True if checked is None else checked.valid
-    return _conclude(record, params, v, valid, frame.offset, float(num_sweeps), data is not None)
+    forward = importance.with_gradient(run.forward, model, last_states)
+    if dataset is not None:
+        forward = nan_unless(dataset.valid, forward)
+    return diagnose(run._replace(forward=forward), centred.offset, float(num_sweeps), has_data)
+
+
+class _Budget(NamedTuple):
+    """How the sweeps of one estimate are spent.
+
+    Attributes:
+        num_chains: The chains in each run, a multiple of 16.
+        num_rows: The rows to draw from the data, at least one for each chain.
+        flips_per_step: How many single hidden units each step tries to flip.
+        search_steps: The steps of each of the two searches.
+        pilot_steps: The steps of each pilot.
+        final_steps: The steps of the long run.
+    """
+
+    num_chains: int
+    num_rows: int
+    flips_per_step: int
+    search_steps: int
+    pilot_steps: int
+    final_steps: int
+
+    @property
+    def total_steps(self) -> int:
+        """The steps of all runs together."""
+        return 2 * self.search_steps + pilots.NUM_PILOTS * self.pilot_steps + self.final_steps
+
+
+def _divide_budget(num_sweeps: int, params: RBM, has_data: bool) -> _Budget:
+    """Divides `num_sweeps` among the chains and the runs."""
+    surplus = 1 if has_data else min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10)
+    growth = num_sweeps**0.25 * surplus**0.2
+    num_chains = 16 * math.ceil(_CHAINS_FACTOR * growth / 16)
+    rows_for_means = min(_MOST_ROWS, num_sweeps // 50)
+    flips_per_step = _FLIPS_PER_STEP if _flips_pay(num_sweeps, params) else 0
+
+    overhead = _OVERHEAD_PER_CHAIN * num_chains + rows_for_means
+    # Two flips are charged as one sweep.
+    sweeps_per_step = num_chains * (1 + flips_per_step // 2)
+    num_steps = (num_sweeps - overhead) // sweeps_per_step
+    discounted_steps = num_steps * min(1, (_FULL_SHARES_UP_TO / num_sweeps) ** 0.25)
+    search_steps = max(1, int(_SEARCH_SHARE * discounted_steps))
+    pilot_steps = max(1, int(_PILOT_SHARE * discounted_steps))
+    return _Budget(
+        num_chains=num_chains,
+        num_rows=max(num_chains, rows_for_means),
+        flips_per_step=flips_per_step,
+        search_steps=search_steps,
+        pilot_steps=pilot_steps,
+        final_steps=num_steps - 2 * search_steps - pilots.NUM_PILOTS * pilot_steps,
+    )
+
+
+def _flips_pay(num_sweeps: int, params: RBM) -> bool:
+    """Says whether flips of single hidden units are worth the sweeps that they cost."""
+    num_visible, num_hidden = params.weights.shape
+    return (
+        params.hidden_layer.layout.is_binary
+        and num_hidden <= _MOST_HIDDEN_FOR_FLIPS
+        and num_visible >= _LEAST_FAN_OUT_FOR_FLIPS * num_hidden
+        and num_sweeps >= _LEAST_SWEEPS_FOR_FLIPS
+    )
+
+
+class _DataSample(NamedTuple):
+    """The data, as the model that is annealed sees it.
+
+    Attributes:
+        rows: The visible features of some random rows, with each hole at its column's mean.
+        mean: The means of both layers side by side, shaped `(V + H,)`.
+    """
+
+    rows: Array
+    mean: Array
+
+
+@host_or_jit(static_argnums=(3, 4))
+def _sample_data(
+    seed: Array, dataset: Dataset, centred: CentredModel, num_rows: int, is_swapped: bool
+) -> _DataSample:
+    """Draws rows for the centred model. If its layers are swapped, they are hidden means."""
+    dataset = xp.stop_gradient(dataset)
+    centred = xp.stop_gradient(centred)
+    params = with_finite_biases(centred.params)
+    means = column_means(params.layer, dataset, params.weights.dtype)
+    v = centred.visible.enter(dataset.draw(seed, num_rows, params.layer, means))
+    h = hidden_means(params, v)
+    visible_mean = centred.visible.enter(means)
+    if is_swapped:
+        return _DataSample(rows=h, mean=xp.concatenate([h.mean(0), visible_mean]))
+    return _DataSample(rows=v, mean=xp.concatenate([visible_mean, h.mean(0)]))
+
+
+def _make_runs(
+    annealer: Annealer, budget: _Budget, sample: _DataSample | None
+) -> tuple[Run, Array]:
+    """Makes the searches, the pilots and the long run.
+
+    It returns the summary of the long run, and the last states of its forward chains.
+    """
+    # Reverse chains start from a search of their own, to which the base was not fitted.
+    searched = _search(annealer, budget.search_steps, sample, first_row=0)
+    held_out = _search(annealer, budget.search_steps, sample, first_row=budget.num_chains // 2)
+    survey = modes.first_survey(searched, held_out, None if sample is None else sample.mean)
+    route, survey = pilots.choose_route(annealer, survey, budget.pilot_steps)
+
+    reverse_starts = _reverse_starts(annealer.next_seed(), survey.peaks, held_out)
+    starts = schedules.both_ways(route.schedule, reverse_starts.visible, budget.num_chains)
+    chains = annealer.anneal_with_resampling(route.base, starts, budget.final_steps)
+    return _summarise(annealer.params, chains, reverse_starts.bounds, survey)
+
+
+def _search(
+    annealer: Annealer, num_steps: int, sample: _DataSample | None, first_row: int
+) -> MeanFields:
+    """Runs chains from varied starts, and returns the mean fields around their last states.
+
+    With data, half of the chains start from its rows, beginning at `first_row`.
+    """
+    params = annealer.params
+    rows = None
+    if sample is not None:
+        rows = sample.rows[first_row : first_row + annealer.num_chains // 2]
+    starts = modes.search_starts(annealer.next_seed(), params, rows, annealer.num_chains)
+    chains = annealer.anneal(bases.uniform_base(params), starts, num_steps)
+    return modes.mean_fields(params, chains.visible)
+
+
+@host_or_jit
+def _reverse_starts(seed: Array, peaks: MeanFields, held_out: MeanFields) -> MeanFields:
+    """Returns the best peaks, followed by a few at random from the better half of a search."""
+    num_chains = len(held_out.bounds)
+    better_half = xp.argsort(-held_out.bounds)[: num_chains // 2]
+    shuffled = xp.argsort(random.uniform(seed, len(better_half), np.float32))
+    chosen = xp.rows_at(better_half, shuffled[: num_chains // 16 + 4])
+    return modes.concatenate([peaks.first(NUM_REVERSE_PEAKS), held_out.take(chosen)])
+
+
+@host_or_jit
+def _summarise(
+    params: RBM, chains: Chains, start_bounds: Array, survey: Survey
+) -> tuple[Run, Array]:
+    """Returns what the diagnostics need of the long run, and its forward chains' last states.
+
+    `start_bounds` has the mean-field bound at the start of each reverse chain. Those come first.
+    """
+    num_reverse = len(start_bounds)
+    forward = chains.log_weights[num_reverse:]
+    last_states = chains.visible[num_reverse:]
+    ancestors = np.arange(num_reverse, len(chains.family), dtype=np.int32)
+    is_descendant = chains.family[None, num_reverse:] == ancestors[:, None]
+
+    # A start counts only if it is about as good as the states where forward chains end.
+    end_bounds = modes.mean_fields(params, last_states).bounds
+    shares = importance.flattened_shares(forward)
+    is_plausible = modes.is_plausible(start_bounds, end_bounds, shares, _TYPICAL_DEVIATIONS)
+    is_peak = np.arange(num_reverse) < NUM_REVERSE_PEAKS
+    run = Run(
+        forward=forward,
+        family_shares=dot(is_descendant.astype(forward.dtype), softmax(forward)),
+        lineage_gains=chains.gains[num_reverse:].sum(1),
+        reverse=-chains.log_weights[:num_reverse],
+        start_bounds=start_bounds,
+        is_typical=~is_peak & is_plausible,
+        is_heavy=start_bounds >= dot(shares, end_bounds),
+        lower_bound=xp.maximum(survey.peaks.bounds[0], survey.log_z - _PILOT_SLACK),
+    )
+    return run, last_states

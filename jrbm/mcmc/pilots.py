@@ -1,139 +1,126 @@
-"""What short runs teach about a model: its modes, its means, and which base suits it."""
+"""Pilot runs: short anneals from three bases, which choose the base and schedule of the long run.
+
+In each pilot a few chains run in reverse from the best peaks, to show what the base misses.
+"""
 
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from jrbm.mcmc import modes
-from jrbm.mcmc.diagnostics import PEAKS_IN_REVERSE, effective_size, logmeanexp, missed_mass
-from jrbm.mcmc.modes import MeanFields
-from jrbm.mcmc.path import STAGES, Chains, Mixture
-from jrbm.model.rbm import RBM
+from jrbm.mcmc import bases, importance, schedules
+from jrbm.mcmc.bases import Base
+from jrbm.mcmc.diagnostics import NUM_REVERSE_PEAKS, missed_mass
+from jrbm.mcmc.modes import MeanFields, Survey, update_survey
+from jrbm.mcmc.smc import Annealer, Chains
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
-from jrbm.runtime.maths import dot
 
 NUM_PILOTS = 3
-# Nothing is learnt from the pilot of the uniform base, which may end far from the model.
-_NUM_FITTED_PILOTS = NUM_PILOTS - 1
-# The effective share that a mixture needs, and its lead. Both are fitted to the zoo.
-_MIXTURE_SHARE, _MIXTURE_LEAD = 0.17, 0.14
-# Weights are flattened until this share of the chains counts, lest one chain teach everything.
-EFFECTIVE_SHARE = 0.3
-# A short run's spreads are noisy, so a schedule follows them only this far, and is otherwise even.
-_ADAPTED_SHARE = 0.6
-# How far a pilot moves the means. The data's are often better, so only a good pilot moves those.
-_MEAN_RATE = 0.4
+# The effective fraction that a mixture needs, and its lead over the product. Both are fitted to
+# the zoo in `benchmarks/`.
+_MIXTURE_LEAST_FRACTION = 0.17
+_MIXTURE_LEAST_LEAD = 0.14
 
 
-class PilotState(NamedTuple):
-    seen: MeanFields
-    shares: Array  # how much each mean field counts
-    mean: Array  # of both layers, side by side
-    peaks: MeanFields
-    log_z: Array  # the highest of the pilots' estimates
-    has_data: Array
+class Route(NamedTuple):
+    """A way to the model: a base to start from, and a schedule from 0 to 1."""
 
-
-class PilotSummary(NamedTuple):
-    """What one pilot shows about its own base."""
-
+    base: Base
     schedule: Array
-    effective_share: Array
-    missed: Array
-    log_z: Array
-    spread: Array  # of the forward log weights
 
 
-@host_or_jit
-def first_knowledge(found: MeanFields, held_out: MeanFields, mean: Array | None) -> PilotState:
-    count, has_data = len(found.bounds), np.bool_(mean is not None)
-    shares = (1 / count + modes.tempered_shares(found.bounds, EFFECTIVE_SHARE)) / 2
-    mean = dot(shares, found.means) if mean is None else mean
-    # The last parts hold places for the pilots, so that no shape changes.
-    seen = modes.pool(held_out, *[found] * (1 + _NUM_FITTED_PILOTS))
-    shares = xp.pad(shares, (count, _NUM_FITTED_PILOTS * count))
-    log_z = xp.full_like(mean[0], -np.inf)
-    return PilotState(seen, shares, mean, modes.find_peaks(seen), log_z, has_data)
+class _Pilot(NamedTuple):
+    """What one pilot run shows.
 
-
-def _adapt_schedule(schedule: Array, gains: Array, shares: Array) -> Array:
-    """Gives each stage steps in proportion to the spread of its gains.
-
-    That minimises the variance of the log weights. Covariance with nearby stages counts too: it is
-    how slow mixing shows in a short run. But where gains only repeat those of the stage before,
-    the chains are frozen, and more steps would change nothing.
+    Attributes:
+        visible: The last states of its forward chains.
+        log_weights: The log weights of its forward chains.
+        log_z: Its estimate.
+        missed_share: The least share of Z that its reverse chains show it to miss.
+        better_schedule: A schedule that would have spread its weights less.
     """
-    deviations = gains - dot(shares, gains)[None]
-    covariance = dot(shares[None] * deviations.T, deviations)
-    nearby = xp.triu(xp.tril(covariance, 2), -2).sum(1)
-    own = xp.diag(covariance) + 1e-18
-    repeated = xp.pad(xp.square(xp.diag(covariance, 1) / xp.sqrt(own[1:])) / own[:-1], (1, 0))
-    spread = xp.sqrt(xp.maximum(nearby, own) * xp.maximum(1 - repeated, 1e-3))
-    ends = xp.cumsum(_ADAPTED_SHARE * spread / spread.sum() + (1 - _ADAPTED_SHARE) / STAGES)
-    even = np.linspace(0, 1, STAGES + 1, dtype=schedule.dtype)
-    inner = xp.interp(even[1:-1], xp.pad(ends, (1, 0)), schedule).astype(schedule.dtype)
-    return xp.pad(inner, 1, constant_values=(0, 1))
+
+    visible: Array
+    log_weights: Array
+    log_z: Array
+    missed_share: Array
+    better_schedule: Array
 
 
-def _split(pilot: Chains) -> tuple[Array, Array, Array]:
-    """Log weights, reverse and forward, and the forward shares. The first chains ran in reverse."""
-    reverse, forward = xp.split(pilot.gains.sum(1), [PEAKS_IN_REVERSE])
-    return -reverse, forward, modes.tempered_shares(forward, EFFECTIVE_SHARE)
+def choose_route(annealer: Annealer, survey: Survey, num_steps: int) -> tuple[Route, Survey]:
+    """Runs three pilots of `num_steps` each, and returns the best route and the improved survey."""
+    params = annealer.params
+    slowing = schedules.slowing(params.weights.dtype)
+
+    route = Route(bases.product_base(params, survey), slowing)
+    product = _run_pilot(annealer, route, survey.peaks, num_steps)
+    survey = update_survey(params, survey, product.visible, product.log_weights, 0)
+
+    route = Route(bases.mixture_base(annealer.next_seed(), params, survey), slowing)
+    mixture = _run_pilot(annealer, route, survey.peaks, num_steps)
+    survey = update_survey(params, survey, mixture.visible, mixture.log_weights, 1)
+
+    # These chains may end far from the model, so only their estimate joins the survey.
+    uniform_base = bases.uniform_base(params)
+    route = Route(uniform_base, schedules.cooling(params, 0, 1))
+    uniform = _run_pilot(annealer, route, survey.peaks, num_steps)
+    survey = survey._replace(log_z=xp.maximum(survey.log_z, uniform.log_z))
+
+    routes = [
+        Route(bases.product_base(params, survey), product.better_schedule),
+        Route(bases.mixture_base(annealer.next_seed(), params, survey), mixture.better_schedule),
+        Route(uniform_base, uniform.better_schedule),
+    ]
+    return _best_route(routes, [product, mixture, uniform]), survey
 
 
-@host_or_jit
-def assess(pilot: Chains, peaks: MeanFields) -> PilotSummary:
-    reverse, forward, shares = _split(pilot)
-    return PilotSummary(
-        schedule=_adapt_schedule(pilot.schedule[-1], pilot.gains[PEAKS_IN_REVERSE:], shares),
-        effective_share=effective_size(forward) / len(forward),
-        missed=missed_mass(
-            logmeanexp(forward), reverse - forward.max(), peaks.bounds[:PEAKS_IN_REVERSE]
-        ),
-        log_z=logmeanexp(forward),
-        spread=forward.std(),
-    )
-
-
-@host_or_jit(static_argnums=3)
-def learn(params: RBM, known: PilotState, pilot: Chains, number: int) -> PilotState:
-    """Moves what is known toward the last states of a pilot."""
-    _, forward, shares = _split(pilot)
-    new = modes.mean_fields(params, pilot.visible[PEAKS_IN_REVERSE:])
-    slot = (2 + number) * len(pilot.visible)
-
-    def put(whole: Array, part: Array) -> Array:
-        return xp.put(whole, slice(slot, slot + len(part)), part)
-
-    seen = jax.tree.map(put, known.seen, new)
-    quality = xp.minimum(effective_size(forward) / len(forward) / EFFECTIVE_SHARE, 1)
-    rate = _MEAN_RATE * xp.where(known.has_data, xp.square(quality), 1)
-    return PilotState(
-        seen,
-        put(0.5 * known.shares, 0.5 * shares),
-        known.mean + rate * (dot(shares, new.means) - known.mean),
-        modes.find_peaks(seen),
-        xp.maximum(known.log_z, logmeanexp(forward)),
-        known.has_data,
-    )
+def _run_pilot(annealer: Annealer, route: Route, peaks: MeanFields, num_steps: int) -> _Pilot:
+    """Anneals along `route`, with the first chains in reverse from the best `peaks`."""
+    best_peaks = peaks.first(NUM_REVERSE_PEAKS)
+    starts = schedules.both_ways(route.schedule, best_peaks.visible, annealer.num_chains)
+    chains = annealer.anneal(route.base, starts, num_steps)
+    return _assess(chains, route.schedule, best_peaks.bounds)
 
 
 @host_or_jit
-def choose(bases: list[Mixture], summaries: list[PilotSummary]) -> tuple[Mixture, Array]:
-    """Picks the long run's base and schedule from a fitted product, a mixture and a uniform base.
+def _assess(chains: Chains, schedule: Array, peak_bounds: Array) -> _Pilot:
+    """Sums up a pilot whose first chains ran in reverse, from peaks with those bounds."""
+    num_reverse = len(peak_bounds)
+    reverse = -chains.log_weights[:num_reverse]
+    forward = chains.log_weights[num_reverse:]
+    log_z = importance.logmeanexp(forward)
+    shares = importance.flattened_shares(forward)
+    return _Pilot(
+        visible=chains.visible[num_reverse:],
+        log_weights=forward,
+        log_z=log_z,
+        missed_share=missed_mass(log_z, reverse - forward.max(), peak_bounds),
+        better_schedule=schedules.adapt(schedule, chains.gains[num_reverse:], shares),
+    )
+
+
+@host_or_jit
+def _best_route(routes: list[Route], pilots: list[_Pilot]) -> Route:
+    """Picks one of the routes from a fitted product, a mixture and a uniform base, in that order.
 
     The product is the most accurate, unless there are modes that it never reaches. A mixture gains
     little from a long run, so it must already work in its pilot, and do clearly better there. The
     uniform base favours no valley of a rugged model, so it is taken where its weights are no more
     spread than the product's, and its estimate is within reach.
     """
-    product, mixture, uniform = summaries
-    lead = (mixture.effective_share - mixture.missed) - (product.effective_share - product.missed)
-    mixes = (mixture.effective_share > _MIXTURE_SHARE) & (lead > _MIXTURE_LEAD)
-    is_close = uniform.log_z + 2 * uniform.spread > product.log_z
-    chosen = xp.where(mixes, 1, xp.where((uniform.spread < product.spread) & is_close, 2, 0))
-    options = [(base, summary.schedule) for base, summary in zip(bases, summaries, strict=True)]
-    return jax.tree.map(lambda *fields: xp.take(xp.stack(fields), chosen, 0), *options)
+    product, mixture, uniform = pilots
+    product_fraction = importance.effective_fraction(product.log_weights)
+    mixture_fraction = importance.effective_fraction(mixture.log_weights)
+    lead = (mixture_fraction - mixture.missed_share) - (product_fraction - product.missed_share)
+    prefers_mixture = (mixture_fraction > _MIXTURE_LEAST_FRACTION) & (lead > _MIXTURE_LEAST_LEAD)
+
+    uniform_spread = uniform.log_weights.std()
+    is_within_reach = uniform.log_z + 2 * uniform_spread > product.log_z
+    prefers_uniform = (uniform_spread < product.log_weights.std()) & is_within_reach
+
+    def pick(of_product: Array, of_mixture: Array, of_uniform: Array) -> Array:
+        of_single_product = xp.where(prefers_uniform, of_uniform, of_product)
+        return xp.where(prefers_mixture, of_mixture, of_single_product)
+
+    return jax.tree.map(pick, *routes)

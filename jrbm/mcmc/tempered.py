@@ -15,11 +15,22 @@ one seed for each chain, shaped `(..., 2)`. `to_hidden` is the untempered input 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jrbm.model.centring import with_finite_biases
 from jrbm.model.energies import hidden_input, visible_input
 from jrbm.model.rbm import RBM, swap_layers
-from jrbm.runtime import random
+from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import dot, match_rank
+
+
+def as_constant(params: RBM) -> RBM:
+    """Returns a checked model as annealing chains need it: finite, and with no gradient.
+
+    Its weights are already 0 outside its connections. Those and its schema are dropped, so that all
+    models of one shape share their compiled programs.
+    """
+    bare = params.replace(connections=None, schema=None)
+    return with_finite_biases(xp.stop_gradient(bare))
 
 
 def _against(pull: Array | float, inputs: Array) -> Array | float:

@@ -8,8 +8,8 @@ import pytest
 
 import jrbm
 from benchmarks import solvable
-from jrbm.mcmc import diagnostics as verdict
-from jrbm.mcmc import path
+from jrbm.mcmc import smc
+from jrbm.mcmc.diagnostics import Run, diagnose
 from tests import oracle
 from tests.oracle import assert_close
 
@@ -18,14 +18,14 @@ KEY = jax.random.key(0)
 estimate = partial(jrbm.estimate_log_partition, num_sweeps=100_000)
 # Wide enough for the single flips.
 PARAMS = oracle.random_model(48, 8, 0.6)
-SOUND = verdict.Record(
+SOUND = Run(
     forward=np.zeros(100),
-    families=np.full(100, 0.01),
-    lineages=np.zeros(100),
+    family_shares=np.full(100, 0.01),
+    lineage_gains=np.zeros(100),
     reverse=np.zeros(10),
     start_bounds=np.full(10, -20.0),
-    typical=np.ones(10, bool),
-    heavy=np.ones(10, bool),
+    is_typical=np.ones(10, bool),
+    is_heavy=np.ones(10, bool),
     lower_bound=-1.0,
 )
 
@@ -129,13 +129,14 @@ def test_under_jit_and_vmap_a_bad_model_spoils_no_other():
 
 @pytest.mark.parametrize("num_sweeps", [1000, 29_999, 30_000, 10**6, 10**9])
 def test_the_budget_is_kept(num_sweeps, monkeypatch):
-    spent, make_path = [], path.Path
+    spent = []
+    make_path = smc.Path
 
-    def count(params, base, num_steps, first_step, flips):
-        spent.append(num_steps * (1 + flips / 2))
-        return make_path(params, base, num_steps, first_step, flips)
+    def count_sweeps(**fields):
+        spent.append(fields["num_steps"] * (1 + fields["flips_per_step"] / 2))
+        return make_path(**fields)
 
-    monkeypatch.setattr(path, "Path", count)
+    monkeypatch.setattr(smc, "Path", count_sweeps)
     result = jax.eval_shape(partial(estimate, KEY, num_sweeps=num_sweeps), PARAMS)
     chains = result.log_weights.size + result.reverse_log_weights.size
     assert min(spent) > 0
@@ -145,7 +146,7 @@ def test_the_budget_is_kept(num_sweeps, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"families": jnp.zeros(100).at[:2].set(0.5)}, "only 2 of 100 chains"),
+        ({"family_shares": jnp.zeros(100).at[:2].set(0.5)}, "only 2 of 100 chains"),
         ({"reverse": jnp.zeros(10).at[5:].set(1)}, "at least 50% of the mass"),
         ({"reverse": jnp.zeros(10).at[0].set(2.5), "start_bounds": jnp.zeros(10)}, "least 50%"),
         ({"reverse": jnp.zeros(10).at[0].set(9)}, "a heavy mode"),
@@ -153,15 +154,15 @@ def test_the_budget_is_kept(num_sweeps, monkeypatch):
     ],
 )
 def test_each_diagnostic_names_its_cause(change, cause):
-    assert verdict.judge(SOUND, 0.0, 1e5, False).reliable
-    result = verdict.judge(SOUND._replace(**change), 0.0, 1e5, False)
+    assert diagnose(SOUND, 0.0, 1e5, False).reliable
+    result = diagnose(SOUND._replace(**change), 0.0, 1e5, False)
     assert all(part in str(result) for part in ("UNRELIABLE", cause, "try num_sweeps=", "data="))
     assert "\n" not in str(result)
     assert 2e5 < result.suggested_sweeps <= 1e7
 
 
 def test_a_barrier_is_no_matter_of_budget():
-    result = verdict.judge(SOUND._replace(reverse=jnp.zeros(10).at[0].set(50)), 0.0, 1e5, True)
+    result = diagnose(SOUND._replace(reverse=jnp.zeros(10).at[0].set(50)), 0.0, 1e5, True)
     assert result.suggested_sweeps == np.inf
     assert "will not help" in str(result)
     assert "data=" not in str(result)
@@ -182,9 +183,9 @@ def test_light_modes_that_are_missed_add_up_in_the_error_bar():
     missed = SOUND._replace(
         reverse=np.float32([2.5] * 2 + [0] * 8),
         start_bounds=np.full(10, np.log(0.025 / 0.95)),
-        typical=np.arange(10) > 1,
+        is_typical=np.arange(10) > 1,
     )
-    result = verdict.judge(missed, 0.0, 1e5, False)
+    result = diagnose(missed, 0.0, 1e5, False)
     assert result.reliable
     assert_close(result.stderr, 0.05, atol=1e-4)
 

@@ -2,11 +2,12 @@
 
 from jrbm import plot
 from jrbm.convert import from_sklearn, to_sklearn
-from jrbm.exact.information import entropy, kl_divergence
-from jrbm.exact.marginal import free_energy, hidden_mean, impute, log_marginal
-from jrbm.exact.observables import covariance, expectation
-from jrbm.exact.partition import Moments, log_partition, moments
-from jrbm.exact.states import MostProbable, most_probable, sample
+from jrbm.core import free_energy, log_marginal, log_partition
+from jrbm.exact.entropy import entropy, kl_divergence
+from jrbm.exact.expectation import expectation
+from jrbm.exact.moments import Moments, covariance, hidden_mean, impute, moments
+from jrbm.exact.sampling import sample
+from jrbm.exact.top_k import MostProbable, most_probable
 from jrbm.files import load, load_schema, save
 from jrbm.ising.convert import from_ising, from_spins, to_ising, to_spins
 from jrbm.layers.discrete import Binary, Categorical

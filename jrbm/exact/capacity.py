@@ -1,112 +1,192 @@
-"""How many holes a compiled program has room for. Rows with about as many share one."""
+"""How many holes a compiled program has room for. Rows with about as many holes share one.
+
+A row's sum lists either its holes or the hidden layer, whichever has fewer states. Each new count
+of holes would compile again, so counts are rounded up, as far as that is cheap.
+"""
 
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from jrbm.exact.enumeration.sums import Options
+from jrbm.exact import sparse
+from jrbm.exact.options import LayerName
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.layers.discrete import Binary
-from jrbm.layers.layout import Group, Layout, Segment
+from jrbm.layers.layout import Layout, Segment
 from jrbm.layers.mixed import Mixed
 
-# Where the holes are listed, spare places multiply the work. So counts are rounded up only as far
-# as is cheap: to at least so many columns of each kind, by so many bits, up to so many terms.
-_ROUNDINGS = (1, 8, 2**13), (1, 4, 2**15), (0, 4, 2**17), (0, 2, 2**25)
-# Where the hidden layer is listed, spare places only add to it, and a few sizes serve all rows.
-_NUM_SIZES, _LEAST_SIZE = 7, 32
-# If room for every column costs no more, all rows take that.
-_NEGLIGIBLE_TERMS = 2**14
+
+class _Rounding(NamedTuple):
+    """A way to round up the counts of holes that are listed.
+
+    Attributes:
+        least: Each kind of column gets room for at least so many.
+        spare_bits: A count may gain columns that have about `2**spare_bits` states between them.
+        most_terms: It is used only if a row then costs no more than this.
+    """
+
+    least: int
+    spare_bits: int
+    most_terms: int
+
+
+# Where the holes are listed, each spare column multiplies the work. The coarsest way comes first.
+_ROUNDINGS = (
+    _Rounding(least=1, spare_bits=8, most_terms=2**13),
+    _Rounding(least=1, spare_bits=4, most_terms=2**15),
+    _Rounding(least=0, spare_bits=4, most_terms=2**17),
+    _Rounding(least=0, spare_bits=2, most_terms=2**25),
+)
+# Where the hidden layer is listed, a spare column only adds to the work, so a few sizes serve.
+_NUM_SIZES = 7
+_LEAST_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Capacity:
-    """The most holes that a row may have in each of the layer's `groups(padded)`.
+    """The holes that one program has room for.
 
-    With no counts it may have any number, and is summed along the whole graph.
+    Attributes:
+        counts: The most holes in each of the visible layer's `groups(padded)`.
+        padded: Whether narrow categorical columns share a group with wider ones.
+        segments: The kinds of those holes.
+        terms: The work for one row, in states times features.
+        lists_hidden: Whether the sum lists the hidden layer, and not the holes.
+        elimination: If not None, the sum follows this plan instead, with any number of holes.
     """
 
-    counts: tuple[int, ...] | None
+    counts: tuple[int, ...]
     padded: bool
-    segments: tuple[Segment, ...]  # of the holes
-    terms: float  # the work for one row
+    segments: tuple[Segment, ...]
+    terms: float
     lists_hidden: bool
+    elimination: sparse.EliminationPlan | None = None
 
     @functools.cached_property
     def layer(self) -> Layer:
-        layers = [run.layer() for run in self.segments] or [Binary(1)]
+        """The holes as a layer. With room for none, it is one spare binary column."""
+        layers = [segment.layer() for segment in self.segments]
+        if not layers:
+            return Binary(1)
         return standardisation.without_units(layers[0] if len(layers) == 1 else Mixed(*layers))
 
 
-def _capacity(
-    visible: Layout, hidden: Layout, listed: str | None, padded: bool, counts: list[int]
-) -> Capacity:
-    groups = visible.groups(padded)
-    counts = [min(int(n), len(group.columns)) for n, group in zip(counts, groups, strict=True)]
-    used = [(n, group.layer) for n, group in zip(counts, groups, strict=True) if n]
-    runs = tuple(layer.segments[0]._replace(num_columns=n) for n, layer in used)
-    bits = sum(n * math.log2(layer.layout.sizes[0]) for n, layer in used)
-    lists_hidden = bits >= hidden.num_bits if listed is None else listed == "hidden"
-    width = max(hidden.num_features, sum(run.num_columns * run.width for run in runs))
-    terms = width * 2.0 ** min(hidden.num_bits if lists_hidden else bits, 99)
-    return Capacity(tuple(counts), padded, runs, terms, lists_hidden)
+@dataclasses.dataclass(frozen=True)
+class CapacityChooser:
+    """Chooses the capacities for the rows of one call.
 
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-def _capacity_for(
-    visible: Layout, hidden: Layout, options: Options, padded: list[int], exact: list[int]
-) -> Capacity:
-    """For a row with so many holes in each padded group, and in each group that is not."""
-    capacity, count = (
-        functools.partial(_capacity, visible, hidden, options.listed),
-        len(visible.sizes),
-    )
-    snug, graph = capacity(False, exact), options.graph
-    if graph is not None and snug.terms > hidden.num_features << graph.width:
-        return Capacity(None, False, (), graph.terms, False)
-    if (whole := capacity(True, [count] * len(padded))).terms <= _NEGLIGIBLE_TERMS:
-        return whole
-    sizes = [max(2, group.layer.layout.sizes[0]) for group in visible.groups()]
-    for least, spare_bits, most_terms in () if snug.lists_hidden else _ROUNDINGS:
-        counts = [
-            _round_up(max(own, least), max(1, int(spare_bits / math.log2(size))))
-            * (size < math.inf)
-            for own, size in zip(padded, sizes, strict=True)
-        ]
-        if (rounded := capacity(True, counts)).terms <= most_terms:
-            snug = rounded
-            break
-    if not snug.lists_hidden:
-        return snug
-    unit = max(_LEAST_SIZE, math.ceil(count / _NUM_SIZES))
-    return capacity(True, [_round_up(max(1, *padded), unit)] * len(padded))
-
-
-def capacities(
-    visible: Layout, hidden: Layout, options: Options, observed: np.ndarray | int
-) -> tuple[list[Capacity], np.ndarray]:
-    """Some capacities, and which of them each row of a mask takes.
-
-    In place of a mask there may be a number: the most holes that any row has.
+    Attributes:
+        visible: The layout of the whole visible layer.
+        hidden: That of the hidden layer.
+        listed: The layer that must be listed, if the question says.
+        elimination: The plan for a sum along the whole graph, if the model has a good one.
+        negligible_terms: If room for every column costs no more than this, all rows take that.
     """
 
-    def count(group: Group) -> np.ndarray:
-        if isinstance(observed, int):
-            return np.full(1, min(observed, len(group.columns)))
-        return len(group.columns) - observed.take(group.columns, axis=1).sum(1)
+    visible: Layout
+    hidden: Layout
+    listed: LayerName | None
+    elimination: sparse.EliminationPlan | None
+    negligible_terms: int
 
-    groups = visible.groups()
-    counts = np.stack([count(group) for group in groups + visible.groups(False)], axis=1)
-    kinds, places = np.unique(counts, axis=0, return_inverse=True)
-    found = [
-        _capacity_for(visible, hidden, options, kind[: len(groups)], kind[len(groups) :])
-        for kind in kinds.tolist()
-    ]
-    distinct = list(dict.fromkeys(found))
-    return distinct, np.array([distinct.index(each) for each in found])[places.ravel()]
+    def for_masks(self, observed: np.ndarray) -> tuple[list[Capacity], np.ndarray]:
+        """Returns some capacities, and which of them each row of a mask takes."""
+        counts = np.hstack([self._count_holes(observed, padded) for padded in (True, False)])
+        distinct_counts, kind_of_row = np.unique(counts, axis=0, return_inverse=True)
+        cut = len(self.visible.groups(True))
+        chosen = [self._rounded(row[:cut], row[cut:]) for row in distinct_counts.tolist()]
+        distinct = list(dict.fromkeys(chosen))
+        choice_of_kind = np.array([distinct.index(capacity) for capacity in chosen])
+        return distinct, choice_of_kind[kind_of_row.ravel()]
+
+    def for_any_mask(self, most_holes: int) -> Capacity:
+        """Returns a capacity for any row with up to so many holes, wherever they are."""
+        padded = [min(most_holes, len(group.columns)) for group in self.visible.groups(True)]
+        exact = [min(most_holes, len(group.columns)) for group in self.visible.groups(False)]
+        return self._rounded(padded, exact)
+
+    def exactly_for(self, observed: np.ndarray) -> Capacity:
+        """Returns a capacity with no spare columns, for a mask shaped `(1, columns)`."""
+        return self._snug(self._count_holes(observed, False)[0].tolist())
+
+    def _count_holes(self, observed: np.ndarray, padded: bool) -> np.ndarray:
+        """Returns the number of holes in each row and group, shaped `(rows, groups)`."""
+        counts = []
+        for group in self.visible.groups(padded):
+            num_known = observed.take(group.columns, axis=1).sum(1)
+            counts.append(len(group.columns) - num_known)
+        return np.stack(counts, axis=1)
+
+    def _with_room_for(self, counts: list[int], padded: bool) -> Capacity:
+        """Returns the capacity for so many holes in each group, or for all its columns if fewer."""
+        fitting = []
+        segments = []
+        hole_bits = 0.0
+        for count, group in zip(counts, self.visible.groups(padded), strict=True):
+            count = min(int(count), len(group.columns))
+            fitting.append(count)
+            if count:
+                segments.append(group.layer.segments[0]._replace(num_columns=count))
+                hole_bits += count * math.log2(group.layer.layout.sizes[0])
+        if self.listed is None:
+            lists_hidden = hole_bits >= self.hidden.num_bits
+        else:
+            lists_hidden = self.listed == "hidden"
+        num_features = sum(segment.num_columns * segment.width for segment in segments)
+        bits = self.hidden.num_bits if lists_hidden else hole_bits
+        # The cap keeps it finite. Such a sum is refused, or follows the graph.
+        terms = max(self.hidden.num_features, num_features) * 2.0 ** min(bits, 99)
+        return Capacity(tuple(fitting), padded, tuple(segments), terms, lists_hidden)
+
+    def _snug(self, counts: list[int]) -> Capacity:
+        """Returns the capacity for just so many holes in each group, or the graph if cheaper."""
+        snug = self._with_room_for(counts, padded=False)
+        plan = self.elimination
+        if plan is not None and snug.terms > self.hidden.num_features << plan.width:
+            return Capacity((), False, (), plan.terms, False, plan)
+        return snug
+
+    def _rounded(self, padded_counts: list[int], exact_counts: list[int]) -> Capacity:
+        """Returns a capacity for a row's counts of holes, in the padded groups and the others."""
+        snug = self._snug(exact_counts)
+        if snug.elimination is not None:
+            return snug
+        num_columns = len(self.visible.sizes)
+        whole = self._with_room_for([num_columns] * len(padded_counts), padded=True)
+        if whole.terms <= self.negligible_terms:
+            return whole
+
+        if not snug.lists_hidden:
+            rounded = self._round_listed_holes(padded_counts)
+            if rounded is None:
+                return snug
+            if not rounded.lists_hidden:
+                return rounded
+        step = max(_LEAST_SIZE, math.ceil(num_columns / _NUM_SIZES))
+        count = _round_up(max(1, *padded_counts), step)
+        return self._with_room_for([count] * len(padded_counts), padded=True)
+
+    def _round_listed_holes(self, counts: list[int]) -> Capacity | None:
+        """Returns the coarsest rounding of the padded groups' counts that is cheap, if any is."""
+        for rounding in _ROUNDINGS:
+            rounded = []
+            for count, group in zip(counts, self.visible.groups(True), strict=True):
+                if group.layer.is_real:
+                    # Real columns cannot be listed, so these rows have no hole in them.
+                    rounded.append(0)
+                    continue
+                bits_per_column = math.log2(max(2, group.layer.layout.sizes[0]))
+                step = max(1, int(rounding.spare_bits / bits_per_column))
+                rounded.append(_round_up(max(count, rounding.least), step))
+            capacity = self._with_room_for(rounded, padded=True)
+            if capacity.terms <= rounding.most_terms:
+                return capacity
+        return None
+
+
+def _round_up(count: int, step: int) -> int:
+    return math.ceil(count / step) * step

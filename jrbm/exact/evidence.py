@@ -6,133 +6,186 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jrbm.exact.enumeration.sums import Options
-from jrbm.exact.given import nothing_known
+from jrbm.exact import sparse
+from jrbm.exact.options import Options
 from jrbm.exact.rows import Question, answer_rows, is_impossible
-from jrbm.exact.solver import check_enumerable, check_listable, check_size
+from jrbm.exact.solver import check_enumerable, check_summable
 from jrbm.layers.states import cast_states, check_states, check_width
 from jrbm.model.centring import CentredModel
 from jrbm.model.data import MaskedRows
-from jrbm.model.rbm import RBM
+from jrbm.model.rbm import RBM, fewest_bits
 from jrbm.runtime import checks, labels, meshes, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, concrete, select
-from jrbm.runtime.batches import Piece, map_rows
+from jrbm.runtime.arrays import Array, ArrayLike, Scalar, concrete, select
+from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import first_index, nan_unless
 
-_FALLBACK = "use gibbs(observed=...) to draw the missing units"
+_REMEDY = "use gibbs(observed=...) to draw the missing units"
 
 
 class Evidence(NamedTuple):
-    states: Array  # as the caller passed them
-    mask: Array  # a vector, or with leading axes that broadcast against theirs
-    valid: Any  # False where a traced mask is neither 0 nor 1
+    """Checked rows.
+
+    Attributes:
+        states: In the dtype in which the user passed them. They may hold anything at a hole.
+        mask: True at the known columns, with leading axes that broadcast against those of the
+            states. It is None if all are known.
+        valid: For each row of a traced mask, whether it held only 0 and 1.
+    """
+
+    states: Array
+    mask: Array | None
+    valid: Scalar
 
 
-def _check_holes(params: RBM, options: Options, mask: Array) -> None:
-    """Refuses a row whose sum would be too large."""
-    hidden, max_units = params.hidden_layer, options.max_units
-    if options.listed == "hidden":
-        check_listable(params, "hidden", max_units, _FALLBACK)
-    elif not isinstance(mask, np.ndarray):
-        remedy = f"close over a concrete mask, so that its holes can be counted, or {_FALLBACK}"
-        if options.listed == "visible":
-            check_listable(params, "visible", max_units, remedy)
-        check_size(params, max_units, remedy, "With a traced mask, a")
-    elif mask.size:
-        bits = params.layer.layout.missing_bits(np.atleast_2d(mask))
-        worst = np.atleast_2d(mask)[np.unravel_index(bits.argmax(), bits.shape)]
-        row = first_index(bits == bits.max()).strip("[]")
-        if options.listed == "visible" and bits.max() == math.inf:
-            raise ValueError(
-                f"Row {row} has a hole in a continuous column, so its states cannot be summed "
-                "over. Pass layer='hidden', or average over completions from sample."
-            )
-        subject = f"With {(~worst).sum()} missing units and {hidden.num_columns} hidden, row {row}"
-        other = math.inf if options.listed else hidden.layout.num_bits
-        check_enumerable(min(bits.max(), other), max_units, subject, _FALLBACK)
-
-
-def check_evidence(params: RBM, options: Options, v: ArrayLike, observed: ArrayLike) -> Evidence:
-    labels.check_mask("v", v, observed)
-    v = check_width(params.layer, v, "v")
-    mask, valid = checks.check_mask(observed, v.shape)
-    v = check_states(params.layer, v, observed=mask)
-    if options.graph is None:
-        _check_holes(params, options, mask)
-    return Evidence(v, mask, valid)
-
-
-def _check_possible(frame: CentredModel, rows: MaskedRows, first: int) -> None:
-    if (bias := concrete(frame.params.visible_bias)) is None or not np.isneginf(bias).any():
-        return
-    if (flags := concrete(is_impossible(frame, rows))) is not None and flags.any():
-        raise ValueError(
-            f"Row {first + flags.argmax()} has probability 0: a known column holds a value whose "
-            "bias is -inf. Mark it as missing, or use a finite bias."
-        )
-
-
-def ask_rows(
-    question: Question,
-    frame: CentredModel,
-    options: Options,
-    evidence: Evidence,
-    seed: Array | None = None,
-) -> Any:
-    """The answers, with the leading axes of the rows."""
-    layer, dtype, mesh = frame.params.layer, frame.offset.dtype, options.mesh
-
-    def ask(piece: Piece, _: Any, given: Array, mask: Array) -> Any:
-        states = cast_states(layer, select(mask, given, False), dtype)
-        shape = states.values.shape
-        mask = xp.broadcast_to(mask, shape) if mask.size > shape[-1] else mask
-        if not isinstance(mask, np.ndarray):
-            # A bad mask must spoil its row even if it hides every unit.
-            fine = evidence.valid[..., None]
-            states = states._replace(values=nan_unless(xp.broadcast_to(fine, shape), states.values))
-            mask = mask | ~fine
-        is_whole = isinstance(given, jax.Array) and given.shape == shape
-        split = meshes.split_rows(given if is_whole else states.values, mesh)
-        rows = MaskedRows(states, mask)
-        if not split.is_in_place:
-            rows = meshes.replicated(
-                rows._replace(states=meshes.from_first_host(mesh, (rows, seed), states))
-            )
-        rows = jax.tree.map(lambda x: x.reshape(-1, shape[-1]), rows)
-        if not question.is_weight:
-            _check_possible(frame, rows, piece.first)
-        seeds = None if seed is None else random.for_rows(seed, piece.numbers).reshape(-1, 2)
-        if not piece.count:  # One made-up row shows the answer's shape.
-            rows = jax.tree.map(
-                lambda x: np.ones((1, shape[-1]), x.dtype) * (x.dtype == bool), rows
-            )
-            seeds = None if seed is None else seed[None]
-        found = answer_rows(question, frame, options, rows, seeds=seeds, split=split, bar=piece.bar)
-        found = found if piece.count else jax.tree.map(lambda x: x[:0], found)
-        return jax.tree.map(lambda x: x.reshape(piece.shape + x.shape[1:]), found)
-
-    width = max(layer.num_features, question.size)
-    context = question, frame, seed
-    return map_rows(ask, context, *evidence[:2], width=width, terms=None, progress=options.progress)
-
-
-def has_evidence(v: Any, observed: Any) -> bool:
+def has_evidence(v: ArrayLike | None, observed: ArrayLike | None) -> bool:
+    """Whether a user passed rows to condition on. It raises if they came without a mask."""
     if (v is None) != (observed is None):
         raise ValueError("v and observed go together. Pass both, as in observed=~np.isnan(v).")
     return v is not None
 
 
-def ask(
+def check_evidence(
+    params: RBM, options: Options, v: ArrayLike, observed: ArrayLike | None
+) -> Evidence:
+    """Checks a user's rows and any mask, and refuses a row whose sum would be too large."""
+    if observed is None:
+        return Evidence(check_states(params.layer, v), None, np.True_)
+    labels.check_mask("v", v, observed)
+    v = check_width(params.layer, v, "v")
+    mask, valid = checks.check_mask(observed, v.shape)
+    v = check_states(params.layer, v, observed=mask)
+    check_holes(params, options, mask)
+    return Evidence(v, mask, valid)
+
+
+def check_holes(params: RBM, options: Options, mask: Array) -> None:
+    """Raises if the sum over the holes of any row of `mask` is too large."""
+    max_units = options.max_units
+    if options.listed is None and sparse.choose_plan(params, max_units) is not None:
+        return
+    if options.listed == "hidden":
+        check_summable(params, max_units, _REMEDY, "hidden")
+    elif not isinstance(mask, np.ndarray):
+        remedy = f"close over a concrete mask, so that its holes can be counted, or {_REMEDY}"
+        if options.listed == "visible":
+            check_summable(params, max_units, remedy, "visible")
+        shape = f"{params.layer.num_columns}×{params.hidden_layer.num_columns}"
+        subject = f"With a traced mask, a {shape} model"
+        check_enumerable(fewest_bits(params), max_units, subject, remedy)
+    elif mask.size:
+        _check_worst_row(params, options, np.atleast_2d(mask))
+
+
+def _check_worst_row(params: RBM, options: Options, mask: np.ndarray) -> None:
+    hole_bits = params.layer.layout.missing_bits(mask)
+    bits = hole_bits.max()
+    row = first_index(hole_bits == bits).strip("[]")
+    if options.listed is None:
+        bits = min(bits, params.hidden_layer.layout.num_bits)
+    elif bits == math.inf:
+        raise ValueError(
+            f"Row {row} has a hole in a continuous column, so its states cannot be summed "
+            "over. Pass layer='hidden', or average over completions from sample."
+        )
+    worst = mask[np.unravel_index(hole_bits.argmax(), hole_bits.shape)]
+    num_hidden = params.hidden_layer.num_columns
+    subject = f"With {(~worst).sum()} missing units and {num_hidden} hidden, row {row}"
+    check_enumerable(bits, options.max_units, subject, _REMEDY)
+
+
+def ask_rows(
     question: Question,
-    frame: CentredModel,
+    model: CentredModel,
     options: Options,
-    v: ArrayLike | None,
-    observed: ArrayLike | None,
+    evidence: Evidence,
     seed: Array | None = None,
 ) -> Any:
-    """The answer for the whole model, or for each row of `v` given its known columns."""
-    if v is None:
-        return question.answer(nothing_known(frame, options, seed))
-    return ask_rows(
-        question, frame, options, check_evidence(frame.params, options, v, observed), seed
+    """Returns the answer to a question for each row, with the rows' leading axes.
+
+    A question that draws needs a `seed`, from which each row gets its own.
+    """
+    assert evidence.mask is not None
+
+    def ask_batch(batch: Batch, context: object, states: Array, mask: Array) -> Any:
+        rows = _cast(model, Evidence(states, mask, evidence.valid))
+        rows, split = _share_out(rows, states, options, seed)
+        rows = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), rows)
+        if batch.count == 0:
+            return _no_answers(question, model, options, rows, seed, batch.shape)
+        if not question.is_log_weight:
+            _check_possible(model, rows, batch)
+        seeds = None if seed is None else random.for_rows(seed, batch.numbers).reshape(-1, 2)
+        answers = answer_rows(
+            question, model, options, rows, seeds=seeds, split=split, bar=batch.bar
+        )
+        return jax.tree.map(lambda x: x.reshape(batch.shape + x.shape[1:]), answers)
+
+    cost = RowCost(numbers=max(model.params.layer.num_features, question.size), terms=None)
+    return map_rows(
+        ask_batch,
+        (question, model, seed),
+        evidence.states,
+        evidence.mask,
+        cost=cost,
+        progress=options.progress,
     )
+
+
+def _cast(model: CentredModel, evidence: Evidence) -> MaskedRows:
+    """Returns rows in the working dtype, with 0 at their holes. The mask is one row, or all."""
+    mask = evidence.mask
+    assert mask is not None
+    blanked = select(mask, evidence.states, False)
+    states = cast_states(model.params.layer, blanked, model.offset.dtype)
+    shape = states.values.shape
+    if mask.size != shape[-1]:
+        mask = xp.broadcast_to(mask, shape)
+    if not isinstance(mask, np.ndarray):
+        # A bad mask must spoil its row even if it hides every column.
+        valid = evidence.valid[..., None]
+        states = states._replace(values=nan_unless(xp.broadcast_to(valid, shape), states.values))
+        mask = mask | ~valid
+    return MaskedRows(states, mask)
+
+
+def _share_out(
+    rows: MaskedRows, as_passed: Array, options: Options, seed: Array | None
+) -> tuple[MaskedRows, meshes.RowSplit]:
+    """Returns the rows, and how devices share them: as the user sharded them, or over a mesh."""
+    values = rows.states.values
+    is_as_passed = isinstance(as_passed, jax.Array) and as_passed.shape == values.shape
+    split = meshes.split_rows(as_passed if is_as_passed else values, options.mesh)
+    if split.is_in_place:
+        return rows, split
+    states = meshes.from_first_host(options.mesh, (rows, seed), rows.states)
+    return meshes.replicated(rows._replace(states=states)), split
+
+
+def _check_possible(model: CentredModel, rows: MaskedRows, batch: Batch) -> None:
+    """Raises if a concrete row has probability 0, since nothing follows from it."""
+    bias = concrete(model.params.visible_bias)
+    if bias is None or not np.isneginf(bias).any():
+        return
+    flags = concrete(is_impossible(model, rows))
+    if flags is not None and flags.any():
+        raise ValueError(
+            f"Row {batch.numbers.ravel()[flags.argmax()]} has probability 0: a known column holds "
+            "a value whose bias is -inf. Mark it as missing, or use a finite bias."
+        )
+
+
+def _no_answers(
+    question: Question,
+    model: CentredModel,
+    options: Options,
+    rows: MaskedRows,
+    seed: Array | None,
+    shape: tuple[int, ...],
+) -> Any:
+    """Returns empty answers for a table with no rows. One made-up row shows their shapes."""
+    width = model.params.layer.num_columns
+    states = jax.tree.map(lambda x: np.zeros((1, width), x.dtype), rows.states)
+    made_up = MaskedRows(states, np.ones((1, width), bool))
+    seeds = None if seed is None else seed[None]
+    answers = answer_rows(question, model, options, made_up, seeds=seeds)
+    return jax.tree.map(lambda x: x[:0].reshape(shape + x.shape[1:]), answers)

@@ -48,7 +48,7 @@ class Graph:
 
     @property
     def terms(self) -> int:
-        return len(self.later) << self.width + 1
+        return len(self.later) << self.width + 6
 
     @functools.cached_property
     def steps(self) -> Steps:

@@ -1,33 +1,124 @@
-"""The probability of visible states, whole or in part, and the means that go with them."""
+"""The log probabilities of visible rows, whole or with holes, behind the functions of core.py.
 
-from typing import Any
+For a whole row, `log p(v) = -F(v) - log Z`. For a row with holes, the weight of its known columns
+is a sum over the holes too: the log Z of the smaller model that conditioning on them leaves.
+"""
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jrbm.exact.enumeration.sums import Options
-from jrbm.exact.evidence import ask, ask_rows, check_evidence
-from jrbm.exact.given import ConditionedModel, nothing_known
+from jrbm.exact.conditioning import ConditionedModel
+from jrbm.exact.evidence import Evidence, ask_rows, check_holes
+from jrbm.exact.options import Options
 from jrbm.exact.rows import Question, answer_rows
-from jrbm.exact.solver import MAX_UNITS, choose_graph, prepare
+from jrbm.exact.solver import choose_solver
 from jrbm.layers.standardisation import to_features
 from jrbm.layers.states import check_states
 from jrbm.model import precision
 from jrbm.model.centring import CentredLayer, CentredModel, recentre
-from jrbm.model.checks import check_params, with_resolved_units
 from jrbm.model.data import MaskedRows
-from jrbm.model.energies import log_density, map_states, means_given_other
+from jrbm.model.energies import log_density, map_states
 from jrbm.model.rbm import RBM
-from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, ArrayLike, as_array, to_host
+from jrbm.runtime import checks, labels, xp
+from jrbm.runtime.arrays import Array, ArrayLike, as_array, select, to_host
 from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import public_function
+from jrbm.runtime.compiling import host_or_jit
+
+# log Z is itself a log weight, so it is right to its own size if no term in it is more than this
+# many times larger.
+_MOST_CANCELLATION = 16
 
 
-def _check_log_z(log_z: ArrayLike, frame: CentredModel) -> Array:
-    """That of the recentred model."""
+def free_energies(params: RBM, v: ArrayLike) -> Array:
+    """Returns `F(v)` for each whole row that a user passed, under a checked model."""
+    return map_states(Partial(_free_energy), params, check_states(params.layer, v))
+
+
+def _free_energy(params: RBM, v: Array, row_numbers: Array) -> Array:
+    return -log_density(params, v)
+
+
+def log_probabilities(model: CentredModel, rows: Evidence, log_z: Array, options: Options) -> Array:
+    """Returns the log weight of each row's known columns, less `log_z`, in the centred model."""
+    log_z = nan_unless(precision.check_rows(model), log_z)
+    if rows.mask is None:
+        function = Partial(_log_p_of_whole_rows, model.visible, log_z)
+        return map_states(function, model.params, rows.states)
+    question = Question(Partial(_log_p_of_known_columns, log_z), is_log_weight=True)
+    return ask_rows(question, model, options, rows)
+
+
+def _log_p_of_whole_rows(
+    visible: CentredLayer, log_z: Array, params: RBM, v: Array, row_numbers: Array | None = None
+) -> Array:
+    return log_density(params, visible.enter(v)) - log_z
+
+
+def _log_p_of_known_columns(log_z: Array, rest: ConditionedModel) -> Array:
+    return rest.known_log_weight + rest.solver.log_z() - log_z
+
+
+def log_likelihoods(params: RBM, rows: MaskedRows, most_holes: int | None = None) -> Array:
+    """Returns `log p` of each row, for a checked model and checked rows inside a program.
+
+    No row may have more than `most_holes` holes. With None, any may have any number.
+    """
+    model = recentre(params)
+    options = Options()
+    log_z = choose_solver(model.params, options).log_z()
+    if rows.observed is None:
+        v = to_features(params.layer, rows.states)
+        return _log_p_of_whole_rows(model.visible, log_z, model.params, v)
+    question = Question(Partial(_log_p_of_known_columns, log_z), is_log_weight=True)
+    return answer_rows(question, model, options, rows, most_holes=most_holes)
+
+
+def check_given(
+    params: RBM,
+    options: Options,
+    v: ArrayLike,
+    rows: Evidence,
+    given: ArrayLike,
+    log_z: ArrayLike | None,
+) -> Evidence:
+    """Returns `rows` with only the columns known that are also `given`. `v` is the user's rows."""
+    if log_z is not None:
+        raise ValueError("log Z cancels from a conditional probability. Leave log_z out, or given.")
+    labels.check_columns(v=v, given=given)
+    if np.ndim(given) == 2:
+        labels.check_rows(v=v, given=given)
+    mask, valid = checks.check_mask(given, rows.states.shape, name="given")
+    if rows.mask is not None:
+        checks.check_broadcast(observed=rows.mask.shape, given=mask.shape)
+        mask = select(rows.mask, mask, False)
+        valid = select(rows.valid, valid, False)
+    check_holes(params, options, mask)
+    return Evidence(rows.states, mask, valid)
+
+
+def log_conditionals(
+    model: CentredModel, rows: Evidence, condition: Evidence, options: Options
+) -> Array:
+    """Returns `log p(known columns | those of the condition)`, as a ratio of two weights."""
+    zero = np.zeros((), model.offset.dtype)
+    of_known = log_probabilities(model, rows, zero, options)
+    # It is not marked as a log weight, so that a condition of probability 0 is refused.
+    question = Question(Partial(_log_p_of_known_columns, zero))
+    of_condition = ask_rows(question, model, options, condition)
+    return _difference(of_known, of_condition)
+
+
+@host_or_jit
+def _difference(of_known: Array, of_condition: Array) -> Array:
+    remedy = "leave out rows that lie so far from the model"
+    valid = precision.check_resolved(of_condition, "The log weight of what is given is", remedy)
+    rank = max(of_known.ndim, of_condition.ndim)
+    of_known = of_known.reshape((1,) * (rank - of_known.ndim) + of_known.shape)
+    return of_known - nan_unless(valid, of_condition)
+
+
+def centred_log_z(model: CentredModel, log_z: ArrayLike) -> Array:
+    """Checks a log Z that a user passed, and returns that of the centred model."""
     if hasattr(log_z, "log_z"):
         raise ValueError("log_z must be a number. From an Estimate, pass estimate.log_z.")
     array = to_host(as_array(log_z, "log_z"))
@@ -35,195 +126,26 @@ def _check_log_z(log_z: ArrayLike, frame: CentredModel) -> Array:
         raise ValueError(f"log_z has shape {array.shape}, but must be one number, for one model.")
     if xp.is_host(array) and not np.isfinite(array):
         raise ValueError(f"log_z is {array}, but must be finite. Get it from log_partition.")
-    given = array.astype(frame.offset.dtype)
-    valid = precision.check_resolved(given, "log_z is", "leave log_z out, so that it can cancel")
-    return nan_unless(xp.isfinite(given) & valid, given - frame.offset)
+    array = array.astype(model.offset.dtype)
+    valid = precision.check_resolved(array, "log_z is", "leave log_z out, so that it can cancel")
+    return nan_unless(xp.isfinite(array) & valid, array - model.offset)
 
 
-def _log_p(side: CentredLayer, log_z: Array, params: RBM, v: Array, _: Any = None) -> Array:
-    return log_density(params, side.enter(v)) - log_z
+def check_log_z_precision(model: CentredModel, log_z: Array) -> Array:
+    """Returns `log_z`, unless it is a small difference of terms that its dtype rounds.
 
-
-def _log_p_given(log_z: Array, given: ConditionedModel) -> Array:
-    return given.log_weight + given.total.log_z() - log_z
-
-
-def _log_p_question(log_z: Array) -> Question:
-    return Question(Partial(_log_p_given, log_z), is_weight=True)
-
-
-def log_likelihoods(params: RBM, rows: MaskedRows, most_holes: int | None = None) -> Array:
-    """`log_marginal` inside a program, for checked rows with no more holes than that."""
-    frame, options = recentre(params), Options(graph=choose_graph(params, MAX_UNITS, None))
-    log_z = nothing_known(frame, options).total.log_z()
-    if rows.observed is None:
-        return _log_p(frame.visible, log_z, frame.params, to_features(params.layer, rows.states))
-    return answer_rows(_log_p_question(log_z), frame, options, rows, most_holes=most_holes)
-
-
-@public_function
-def log_marginal(
-    params: RBM,
-    v: ArrayLike,
-    *,
-    log_z: ArrayLike | None = None,
-    observed: ArrayLike | None = None,
-    max_units: int = 32,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-) -> jax.Array:
-    """The exact `log p(v) = -F(v) - log Z`, or the log-probability of the observed units alone.
-
-    With Gaussian columns it is a log density, in the data's own units. A binary column may hold
-    values between 0 and 1, but the result is a log-probability only at 0 and 1.
-
-    Args:
-        params: The model.
-        v: Visible states, shaped `(..., columns)`.
-        log_z: The model's log Z, if you have it. Then the model may have any size. Beware that a
-            constant contributes no gradient: to train, leave it out, or compute it from `params`
-            inside the function that you differentiate.
-        observed: A boolean mask that broadcasts against `v`. Columns where it is False are summed
-            out, whatever `v` holds there. Each row enumerates its holes or the hidden layer,
-            whichever has fewer states. A traced mask cannot be counted, so then each row
-            enumerates as much as log Z does.
-        connections: As in `log_partition`. Then a row may have any number of holes.
-        max_units: As in `log_partition`, for log Z and for any row.
-        mesh: Devices to share log Z and the rows with holes among. A batch that is already sharded
-            needs none: each device sums its own rows.
-        progress: As in `log_partition`.
-
-    Returns:
-        One value for each state, shaped `(...)`. An impossible state gives -inf.
-
-    Example:
-        >>> import jrbm
-        >>> import jax.numpy as jnp
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(f"{jrbm.log_marginal(model, [1, 0]):.4f}")
-        -2.0198
-        >>> print(f"{jrbm.log_marginal(model, [1, jnp.nan], observed=[True, False]):.4f}")
-        -0.9294
+    Then it raises, or if traced returns NaN. The gradient holds probabilities, which need more
+    precision, so it may be NaN where log Z is not.
     """
-    alternative = "pass log_z= from estimate_log_partition" if log_z is None else None
-    sums = max_units, mesh, progress
-    frame, options = prepare(params, alternative, *sums)
-    log_z = None if log_z is None else _check_log_z(log_z, frame)
-    # Bad rows are refused before the long sum.
-    if observed is None:
-        rows = check_states(frame.params.layer, v)
-    else:
-        rows = check_evidence(frame.params, options, v, observed)
-    valid = precision.check_rows(frame)
-    log_z = nan_unless(
-        valid, nothing_known(frame, options).total.log_z() if log_z is None else log_z
-    )
-    if observed is not None:
-        return ask_rows(_log_p_question(log_z), frame, options, rows)
-    return map_states(Partial(_log_p, frame.visible, log_z), frame.params, rows)
+    # Discrete units only add their parameters, so there the largest of those bounds the error.
+    is_discrete = model.visible.layer.layout.is_discrete and model.hidden.layer.layout.is_discrete
+    largest = precision.largest_term(model, not is_discrete)
+    cancels = largest > _MOST_CANCELLATION * abs(log_z)
+    valid = precision.check_model(xp.where(cancels, largest, 0))
+    return precision.with_resolved_gradient(xp.stop_gradient(model), nan_unless(valid, log_z))
 
 
-def _free_energy(params: RBM, v: Array, _: Array) -> Array:
-    return -log_density(params, v)
-
-
-@public_function
-def free_energy(
-    params: RBM,
-    v: ArrayLike,
-    *,
-    observed: ArrayLike | None = None,
-    max_units: int = 32,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-) -> jax.Array:
-    """The energy with `h` summed out: `-F(v) = base(v) + b·φ(v) + Σ normaliser(c + φ(v)·W)`.
-
-    The normaliser of a binary unit is softplus.
-
-    Args:
-        params: The model, of any size.
-        v: Visible states, shaped `(..., columns)`.
-        observed: As in `log_marginal`: the holes are summed out too. So are the other options.
-
-    Returns:
-        One value for each state, shaped `(...)`.
-
-    Example:
-        >>> import jrbm
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(f"{jrbm.free_energy(model, [1, 0]):.4f}")
-        -1.6343
-    """
-    if observed is None:
-        params = check_params(params)
-        return map_states(Partial(_free_energy), params, check_states(params.layer, v))
-    sums = max_units, mesh, progress
-    frame, options = prepare(params, None, *sums)
-    question = _log_p_question(nan_unless(precision.check_rows(frame), -frame.offset))
-    return -ask(question, frame, options, v, observed)
-
-
-def _visible_means(given: ConditionedModel) -> Array:
-    return given.visible.means(given.total.log_z_and_gradient()[1].visible_bias)
-
-
-def _hidden_means(given: ConditionedModel) -> Array:
-    return given.hidden.means(given.total.log_z_and_gradient()[1].hidden_bias)
-
-
-@public_function
-def hidden_mean(
-    params: RBM,
-    v: ArrayLike,
-    *,
-    observed: ArrayLike | None = None,
-    max_units: int = 32,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-) -> jax.Array:
-    """The mean of each hidden feature given `v`. For a binary unit it is `sigmoid(c + φ(v)·W)`.
-
-    With `observed` it is given the known columns alone. The options are those of `log_marginal`.
-
-    Example:
-        >>> import jrbm
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(f"{jrbm.hidden_mean(model, [1, 0])[0]:.4f}")
-        0.6225
-    """
-    if observed is None:
-        params = with_resolved_units(check_params(params), "hidden")
-        return map_states(Partial(means_given_other), params, check_states(params.layer, v))
-    sums = max_units, mesh, progress
-    frame, options = prepare(params, None, *sums, results=("hidden",))
-    question = Question(Partial(_hidden_means), len(frame.params.hidden_bias))
-    return ask(question, frame, options, v, observed)
-
-
-@public_function
-def impute(
-    params: RBM,
-    v: ArrayLike,
-    observed: ArrayLike,
-    *,
-    max_units: int = 32,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-) -> jax.Array:
-    """The exact mean of each feature given the observed columns, which keep their values.
-
-    It needs no log Z, so a few holes in a model of any size are exact. The arguments are those of
-    `log_marginal`.
-
-    Example:
-        >>> import jrbm
-        >>> import jax.numpy as jnp
-        >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
-        >>> print(f"{jrbm.impute(model, [1, jnp.nan], [True, False])[1]:.4f}")
-        0.6639
-    """
-    sums = max_units, mesh, progress
-    frame, options = prepare(params, None, *sums, results=("visible",))
-    question = Question(Partial(_visible_means), len(frame.params.visible_bias))
-    return ask_rows(question, frame, options, check_evidence(frame.params, options, v, observed))
+def __getattr__(name: str) -> object:  # MOVED
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(__import__("importlib").import_module("jrbm.core"), name)

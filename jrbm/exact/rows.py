@@ -1,277 +1,282 @@
 """One question, asked of each row of a table with holes.
 
-Rows with about as many holes share a program, and go through it in batches of a fixed size. A few
-rows, or long ones, go one by one, and so are planned on the host.
+The rows are sorted into jobs. Those with about as many holes share a compiled program, which is a
+`vmap` of the question over a batch. A few rows, or rows with long sums, go one by one instead, and
+so are planned in NumPy.
 """
 
 import dataclasses
-import math
-import operator
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jrbm.exact.capacity import Capacity, capacities
-from jrbm.exact.enumeration.sums import Options
-from jrbm.exact.given import condition
+from jrbm.exact import sparse
+from jrbm.exact.capacity import Capacity, CapacityChooser
+from jrbm.exact.conditioning import condition
+from jrbm.exact.options import Options
 from jrbm.model.centring import CentredModel
 from jrbm.model.data import MaskedRows
 from jrbm.model.rbm import is_heavy
-from jrbm.runtime import meshes, xp
+from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.batches import compiled, compiled_heavy
+from jrbm.runtime.batches import Job, run_jobs
 from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import for_many_calls, is_traced
+from jrbm.runtime.compiling import call_compiled, for_many_calls, is_traced
 from jrbm.runtime.loops import Progress
-from jrbm.runtime.maths import ROUNDING
+from jrbm.runtime.machine import default_device
+from jrbm.runtime.maths import ROUNDING, match_rank
+from jrbm.runtime.meshes import RowSplit
 from jrbm.runtime.trees import static_partial
 
 # These bound the memory of a batch.
-_TERMS_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**22, 256
+_TERMS_AT_ONCE = 2**22
+_MOST_ROWS_AT_ONCE = 256
 # Rows with one mask share their normalisers, but each has its own tile of weights in the cache.
 _ROWS_THAT_SHARE = 8
-# Planning a row on the host takes a few milliseconds, and compiling a batch about a second.
-_MOST_ROWS_ONE_BY_ONE, _LEAST_TERMS_ONE_BY_ONE = 24, 2**25
+# Planning a row in NumPy takes a few milliseconds, and compiling a batch about a second. So a job
+# goes row by row if it has few rows, or if each takes long anyway.
+_MOST_ROWS_ONE_BY_ONE = 24
+_LEAST_TERMS_ONE_BY_ONE = 2**25
 # A row with more terms runs in blocks that Ctrl-C can stop, and shares its tiles among a mesh.
 _MOST_TERMS_UNINTERRUPTED = 2**32
+# If room for every column costs no more, all rows take that, and so share one program.
+_NEGLIGIBLE_TERMS = 2**14
+# Draws depend on what is listed. A traced mask always has room for every column, so a concrete one
+# goes further to do the same, and then `jit` changes no draw.
+_NEGLIGIBLE_TERMS_FOR_DRAWS = 2**22
+# Spare columns may waste about as many terms as take the time of one more compilation.
+_MOST_WASTE = 2**26
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Question:
-    """`answer(given)` gives a pytree of about `size` numbers."""
+    """Something to compute for each row.
+
+    Attributes:
+        answer: It takes the row's `ConditionedModel`, and returns a pytree of arrays.
+        size: About how many numbers it holds for a row.
+        is_log_weight: Whether the answer is a log weight. That is -inf for an impossible row, where
+            any other answer is an error.
+    """
 
     answer: Partial
     size: int = dataclasses.field(default=1, metadata={"static": True})
-    # A weight is -inf for impossible evidence, and is cheaper for rows that have one mask.
-    is_weight: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_log_weight: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
-class _Job(NamedTuple):
-    """One compiled program."""
+class _Call(NamedTuple):
+    """What all rows of one call share."""
+
+    question: Question
+    model: CentredModel
+    options: Options
+
+
+class _Table(NamedTuple):
+    """What each row has of its own. The mask is None if one is shared by all."""
+
+    rows: MaskedRows
+    seeds: Array | None
+
+
+class _RowGroup(NamedTuple):
+    """Rows that share a program.
+
+    Attributes:
+        capacity: The holes that it has room for.
+        rows: The numbers of the rows, in running order.
+        batch_size: The rows that it takes at once.
+        shares_mask: Whether the rows of each batch have the same mask.
+    """
 
     capacity: Capacity
-    shared: bool  # whether the rows of a batch have one mask
-    size: int  # of a batch
+    rows: np.ndarray
+    batch_size: int
+    shares_mask: bool
 
 
-def is_impossible(frame: CentredModel, rows: MaskedRows) -> Array:
-    """Whether a known column holds a value whose bias is -inf."""
-    on, never_on = rows.offsets(frame.params.layer) > ROUNDING, frame.params.visible_bias == -np.inf
-    return (on & never_on[(None,) * (on.ndim - 1)]).any(-1)
-
-
-def _answer(
-    question: Question,
-    frame: CentredModel,
-    options: Options,
-    capacity: Capacity,
-    row: MaskedRows,
-    seed: Any,
-) -> Any:
-    valid = ~xp.isnan(row.states.values).any() & ~xp.isnan(frame.params.hidden_bias).any()
-    valid &= question.is_weight or ~is_impossible(frame, row)
-    found = question.answer(condition(frame, options, capacity, row, seed))
-    return jax.tree.map(partial(nan_unless, valid), found)
-
-
-def _answer_batch(
-    question: Question,
-    frame: CentredModel,
-    options: Options,
-    rows: MaskedRows,
-    seeds: Any,
-    *,
-    job: _Job,
-) -> Any:
-    answer = partial(_answer, question, frame, options, job.capacity)
-    if job.size == 1:
-        return jax.tree.map(lambda x: x[None], answer(*jax.tree.map(lambda x: x[0], (rows, seeds))))
-    if job.shared:
-        # Only the hidden bias is batched, so `vmap` computes the normalisers once.
-        return jax.vmap(answer, (MaskedRows(0, None), 0))(
-            rows._replace(observed=rows.observed[0]), seeds
-        )  # type: ignore[arg-type]
-    return jax.vmap(answer)(rows, seeds)
-
-
-def _sort_rows(
-    question: Question,
-    frame: CentredModel,
-    options: Options,
-    observed: np.ndarray | int,
-    count: int,
-    is_one_mask: bool,
-) -> Iterator[tuple[_Job, np.ndarray]]:
-    """Each job, and its rows in running order."""
-    layouts = frame.params.layer.layout, frame.params.hidden_layer.layout
-    found, choices = capacities(*layouts, options, observed)
-    for choice, capacity in enumerate(found):
-        rows = np.flatnonzero(np.broadcast_to(choices, count) == choice)
-        is_worth_it = _TERMS_AT_ONCE < capacity.terms <= _MOST_TERMS_UNINTERRUPTED
-        if question.is_weight and is_worth_it and capacity.lists_hidden:
-            kinds = rows * (not is_one_mask)
-            if isinstance(observed, np.ndarray) and not is_one_mask:
-                packed = np.packbits(observed[rows], axis=1)
-                kinds = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_inverse=True)[1]
-            rows, kinds = rows[np.argsort(kinds, stable=True)], np.sort(kinds)
-            first, last = (np.searchsorted(kinds, kinds, side) for side in ("left", "right"))
-            shared = (
-                np.arange(len(rows)) - first < (last - first) // _ROWS_THAT_SHARE * _ROWS_THAT_SHARE
-            )
-            if shared.any():
-                yield _Job(capacity, True, _ROWS_THAT_SHARE), rows[shared]
-            rows = rows[~shared]
-        size = int(_TERMS_AT_ONCE // max(capacity.terms, question.size))
-        if len(rows):
-            yield _Job(capacity, False, min(max(size, 1), _MOST_ROWS_AT_ONCE)), rows
-
-
-def _on_host(
-    question: Question,
-    frame: CentredModel,
-    options: Options,
-    table: tuple[MaskedRows, Any],
-    jobs: Any,
-    bar: Progress,
-) -> Any:
-    """For concrete rows, which the host sorts and joins."""
-    count, placed = len(table[0].observed), None
-    answers: list[np.ndarray] = []
-    call = compiled_heavy if is_heavy(frame.params) else compiled
-    bar.weight = count / sum(job.capacity.terms * len(rows) for job, rows in jobs)
-    for job, rows in jobs:
-        terms = job.capacity.terms
-        is_alone = len(rows) <= _MOST_ROWS_ONE_BY_ONE or terms >= _LEAST_TERMS_ONE_BY_ONE
-        is_alone = (is_alone and not job.shared) or terms > _MOST_TERMS_UNINTERRUPTED
-        for first in range(0, len(rows), 1 if is_alone else job.size):
-            if is_alone:
-                own = rows[first]
-                row = jax.tree.map(operator.itemgetter(own), table)
-                found = jax.tree.map(
-                    np.asarray, _answer(question, frame, options, job.capacity, *row)
-                )
-            else:
-                own, placed = (
-                    rows[first : first + job.size],
-                    placed or for_many_calls((question, frame)),
-                )
-                batch = jax.tree.map(operator.itemgetter(np.resize(own, job.size)), table)
-                found = call(
-                    static_partial(_answer_batch, job=job),
-                    *placed,
-                    options.replace(mesh=None),
-                    *batch,
-                )
-                found = jax.tree.map(lambda x: np.asarray(x)[: len(own)], found)  # noqa: B023
-            leaves, structure = jax.tree.flatten(found)
-            answers = answers or [
-                np.empty((count, *x.shape[np.ndim(own) :]), x.dtype) for x in leaves
-            ]
-            for whole, leaf in zip(answers, leaves, strict=True):
-                whole[own] = leaf
-            bar.advance(terms * np.size(own))
-    return jax.tree.unflatten(structure, answers)
-
-
-def _answer_some(answer: Partial, table: tuple[MaskedRows, Any], rows: Array) -> Any:
-    return compiled(answer, *jax.tree.map(lambda x: xp.rows_at(x, rows), table))
-
-
-def _like_batch(size: int, array: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((size, *array.shape[1:]), array.dtype)
-
-
-def _step(
-    answer: Partial, batches: Array, share: Array, index: Array, carry: tuple[Any, Any]
-) -> Any:
-    (table, answers), rows = carry, batches[share, index]
-    # Otherwise a gradient would keep the moments of every row.
-    call = jax.checkpoint(_answer_some) if batches.shape[1] > 1 else _answer_some
-    found = call(answer, table, rows)
-    return table, jax.tree.map(
-        lambda whole, own: whole.at[rows].set(own, mode="drop"), answers, found
-    )
-
-
-def _on_devices(
-    context: tuple[Any, ...],
-    table: tuple[MaskedRows, Any],
-    shares: list[Any],
-    split: meshes.RowSplit,
-    bar: Progress,
-) -> Any:
-    """For rows that are traced, or shared among devices. `shares` has the jobs of each device."""
-    values = table[0].states.values
-    size = math.ceil(len(values) / split.size)
-    work: dict[_Job, dict[int, np.ndarray]] = {}
-    for device, jobs in enumerate(shares):
-        for job, rows in jobs:
-            work.setdefault(job._replace(size=min(job.size, size)), {})[device] = rows
-    # Going through the states gives each array their sharding.
-    blank = jnp.zeros_like(values[:, 0], bool)
-
-    def like_rows(array: Array) -> Array:
-        return jnp.where(
-            blank.reshape(-1, *[1] * (array.ndim - 1)), jnp.zeros((), array.dtype), array
-        )
-
-    table, answers = jax.tree.map(like_rows, table), None
-    total = sum(job.capacity.terms * max(map(len, own.values())) for job, own in work.items())
-    for job, own in work.items():
-        count = math.ceil(max(map(len, own.values())) / job.size)
-        batches = np.full((split.size, count, job.size), size, np.int32)
-        for device, rows in own.items():
-            batches[device].flat[: len(rows)] = rows
-        answer = static_partial(_answer_batch, *context, job=job)
-        if answers is None:
-            like = jax.tree.map(partial(_like_batch, job.size), table)
-            shapes = jax.eval_shape(compiled, answer, *like)
-            answers = jax.tree.map(
-                lambda x: like_rows(jnp.zeros((1, *x.shape[1:]), x.dtype)), shapes
-            )
-        bar.weight = len(values) * job.capacity.terms * job.size / total
-        table, answers = split.run(Partial(_step, answer, batches), (table, answers), count, bar)
-    return answers
+def is_impossible(model: CentredModel, rows: MaskedRows) -> Array:
+    """Returns, for each row, whether a known column holds a value whose bias is -inf."""
+    is_on = rows.offsets(model.params.layer) > ROUNDING
+    never_on = model.params.visible_bias == -np.inf
+    return (is_on & match_rank(never_on, is_on)).any(-1)
 
 
 def answer_rows(
     question: Question,
-    frame: CentredModel,
+    model: CentredModel,
     options: Options,
     rows: MaskedRows,
     *,
     seeds: Array | None = None,
     most_holes: int | None = None,
-    split: meshes.RowSplit = meshes.RowSplit(),  # noqa: B008
+    split: RowSplit | None = None,
     bar: Progress | None = None,
 ) -> Any:
-    """The answer for each row of a table that has some, with one mask for all rows or one for each.
+    """Returns the answer to a question for each row of a table that has at least one.
 
-    A NumPy mask sorts the rows by their number of holes. Any other mask is taken to have
-    `most_holes` in a row, or nothing but holes.
+    Args:
+        question: What to compute.
+        model: The whole model.
+        options: How to take each row's sum.
+        rows: A matrix of states, with one row of mask for them all or one for each.
+        seeds: One for each row, for a question that draws.
+        most_holes: A bound on the holes in any row of a traced mask, which cannot be counted.
+        split: How devices share the rows. With None there is one device.
+        bar: A progress bar that counts rows.
     """
-    (count, width), observed = rows.states.values.shape, rows.observed
-    bar, options = bar or Progress("", 0, False), options.replace(progress=False)
+    call = _Call(question, model, options.replace(progress=False))
+    table = _Table(rows, seeds)
+    split = split or RowSplit()
+    bar = bar or Progress("Rows", 0, False)
+    is_concrete = xp.is_host(table) and not is_traced(call)
+    groups = _group_rows(call, table, most_holes, split, is_concrete)
 
-    def jobs_for(start: int, stop: int) -> list[tuple[_Job, np.ndarray]]:
-        masks: Any = width if most_holes is None else most_holes
-        if isinstance(observed, np.ndarray):
-            masks = observed if len(observed) == 1 else observed[start:stop]
-        return list(_sort_rows(question, frame, options, masks, stop - start, len(observed) == 1))
+    has_long_rows = any(group.capacity.terms > _MOST_TERMS_UNINTERRUPTED for group in groups)
+    if is_concrete and (split.mesh is None or has_long_rows):
+        masks = np.broadcast_to(rows.observed, rows.states.values.shape)
+        table = _Table(rows._replace(observed=masks), seeds)
+        return run_jobs([_job_from_host(call, group) for group in groups], table, bar)
 
-    if xp.is_host(rows, seeds) and not is_traced(question, frame):
-        jobs = jobs_for(0, count)
-        if split.mesh is None or any(x.capacity.terms > _MOST_TERMS_UNINTERRUPTED for x, _ in jobs):
-            table = rows._replace(observed=np.broadcast_to(observed, (count, width))), seeds
-            return _on_host(question, frame, options, table, jobs, bar)
-    size = math.ceil(count / split.size)
-    shares = [jobs_for(start, min(start + size, count)) for start in range(0, count, size)]
-    return _on_devices(
-        (question, frame, options.replace(mesh=None)), (rows, seeds), shares, split, bar
+    # The devices share the rows, and so do not share each row's sum.
+    call = call._replace(options=call.options.replace(mesh=None))
+    shared_mask = None
+    if len(rows.observed) == 1:
+        shared_mask = rows.observed[0]
+        table = _Table(rows._replace(observed=None), seeds)
+    jobs = [_traceable_job(call, group, shared_mask) for group in groups]
+    return run_jobs(jobs, table, bar, split)
+
+
+def _answer_row(call: _Call, capacity: Capacity, row: MaskedRows, seed: Array | None) -> Any:
+    """Conditions the model on one row, and asks the question. Bad traced input gives NaN."""
+    question, model, options = call
+    valid = ~xp.isnan(row.states.values).any() & ~xp.isnan(model.params.hidden_bias).any()
+    if not question.is_log_weight:
+        valid &= ~is_impossible(model, row)
+    answer = question.answer(condition(model, options, capacity, row, seed))
+    return jax.tree.map(partial(nan_unless, valid), answer)
+
+
+def _answer_lone_row(call: _Call, capacity: Capacity, batch: _Table) -> Any:
+    """Answers a batch of one row with no `vmap`, so that it can run in NumPy."""
+    row, seed = jax.tree.map(lambda leaf: leaf[0], batch)
+    return jax.tree.map(lambda leaf: leaf[None], _answer_row(call, capacity, row, seed))
+
+
+def _answer_batch(
+    call: _Call, mask: Array | None, batch: _Table, *, capacity: Capacity, shares_mask: bool
+) -> Any:
+    """Answers a batch inside a program. `mask` is that of all rows, if the batch has none."""
+    states, masks = batch.rows
+    if mask is None and shares_mask:
+        mask = masks[0]
+    if len(states.values) == 1:
+        lone_mask = masks if mask is None else mask[None]
+        return _answer_lone_row(call, capacity, batch._replace(rows=MaskedRows(states, lone_mask)))
+    if mask is None:
+        return jax.vmap(partial(_answer_row, call, capacity))(batch.rows, batch.seeds)
+
+    # With one mask only the hidden bias differs among rows, so `vmap` computes the rest once.
+    def answer(row_states: Any, seed: Array | None) -> Any:
+        return _answer_row(call, capacity, MaskedRows(row_states, mask), seed)
+
+    return jax.vmap(answer)(states, batch.seeds)
+
+
+def _traceable_job(call: _Call, group: _RowGroup, mask: Array | None) -> Job:
+    function = static_partial(
+        _answer_batch, call, mask, capacity=group.capacity, shares_mask=group.shares_mask
     )
+    return Job(function, group.rows, group.batch_size, group.capacity.terms)
+
+
+def _job_from_host(call: _Call, group: _RowGroup) -> Job:
+    """Returns the job for concrete rows: one by one, or in compiled batches."""
+    terms = group.capacity.terms
+    are_few = len(group.rows) <= _MOST_ROWS_ONE_BY_ONE
+    are_long = terms >= _LEAST_TERMS_ONE_BY_ONE
+    shares_long_sums = group.shares_mask and terms > _TERMS_AT_ONCE and group.batch_size > 1
+    if terms > _MOST_TERMS_UNINTERRUPTED or ((are_few or are_long) and not shares_long_sums):
+        return Job(partial(_answer_lone_row, call, group.capacity), group.rows, 1, terms)
+
+    options = call.options.replace(mesh=None).for_platform(default_device().platform)
+    job = _traceable_job(for_many_calls(call._replace(options=options)), group, None)
+    compiled = partial(call_compiled, job.function, is_heavy=is_heavy(call.model.params))
+    return job._replace(function=compiled)
+
+
+def _group_rows(
+    call: _Call, table: _Table, most_holes: int | None, split: RowSplit, is_concrete: bool
+) -> list[_RowGroup]:
+    """Sorts the rows by their numbers of holes, and by their masks where sharing one saves work."""
+    question, model, options = call
+    num_rows, num_columns = table.rows.states.values.shape
+    observed = table.rows.observed
+    has_one_mask = len(observed) == 1
+    is_drawing = table.seeds is not None
+    chooser = CapacityChooser(
+        visible=model.params.layer.layout,
+        hidden=model.params.hidden_layer.layout,
+        listed=options.listed,
+        elimination=None if options.listed else sparse.choose_plan(model.params, options.max_units),
+        negligible_terms=_NEGLIGIBLE_TERMS_FOR_DRAWS if is_drawing else _NEGLIGIBLE_TERMS,
+    )
+    if isinstance(observed, np.ndarray):
+        capacities, choices = chooser.for_masks(observed)
+    else:
+        capacities = [chooser.for_any_mask(num_columns if most_holes is None else most_holes)]
+        choices = np.zeros(1, int)
+
+    if has_one_mask and isinstance(observed, np.ndarray) and not is_drawing:
+        # Spare columns only let later calls share a program, which a user's own never does.
+        exact = chooser.exactly_for(observed)
+        waste = num_rows * (capacities[0].terms - exact.terms)
+        if not is_concrete or (waste > _MOST_WASTE and not exact.lists_hidden):
+            batch_size = _batch_size(
+                question, exact, None if not is_concrete else _MOST_ROWS_AT_ONCE
+            )
+            if exact.terms <= _TERMS_AT_ONCE:
+                return [_RowGroup(exact, np.arange(num_rows), batch_size, shares_mask=True)]
+
+    groups = []
+    for choice, capacity in enumerate(capacities):
+        rows = np.flatnonzero(np.broadcast_to(choices, num_rows) == choice)
+        is_long = _TERMS_AT_ONCE < capacity.terms <= _MOST_TERMS_UNINTERRUPTED
+        if question.is_log_weight and is_long and capacity.lists_hidden:
+            sharing, rows = _split_off_shared_masks(rows, observed, num_rows, split)
+            groups.append(_RowGroup(capacity, sharing, _ROWS_THAT_SHARE, shares_mask=True))
+        batch_size = _batch_size(question, capacity, _MOST_ROWS_AT_ONCE)
+        groups.append(_RowGroup(capacity, rows, batch_size, shares_mask=False))
+    return [group for group in groups if len(group.rows)]
+
+
+def _batch_size(question: Question, capacity: Capacity, most: int | None) -> int:
+    """Returns as many rows as memory allows, and no more than `most` if that is given."""
+    fitting = max(1, int(_TERMS_AT_ONCE // max(capacity.terms, question.size)))
+    return fitting if most is None else min(fitting, most)
+
+
+def _split_off_shared_masks(
+    rows: np.ndarray, observed: Array, num_rows: int, split: RowSplit
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns those of `rows` that make full batches with one mask and one device, and the rest."""
+    if len(observed) == 1:
+        masks = np.zeros(len(rows), int)
+    elif isinstance(observed, np.ndarray):
+        _, masks = np.unique(np.packbits(observed[rows], axis=1), axis=0, return_inverse=True)
+    else:
+        return rows[:0], rows
+    devices = rows // -(-num_rows // split.num_shares)
+    kinds = masks.ravel() * split.num_shares + devices
+    order = np.argsort(kinds, stable=True)
+    rows = rows[order]
+    kinds = kinds[order]
+    first = np.searchsorted(kinds, kinds, "left")
+    count = np.searchsorted(kinds, kinds, "right") - first
+    is_in_full_batch = np.arange(len(rows)) - first < count - count % _ROWS_THAT_SHARE
+    return rows[is_in_full_batch], rows[~is_in_full_batch]

@@ -4,6 +4,7 @@ The pass forward gives log Z. One back through the same steps gives the moments,
 given the later ones: at random for a sample, or the likelier way.
 """
 
+import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -14,10 +15,13 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from jrbm.exact.enumeration.sums import Options, slope_along
-from jrbm.exact.graphs import Graph, Steps
+from jrbm.exact.enumeration.solver import EnumerationSolver
+from jrbm.exact.enumeration.tiles import MAX_UNITS
+from jrbm.exact.graphs import Graph, Steps, make_graph
+from jrbm.exact.interface import BestStates, Draws, slope_along
+from jrbm.exact.options import Options
 from jrbm.model.centring import with_finite_biases
-from jrbm.model.rbm import RBM
+from jrbm.model.rbm import RBM, fewest_bits
 from jrbm.runtime import machine, random, xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.batches import padded_count
@@ -31,6 +35,91 @@ MOST_WIDTH = 29
 # What one step holds beside the stack.
 _WORKING_TABLES = 6
 _LEAST_DRAWS = 256
+
+
+# The kernels list about 2 to this power states in the time that a sparse sum takes for one entry.
+_LISTING_LEAD = 5
+# It is static and hashable. Outside this file only its `width` and `terms` are read.
+EliminationPlan = Graph
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Pass:
+    graph: Graph
+    progress: bool | None
+
+
+def can_eliminate(params: RBM) -> bool:
+    """Whether a model has connections to sum along, and only discrete units."""
+    is_discrete = params.layer.layout.is_discrete and params.hidden_layer.layout.is_discrete
+    return params.connections is not None and is_discrete
+
+
+def choose_plan(params: RBM, max_units: int) -> EliminationPlan | None:
+    """Returns the plan of a sum along the connections, if it is allowed and beats enumeration."""
+    if not can_eliminate(params):
+        return None
+    graph = make_graph(params.layer.layout, params.hidden_layer.layout, params.connections)
+    if graph.width > min(max_units, MOST_WIDTH):
+        return None
+    bits = fewest_bits(params)
+    if bits > min(max_units, MAX_UNITS):
+        return graph
+    if bits <= graph.width + _LISTING_LEAD:
+        return None
+    return (
+        graph if memory_needed(graph, params.weights.dtype, True) < machine.memory_size() else None
+    )
+
+
+def check_width(params: RBM, max_units: int, remedy: str) -> None:
+    """Raises if the connections are too wide to sum along."""
+    graph = make_graph(params.layer.layout, params.hidden_layer.layout, params.connections)
+    if graph.width <= min(max_units, MOST_WIDTH):
+        return
+    if graph.width > MOST_WIDTH:
+        limit = f"whose tables no memory holds (the limit is {MOST_WIDTH}). Use fewer connections"
+    else:
+        limit = f"more than max_units={max_units}. Pass max_units={graph.width}"
+    raise ValueError(f"The connections have a width of {graph.width}, {limit}, or {remedy}.")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class EliminationSolver:
+    """A `Solver` that sums along a model's connections."""
+
+    params: RBM
+    options: Options
+    plan: EliminationPlan
+
+    def log_z(self) -> Array:
+        return log_z(self.params, _Pass(self.plan, self.options.progress))
+
+    def log_z_and_gradient(self) -> tuple[Array, RBM]:
+        return log_z_and_gradient(self.params, _Pass(self.plan, self.options.progress))
+
+    def log_z_and_slope(self, direction: RBM) -> tuple[Array, Array]:
+        value, gradient = self.log_z_and_gradient()
+        return value, slope_along(gradient, direction)
+
+    def draw(self, seeds: Array) -> Draws:
+        return Draws("visible", draw(self.params, _Pass(self.plan, self.options.progress), seeds))
+
+    def top_k(self, k: int) -> BestStates:
+        if k > 1:
+            return self._enumerating().top_k(k)
+        params = xp.stop_gradient(self.params)
+        return BestStates(*likeliest(params, _Pass(self.plan, self.options.progress)))
+
+    def covariance(self) -> Array:
+        return self._enumerating().covariance()
+
+    def _enumerating(self) -> EnumerationSolver:
+        if fewest_bits(self.params) > 32:
+            raise ValueError("This question cannot follow the connections. Use a smaller model.")
+        return EnumerationSolver(self.params.replace(connections=None), self.options)
 
 
 def memory_needed(graph: Graph, dtype: Any, with_gradient: bool) -> int:
@@ -153,7 +242,7 @@ def _with_values(params: RBM, graph: Graph) -> Steps:
 
 def _passes(
     params: RBM,
-    options: Options,
+    options: _Pass,
     back: Partial | None = None,
     start: Any = None,
     join: Any = _log_add,
@@ -190,7 +279,7 @@ def _read_means(params: RBM, graph: Graph, means: Array, log_z: Array) -> RBM:
     return params.replace(weights=both.reshape(shape), visible_bias=visible, hidden_bias=hidden)
 
 
-def log_z_and_gradient(params: RBM, options: Options) -> tuple[Array, RBM]:
+def log_z_and_gradient(params: RBM, options: _Pass) -> tuple[Array, RBM]:
     """The products of units that are not connected are left at 0."""
     value, means = _passes(
         params, options, Partial(_spread), lambda stack, x: (stack, x.parameters)
@@ -199,12 +288,12 @@ def log_z_and_gradient(params: RBM, options: Options) -> tuple[Array, RBM]:
 
 
 @partial(xp.custom_jvp, nondiff_argnums=(1,))
-def log_z(params: RBM, options: Options) -> Array:
+def log_z(params: RBM, options: _Pass) -> Array:
     return _passes(params, options)[0]
 
 
 @log_z.defjvp
-def _log_z_jvp(options: Options, primals: tuple[RBM], tangents: tuple[RBM]) -> Any:
+def _log_z_jvp(options: _Pass, primals: tuple[RBM], tangents: tuple[RBM]) -> Any:
     value, gradient = log_z_and_gradient(primals[0], options)
     return value, slope_along(gradient, tangents)
 
@@ -222,7 +311,7 @@ def _read_states(graph: Graph, bits: Array, value: Array) -> list[Array]:
     return xp.split(nan_unless(~xp.isnan(value), codes), [len(graph.layouts[0].sizes)], 1)
 
 
-def _chosen(params: RBM, options: Options, seeds: Array | None) -> tuple[Array, ...]:
+def _chosen(params: RBM, options: _Pass, seeds: Array | None) -> tuple[Array, ...]:
     count, join = (1, jnp.maximum) if seeds is None else (len(seeds), _log_add)
 
     def start(stack: Array, steps: Steps) -> tuple[Array, Array]:
@@ -232,13 +321,13 @@ def _chosen(params: RBM, options: Options, seeds: Array | None) -> tuple[Array, 
     return value, *_read_states(options.graph, bits, value)
 
 
-def draw(params: RBM, options: Options, seeds: Array) -> Array:
+def draw(params: RBM, options: _Pass, seeds: Array) -> Array:
     """Independent visible states."""
     spare = 0 if is_traced(params, seeds) else padded_count(len(seeds), _LEAST_DRAWS) - len(seeds)
     return _chosen(params, options, xp.pad(seeds, ((0, spare), (0, 0))))[1][: len(seeds)]
 
 
-def likeliest(params: RBM, options: Options) -> tuple[Array, Array, Array]:
+def likeliest(params: RBM, options: _Pass) -> tuple[Array, Array, Array]:
     """As `ranking.likeliest`, for one state."""
     value, v, h = _chosen(params, options, None)
     return value[None], params.layer.features(v), params.hidden_layer.features(h)

@@ -16,9 +16,9 @@ from jrbm.model.energies import hidden_input, map_states, terms_per_row
 from jrbm.model.rbm import RBM, is_heavy, swap_layers
 from jrbm.runtime import checks, labels, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike, dense, select, to_host
-from jrbm.runtime.batches import Piece, map_rows
+from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import host_or_jit, public_function
+from jrbm.runtime.compiling import host_or_jit, is_traced, public_function
 from jrbm.runtime.loops import run_loop
 
 
@@ -130,12 +130,13 @@ def gibbs(
         masks = [mask, unset := select(mask, False, v != v)]
         v, most = select(unset, False, v), Holes.most_in(layer, mask)
 
-    def chains(piece: Piece, context: Any, v: Array, mask: Any = None, unset: Any = None) -> Array:
+    def chains(batch: Batch, context: Any, v: Array, mask: Any = None, unset: Any = None) -> Array:
         states = cast_states(layer, v, dtype)
-        seeds, holes, start = _start(layer, seed, piece.numbers, (states, mask, unset, valid), most)
+        seeds, holes, start = _start(layer, seed, batch.numbers, (states, mask, unset, valid), most)
         step = Partial(gibbs_step, seeds, context[0], holes)
-        piece.bar.weight = piece.count / max(num_steps, 1)
-        last = run_loop(step, start, num_steps, piece.bar, piece.on_host, is_heavy(params))
+        if not is_traced(start):
+            batch.bar.weight = batch.count / max(num_steps, 1)
+        last = run_loop(step, start, num_steps, batch.bar, batch.on_host, is_heavy(params))
         return _finish(layer, last, states, mask)
 
     return map_rows(
@@ -143,8 +144,8 @@ def gibbs(
         (params, seed),
         check_states(layer, v),
         *masks,
-        width=max(params.weights.shape) * (1 + (most or 0)),
-        terms=2 * terms_per_row(params),
-        steps=num_steps,
+        cost=RowCost(
+            max(params.weights.shape) * (1 + (most or 0)), 2 * terms_per_row(params), num_steps
+        ),
         progress=progress,
     )

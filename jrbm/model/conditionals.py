@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
@@ -20,13 +19,12 @@ from jrbm.model.energies import hidden_input, map_states
 from jrbm.model.rbm import RBM
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array, ArrayLike
+from jrbm.runtime.batches import RowCost, map_traced_rows
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import public_function
 from jrbm.runtime.maths import ROUNDING, dot, log_softmax, softplus
 from jrbm.runtime.trees import static_partial
 
-# A row takes one term for each weight. This bounds the memory of a traced batch.
-_TERMS_AT_ONCE = 2**21
 # A real column that needs more, for weights whose absolute sum is about as large, is NaN.
 _MOST_NODES = 2**17
 # About as many as most need.
@@ -179,23 +177,19 @@ def sampled_pseudolikelihood(seed: Array, params: RBM, v: Array, inputs: Array) 
     return total
 
 
+def _answer_rows(frame: CentredModel, rows: Array, *, gives_means: bool) -> Array:
+    logs, means = _each_column(frame.params, rows)
+    return frame.visible.means(means) if gives_means else logs
+
+
 def _of_rows(
     frame: CentredModel, _: RBM, v: Array, __: Array, *, gives_means: bool
 ) -> tuple[Array, Array]:
     """In bounded memory, each row's answer and its largest term."""
-
-    def answer(rows: Array) -> Array:
-        logs, means = _each_column(frame.params, rows)
-        return frame.visible.means(means) if gives_means else logs
-
     v = frame.visible.enter(v)
-    rows, size = v.reshape(-1, v.shape[-1]), max(1, _TERMS_AT_ONCE // frame.params.weights.size)
-    if len(rows) <= 2 * size:
-        found = answer(rows)
-    else:
-        batches = xp.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, rows.shape[1])
-        found = lax.map(jax.checkpoint(answer), batches)
-        found = found.reshape(-1, *found.shape[2:])[: len(rows)]
+    answer = static_partial(_answer_rows, frame, gives_means=gives_means)
+    cost = RowCost(frame.params.weights.size, None)
+    found = map_traced_rows(answer, v.reshape(-1, v.shape[-1]), cost)
     return found.reshape(v.shape[:-1] + found.shape[1:]), precision.largest_input_term(frame, v)
 
 

@@ -1,5 +1,6 @@
 """Energy, free energy and the means of one layer given the other."""
 
+import math
 from typing import Any
 
 import jax
@@ -11,10 +12,11 @@ from jrbm.layers.standardisation import CastStates, to_data_units, to_features
 from jrbm.layers.states import cast_states, check_states
 from jrbm.model.checks import check_params, with_resolved_units
 from jrbm.model.rbm import RBM, swap_layers
-from jrbm.runtime import checks
-from jrbm.runtime.arrays import Array, ArrayLike
-from jrbm.runtime.batches import Piece, map_rows
-from jrbm.runtime.compiling import public_function
+from jrbm.runtime import checks, xp
+from jrbm.runtime.arrays import Array, ArrayLike, dense
+from jrbm.runtime.batches import Batch, RowCost, map_rows
+from jrbm.runtime.compiling import public_function, suits_host
+from jrbm.runtime.loops import Progress
 from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank
 
 # NumPy takes as long for so many multiply-adds as for one exponential.
@@ -74,12 +76,12 @@ def map_states(
     One that needs more than a pass through the weights holds all its `terms` for a row at once.
     """
 
-    def call(piece: Piece, context: Any, rows: Array) -> Any:
+    def call(batch: Batch, context: Any, rows: Array) -> Any:
         states = cast_states(params.layer, rows, params.weights.dtype)
-        return piece.call(Partial(_of_states), *context, piece.numbers, states)
+        return batch.call(Partial(_of_states), *context, batch.numbers, states)
 
     width, terms = int(terms or max(params.weights.shape)), terms or terms_per_row(params)
-    return map_rows(call, (function, params), v, width=width, terms=terms, progress=progress)
+    return map_rows(call, (function, params), v, cost=RowCost(width, terms), progress=progress)
 
 
 def means_given_other(params: RBM, v: Array, _: Array) -> Array:
@@ -117,16 +119,18 @@ def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
     params = check_params(params)
     layers, dtype = (params.layer, params.hidden_layer), params.weights.dtype
     v, h = check_states(layers[0], v), check_states(layers[1], h, "h")
-    batch = checks.check_broadcast(v=v.shape[:-1], h=h.shape[:-1])
+    shape = checks.check_broadcast(v=v.shape[:-1], h=h.shape[:-1])
 
-    def of_rows(piece: Piece, params: RBM, *rows: Array) -> Array:
+    def of_rows(batch: Batch, params: RBM, *rows: Array) -> Array:
         cast = (cast_states(*each, dtype) for each in zip(layers, rows, strict=True))
-        return piece.call(Partial(_energy), params, *cast)
+        return batch.call(Partial(_energy), params, *cast)
 
     # Cut into rows, a table of all pairs would repeat each product.
-    is_whole = batch not in (v.shape[:-1], h.shape[:-1])
-    width, terms = max(params.weights.shape), terms_per_row(params)
-    return map_rows(of_rows, params, v, h, width=width, terms=terms, is_whole=is_whole)
+    if shape not in (v.shape[:-1], h.shape[:-1]):
+        on_host = xp.is_host(params, v, h) and suits_host(math.prod(shape) * terms_per_row(params))
+        return of_rows(Batch(shape, Progress("", 0, False), on_host), params, dense(v), dense(h))
+    cost = RowCost(max(params.weights.shape), terms_per_row(params))
+    return map_rows(of_rows, params, v, h, cost=cost)
 
 
 @public_function

@@ -1,9 +1,9 @@
-"""Users' values as arrays: lists, frames, and SciPy's sparse tables, which stay sparse."""
+"""The array types, and the conversion of what users pass: lists, frames and sparse matrices."""
 
 import dataclasses
 import math
 import sys
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,26 @@ import numpy as np
 from jrbm.runtime import labels, xp
 from jrbm.runtime.machine import check_memory
 
-# Anything that NumPy reads as numbers: arrays, nested lists, data frames.
-ArrayLike = Any
 # Concrete values stay in NumPy, where work on them compiles nothing.
 Array: TypeAlias = jax.Array | np.ndarray
 # One number, of the kind that a sum over an array gives.
 Scalar: TypeAlias = jax.Array | np.ndarray | np.generic
+# Anything that NumPy reads as numbers: arrays, nested lists, data frames, sparse matrices.
+ArrayLike: TypeAlias = Any
+# One of SciPy's, which are recognised by their methods since SciPy is slow to import.
+SparseMatrix: TypeAlias = Any
+
+Tree = TypeVar("Tree")
 
 
 def as_array(values: ArrayLike, name: str) -> Array:
-    """`values` as an array of real numbers in its own dtype, with missing entries as NaN."""
-    array = values if isinstance(values, jax.Array) else _from_host(values, name)
-    if not any(jnp.issubdtype(array.dtype, k) for k in (jnp.bool_, jnp.integer, jnp.floating)):
+    """Returns `values` as an array of real numbers, in its own dtype.
+
+    Missing entries become NaN. An error calls the argument `name`.
+    """
+    array = values if isinstance(values, jax.Array) else _convert(values, name)
+    kinds = (jnp.bool_, jnp.integer, jnp.floating)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in kinds):
         raise ValueError(
             f"{name} has dtype {array.dtype}, but must hold real numbers or booleans. "
             "Convert it, for example with astype(float)."
@@ -31,30 +39,18 @@ def as_array(values: ArrayLike, name: str) -> Array:
     return array
 
 
-def _unwrapped(values: Any) -> Any:
-    """A sparse or masked array as a plain one. NumPy itself would drop the mask."""
-    if hasattr(values, "toarray"):
-        size = math.prod(values.shape) * values.dtype.itemsize
-        check_memory(size, f"A dense array of shape {values.shape}", "Pass fewer rows.")
-        return values.toarray()
-    if isinstance(values, np.ma.MaskedArray):
-        return np.ma.filled(values.astype(float), np.nan)
-    if not isinstance(values, list | tuple):
-        return values
-    if all(issubclass(kind, int | float | np.generic) for kind in set(map(type, values))):
-        return values
-    return list(map(_unwrapped, values))
-
-
-def _from_host(values: ArrayLike, name: str) -> Array:
-    if isinstance(values, list | tuple) and values and hasattr(values[0], "axes"):
+def _convert(values: ArrayLike, name: str) -> Array:
+    """Converts anything but a JAX array. A list that holds tracers becomes a JAX array."""
+    is_list_of_series = isinstance(values, list | tuple) and values and hasattr(values[0], "axes")
+    if is_list_of_series:
         for row in values[1:]:
             labels.check_columns(**{f"{name}[0]": values[0], "row": row})
-    values = _unwrapped(values)
+    values = _densify_and_unmask(values)
     try:
         array = np.asarray(values)
         if array.dtype == object:
-            if pandas := sys.modules.get("pandas"):
+            pandas = sys.modules.get("pandas")
+            if pandas is not None:
                 array = np.where(pandas.isna(array), np.nan, array)
             array = array.astype(float)
     except jax.errors.TracerArrayConversionError:
@@ -67,58 +63,91 @@ def _from_host(values: ArrayLike, name: str) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def is_key(array: Array) -> bool:
+def _densify_and_unmask(values: ArrayLike) -> ArrayLike:
+    """Makes sparse and masked arrays plain, in nested lists too. NumPy itself would drop a mask."""
+    if hasattr(values, "toarray"):
+        num_bytes = math.prod(values.shape) * values.dtype.itemsize
+        check_memory(num_bytes, f"A dense array of shape {values.shape}", "Pass fewer rows.")
+        return values.toarray()
+    if isinstance(values, np.ma.MaskedArray):
+        return np.ma.filled(values.astype(float), np.nan)
+    if not isinstance(values, list | tuple):
+        return values
+    if all(issubclass(kind, int | float | np.generic) for kind in set(map(type, values))):
+        return values
+    return [_densify_and_unmask(value) for value in values]
+
+
+def is_key(array: object) -> bool:
+    """Whether `array` is a typed random key, or an array of them."""
     return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def key_words(array: Array) -> Array:
-    """A typed key as plain numbers, and any other array as it is."""
+    """Returns the integers inside a typed key, and any other array as it is."""
     return jax.random.key_data(array) if is_key(array) else array
 
 
-def concrete(array: Array) -> np.ndarray | None:
-    """The values of `array`, or None where they are traced, lie on other hosts, or are keys."""
+def concrete(array: Any) -> np.ndarray | None:
+    """Returns the values of `array` in NumPy, or None if they cannot be read.
+
+    They cannot if the array is traced, lies partly on other hosts, or is a typed key.
+    """
     if isinstance(array, jax.core.Tracer) or is_key(array):
         return None
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        return None
+    if isinstance(array, jax.Array):
+        is_readable = array.is_fully_addressable or array.is_fully_replicated
+        return np.asarray(array) if is_readable else None
+    # While it traces, JAX wraps constants in NumPy-like types of its own.
     return np.asarray(array) if hasattr(array, "aval") else array
 
 
-def is_spread(array: Array) -> bool:
-    """Whether a concrete array is split among devices."""
-    is_placed = isinstance(array, jax.Array) and not xp.has_tracers(array)
-    return is_placed and not array.sharding.is_fully_replicated
+def is_spread(array: object) -> bool:
+    """Whether `array` is concrete, and split among several devices."""
+    if not isinstance(array, jax.Array) or xp.has_tracers(array):
+        return False
+    return not array.sharding.is_fully_replicated
 
 
-def to_host(tree: Any) -> Any:
-    """`tree`, with each array in NumPy unless it is traced or split among devices."""
+def stays_on_device(rows: object) -> bool:
+    """Whether a concrete batch is split among devices or on an accelerator, and so stays there."""
+    if not isinstance(rows, jax.Array) or xp.has_tracers(rows):
+        return False
+    return is_spread(rows) or any(device.platform != "cpu" for device in rows.devices())
+
+
+def to_host(tree: Tree) -> Tree:
+    """Returns `tree` with each array in NumPy, unless it is traced or split among devices."""
 
     def fetch(leaf: Any) -> Any:
-        values = concrete(leaf) if hasattr(leaf, "aval") and not is_spread(leaf) else None
+        if not hasattr(leaf, "aval") or is_spread(leaf):
+            return leaf
+        values = concrete(leaf)
         return leaf if values is None else values
 
     return jax.tree.map(fetch, tree)
 
 
-def select(mask: Array, chosen: Array, otherwise: Any) -> Array:
-    """`where`, for any ranks and dtypes. Concrete values stay concrete, even inside `jit`."""
-    arrays = mask, chosen, otherwise
-    if xp.is_host(arrays):
-        return np.where(*arrays)
-    rank = max(map(np.ndim, arrays))
+def select(mask: Array, chosen: Array, otherwise: Array | float) -> Array:
+    """`where`, for arguments of any ranks and dtypes. Concrete ones stay so, even inside `jit`."""
+    if xp.is_host(mask, chosen, otherwise):
+        return np.where(mask, chosen, otherwise)
+    rank = max(np.ndim(mask), np.ndim(chosen), np.ndim(otherwise))
+
+    def with_full_rank(values: Array | float) -> jax.Array:
+        return jax.lax.broadcast_to_rank(jnp.asarray(values), rank)
+
     with jax.ensure_compile_time_eval(), jax.numpy_dtype_promotion("standard"):
-        return jnp.where(*(jax.lax.broadcast_to_rank(jnp.asarray(x), rank) for x in arrays))
+        return jnp.where(with_full_rank(mask), with_full_rank(chosen), with_full_rank(otherwise))
 
 
 def is_sparse(values: Any) -> bool:
+    """Whether `values` is a SciPy sparse matrix."""
     return hasattr(values, "tocsr") and values.ndim == 2
 
 
-def as_table(values: ArrayLike, name: str) -> Any:
-    """As `as_array`, but a sparse table gives CSR with one entry at most for each cell."""
+def as_table(values: ArrayLike, name: str) -> Array | SparseMatrix:
+    """As `as_array`, but a sparse matrix stays sparse: CSR, with at most one entry for a cell."""
     if not is_sparse(values):
         return as_array(values, name)
     table = values.tocsr()
@@ -129,14 +158,23 @@ def as_table(values: ArrayLike, name: str) -> Any:
     return table
 
 
-def dense(table: Any) -> Any:
+def dense(table: Array | SparseMatrix) -> Array:
+    """Returns a sparse matrix as an array, and anything else as it is."""
     return as_array(table, "A sparse table") if is_sparse(table) else table
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparseRows:
-    """CSR as a pytree. Indexing it with row numbers gives dense rows."""
+    """A CSR matrix as a pytree. Indexing it with a vector of row numbers gives dense rows.
+
+    Attributes:
+        starts: Where each row's entries begin, followed by where the last row's end.
+        columns: The column of each entry.
+        values: The value of each entry.
+        shape: The shape of the dense matrix.
+        longest: The most entries that any row has.
+    """
 
     starts: Array
     columns: Array
@@ -145,21 +183,24 @@ class SparseRows:
     longest: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, table: Any) -> Self:
-        # One spare entry, as nothing can be gathered from an empty array.
-        parts = table.indptr, np.pad(table.indices, (0, 1)), np.pad(table.data, (0, 1))
-        return cls(*parts, table.shape, int(np.diff(table.indptr).max()))
+    def of(cls, table: SparseMatrix) -> Self:
+        """Wraps a SciPy matrix in CSR form."""
+        # One spare entry, since nothing can be gathered from an empty array.
+        columns = np.pad(table.indices, (0, 1))
+        values = np.pad(table.data, (0, 1))
+        longest = int(np.diff(table.indptr).max())
+        return cls(table.indptr, columns, values, table.shape, longest)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: Array) -> Array:
-        places = (
-            self.starts[index][:, None] + np.arange(self.longest, dtype=self.starts.dtype)[None]
-        )
-        is_own = places < self.starts[index + 1][:, None]
-        # Spare places go to a spare column.
-        columns = xp.where(is_own, xp.rows_at(self.columns, places), self.shape[1])
-        rows = xp.zeros_like(self.values, shape=(len(index), self.shape[1] + 1))
-        cells = np.arange(len(index))[:, None], columns
-        return xp.put(rows, cells, xp.rows_at(self.values, places))[:, :-1]
+        num_columns = self.shape[1]
+        offsets = np.arange(self.longest, dtype=self.starts.dtype)
+        entries = self.starts[index][:, None] + offsets[None]
+        is_in_row = entries < self.starts[index + 1][:, None]
+        # Entries past the end of a row go to a spare column, which is then cut off.
+        columns = xp.where(is_in_row, xp.rows_at(self.columns, entries), num_columns)
+        rows = xp.zeros_like(self.values, shape=(len(index), num_columns + 1))
+        cells = (np.arange(len(index))[:, None], columns)
+        return xp.put(rows, cells, xp.rows_at(self.values, entries))[:, :-1]

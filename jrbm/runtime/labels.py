@@ -1,20 +1,30 @@
-"""Data frames are read by position, which is wrong where their labels say otherwise."""
+"""Checks that the labels of data frames agree, since their cells are matched by position.
+
+Each check takes its two arguments by keyword, so that an error can use the caller's names for them.
+Arguments that have no labels always pass.
+"""
 
 from typing import Any
 
 
-def _labels(values: Any, axis: int) -> list[Any]:
-    """Along the first axis or the last. A polars frame has them on the last alone."""
+def _column_labels(values: Any) -> list[object]:
+    """Returns the labels along the last axis of a pandas object or a polars frame."""
     if hasattr(values, "axes"):
-        return list(values.axes[axis])
-    return list(getattr(values, "columns", ())) if axis else []
+        return list(values.axes[-1])
+    return list(getattr(values, "columns", ()))
 
 
-def check_columns(**pair: Any) -> None:
-    """For two arguments with an entry for each column."""
-    (name, own), (other_name, others) = ((n, _labels(x, -1)) for n, x in pair.items())
-    known = {label for label in own if isinstance(label, str | int)}
-    for label, other in zip(own, others, strict=False):
+def _is_pandas_frame(values: Any) -> bool:
+    return len(getattr(values, "axes", ())) == 2
+
+
+def check_columns(**arguments: Any) -> None:
+    """Raises if two arguments, each with an entry for each column, order their labels unalike."""
+    name, other_name = arguments
+    labels = _column_labels(arguments[name])
+    other_labels = _column_labels(arguments[other_name])
+    known = {label for label in labels if isinstance(label, str | int)}
+    for label, other in zip(labels, other_labels, strict=False):
         if isinstance(other, str | int) and other in known and other != label:
             raise ValueError(
                 f"The columns of {other_name} are in another order than those of {name}: "
@@ -23,13 +33,16 @@ def check_columns(**pair: Any) -> None:
             )
 
 
-def check_rows(**pair: Any) -> None:
-    """For a table, and an argument with an entry for each of its rows."""
-    (name, table), (other_name, other) = pair.items()
-    if not (len(getattr(table, "axes", ())) == 2 and hasattr(other, "axes")):
+def check_rows(**arguments: Any) -> None:
+    """Raises if a table, and an argument with an entry for each row, order their rows unalike."""
+    name, other_name = arguments
+    if not _is_pandas_frame(arguments[name]) or not hasattr(arguments[other_name], "axes"):
         return
-    own, others = table.axes[0], other.axes[0]
-    if len(own) == len(others) and not own.equals(others) and set(own) == set(others):
+    index = arguments[name].axes[0]
+    other_index = arguments[other_name].axes[0]
+    if len(index) != len(other_index) or index.equals(other_index):
+        return
+    if set(index) == set(other_index):
         raise ValueError(
             f"The rows of {other_name} are in another order than those of {name}. Rows are matched "
             f"by position, so pass {other_name}.loc[{name}.index], or else its to_numpy()."
@@ -37,6 +50,7 @@ def check_rows(**pair: Any) -> None:
 
 
 def check_mask(name: str, table: Any, observed: Any) -> None:
+    """Raises if the mask `observed` orders its columns or rows unlike the table called `name`."""
     check_columns(**{name: table, "observed": observed})
-    if len(getattr(observed, "axes", ())) == 2:
+    if _is_pandas_frame(observed):
         check_rows(**{name: table, "observed": observed})

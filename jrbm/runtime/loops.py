@@ -1,14 +1,17 @@
 """Long loops, run in short blocks so that they show progress and stop on Ctrl-C.
 
 One long XLA call cannot be interrupted, and a callback inside it miscounts under `grad` and
-sharding. So an untraced loop is a Python loop over short compiled calls. A traced one is a single
-`fori_loop`. Both take the same steps, and give the same result.
+sharding. So a loop that is not traced is a Python loop over short compiled calls. A traced one is a
+single `fori_loop`. Both take the same steps, and give the same result.
+
+A loop's `step(index, carry)` returns the next carry. It is a `Partial` of a module-level function,
+so that its arrays are arguments of the compiled loop, and new values of them compile nothing.
 """
 
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,24 +20,35 @@ from jax.tree_util import Partial
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import to_host
-from jrbm.runtime.compiling import for_many_calls, is_traced, jit, to_device
+from jrbm.runtime.compiling import call_compiled, for_many_calls, is_traced, jit, to_device
 
 Carry = TypeVar("Carry")
 
+# The length of one compiled call, which is also how long Ctrl-C may have to wait.
 _BLOCK_SECONDS = 0.2
+# A bar that nobody asked for appears only after this long.
 _QUIET_SECONDS = 2.0
 # Hosts must launch the same calls, so they cannot each size blocks by their own clock.
 _STEPS_PER_BLOCK_ACROSS_HOSTS = 16
 
 
 class Progress:
-    """A bar over `total` steps. With `show=None` it appears late, and only for a person."""
+    """A progress bar over `total` units of work, for use in a `with` block.
+
+    With `show=None` it appears late, and only in a terminal or a notebook. A traced call has none.
+
+    Attributes:
+        weight: The units that one step counts for. Set it before a loop whose steps differ in cost
+            from those of the loop before.
+    """
 
     def __init__(self, description: str, total: int, show: bool | None) -> None:
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self.weight = 1.0
         self._bar = None
-        self.weight = 1.0  # what a step counts for, in work whose steps differ
-        if (show or (show is None and watched)) and not is_traced():
+        is_terminal = sys.stderr is not None and sys.stderr.isatty()
+        is_watched = is_terminal or "ipykernel" in sys.modules
+        is_wanted = is_watched if show is None else show
+        if is_wanted and not is_traced():
             from tqdm import tqdm
 
             self._bar = tqdm(
@@ -45,38 +59,58 @@ class Progress:
                 bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
             )
 
-    def advance(self, steps: int) -> None:
+    def advance(self, steps: float) -> None:
+        """Moves the bar on by so many steps, but not past its end."""
         if self._bar is not None:
-            self._bar.update(min(steps * self.weight, (self._bar.total or 0) - self._bar.n))
+            remaining = (self._bar.total or 0) - self._bar.n
+            self._bar.update(min(steps * self.weight, remaining))
 
-    def reach(self, done: int) -> None:
+    def reach(self, done: float) -> None:
+        """Moves the bar on to so many units, unless it is already there."""
         if self._bar is not None:
             self._bar.update(max(done - self._bar.n, 0))
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._bar is not None:
             self._bar.close()
 
 
-def _block(step: Partial, carry: Carry, start: Any, stop: Any) -> Carry:
-    return xp.loop(start, stop, step, to_device(carry))
+def run_loop(
+    step: Partial,
+    carry: Carry,
+    num_steps: int,
+    bar: Progress,
+    on_host: bool = False,
+    is_heavy: bool = False,
+) -> Carry:
+    """Applies `carry = step(index, carry)` for each index, and returns the last carry.
 
+    Args:
+        step: The body of the loop.
+        carry: A pytree of arrays. If it comes from the host, the result goes back there.
+        num_steps: The length of the loop.
+        bar: It is advanced by one for each step.
+        on_host: Whether the loop may run in NumPy. For that, `step` must be written with `xp`.
+        is_heavy: As in `compiling.jit`.
+    """
+    if on_host and xp.is_host(step, carry):
+        with np.errstate(all="ignore"):
+            carry = xp.loop(0, num_steps, step, carry)
+        bar.advance(num_steps)
+        return carry
+    if is_traced(step, carry):
+        return run_traced_loop(step, carry, num_steps)
 
-_jitted_blocks = [jit(_block, is_heavy=is_heavy) for is_heavy in (False, True)]
-
-
-def _whole(step: Partial, carry: Carry, num_steps: int) -> Carry:
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        # Inside a caller's `shard_map`, a carry must vary from the start as its inputs do.
-        never = sum(jnp.zeros_like(leaf, int, ()) for leaf in jax.tree.leaves((step, carry))) > 0
-        carry = jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), carry)
-    return _block(step, carry, 0, num_steps)
-
-
-run_traced_loop = jit(_whole, static_argnums=2)
+    came_from_host = xp.is_host(carry)
+    reported = 0
+    for done, latest in run_in_blocks(step, carry, num_steps, is_heavy=is_heavy):
+        bar.advance(done - reported)
+        reported = done
+        carry = latest
+    return to_host(carry) if came_from_host else carry
 
 
 def run_in_blocks(
@@ -88,49 +122,44 @@ def run_in_blocks(
     pause_every: int | None = None,
     is_heavy: bool = False,
 ) -> Iterator[tuple[int, Carry]]:
-    """Runs an untraced loop, and yields the steps done and the carry after each block.
+    """Runs a loop that is not traced. After each block it yields the steps done, and the carry.
 
-    A block also ends at each multiple of `pause_every`.
+    It starts after `done` steps. A block also ends at each multiple of `pause_every`.
     """
     step = for_many_calls(step)
-    local = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(carry))
-    size = 1 if local else _STEPS_PER_BLOCK_ACROSS_HOSTS
+    leaves = jax.tree.leaves(carry)
+    is_on_one_host = all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+    block_size = 1 if is_on_one_host else _STEPS_PER_BLOCK_ACROSS_HOSTS
     while done < num_steps:
-        stop = min(done + size, num_steps)
+        stop = min(done + block_size, num_steps)
         if pause_every:
-            stop = min(stop, (done // pause_every + 1) * pause_every)
+            next_pause = (done // pause_every + 1) * pause_every
+            stop = min(stop, next_pause)
         started = time.perf_counter()
-        carry = jax.block_until_ready(_jitted_blocks[is_heavy](step, carry, done, stop))
-        if local:
-            rate = (stop - done) / max(time.perf_counter() - started, 1e-6)
-            size = max(1, int(rate * _BLOCK_SECONDS))
+        carry = call_compiled(Partial(_run_steps), step, carry, done, stop, is_heavy=is_heavy)
+        jax.block_until_ready(carry)
+        if is_on_one_host:
+            seconds = max(time.perf_counter() - started, 1e-6)
+            block_size = max(1, int((stop - done) * _BLOCK_SECONDS / seconds))
         done = stop
         yield done, carry
 
 
-def run_loop(
-    step: Partial,
-    carry: Carry,
-    num_steps: int,
-    bar: Progress,
-    on_host: bool = False,
-    is_heavy: bool = False,
-) -> Carry:
-    """Applies `carry = step(index, carry)` for each index, and moves `bar` along.
+def _run_steps(step: Partial, carry: Carry, start: int | jax.Array, stop: int | jax.Array) -> Carry:
+    # A carry left in NumPy would make it a Python loop, which JAX would trace step by step.
+    return xp.loop(start, stop, step, to_device(carry))
 
-    `step` is a `Partial` of a module-level function, so that its arrays are arguments of the
-    compiled loop, and new values compile nothing. If it is written with `xp`, it may run `on_host`.
-    A carry that comes from the host goes back there. `is_heavy` is as in `jit`.
-    """
-    if on_host and xp.is_host(step, carry):
-        with np.errstate(all="ignore"):
-            carry = xp.loop(0, num_steps, step, carry)
-        bar.advance(num_steps)
-        return carry
-    if is_traced(step, carry):
-        return run_traced_loop(step, carry, num_steps)
-    reported, last = 0, carry
-    for done, last in run_in_blocks(step, carry, num_steps, is_heavy=is_heavy):  # noqa: B007
-        bar.advance(done - reported)
-        reported = done
-    return to_host(last) if xp.is_host(carry) else last
+
+def traced_loop(step: Partial, carry: Carry, num_steps: int) -> Carry:
+    """Runs a whole loop as one program, with no bar and no way to interrupt it."""
+    is_inside_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    if is_inside_shard_map:
+        # There a carry's type says over which devices it varies, and a step may not change that.
+        # A select on a flag that depends on every input makes it vary as they do from the start.
+        inputs = jax.tree.leaves((step, carry))
+        never = sum(jnp.zeros_like(leaf, int, ()) for leaf in inputs) > 0
+        carry = jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), carry)
+    return _run_steps(step, carry, 0, num_steps)
+
+
+run_traced_loop = jit(traced_loop, static_argnums=2)

@@ -4,26 +4,31 @@ import contextlib
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 
-_CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# In bytes. Asking the system takes longer than a call that needs no more.
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+# In bytes. Asking the system takes longer than a call that needs no more than this.
 _SURELY_FREE = 2**20
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
+    """Returns the device that new arrays go to, which `jax.default_device` may have changed."""
     chosen = jax.default_device.value
-    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+    if hasattr(chosen, "platform"):
+        return chosen
+    # It is the name of a platform, or None for the default one.
+    return jax.local_devices(backend=chosen)[0]
 
 
 def _container_limit() -> float:
-    """The least limit of this process's control groups and their parents, in either version."""
+    """Returns the least memory limit of this process's control groups, and of their parents."""
     limits = [math.inf]
     with contextlib.suppress(OSError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
+            # Only version 1 of control groups names its controllers.
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             for folder in (Path(group), *Path(group).parents):
                 with contextlib.suppress(OSError, ValueError):
@@ -33,17 +38,22 @@ def _container_limit() -> float:
 
 
 def memory_size() -> float:
-    """The default device's memory in bytes, or infinity where the system does not say."""
-    if limit := (default_device().memory_stats() or {}).get("bytes_limit"):
-        return limit
+    """Returns the default device's memory in bytes, or infinity if the system does not say."""
+    statistics = default_device().memory_stats()
+    if statistics and statistics.get("bytes_limit"):
+        return statistics["bytes_limit"]
     if os.name != "posix":
         return math.inf
-    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), _container_limit())
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, _container_limit())
 
 
-def check_memory(num_bytes: int, subject: str, remedy: str) -> None:
-    """XLA would abort the process, or the system would kill it."""
-    if num_bytes > _SURELY_FREE and num_bytes > (limit := memory_size()):
+def check_memory(num_bytes: float, subject: str, remedy: str) -> None:
+    """Raises if `subject` needs more memory than there is, since XLA would abort the process."""
+    if num_bytes <= _SURELY_FREE:
+        return
+    limit = memory_size()
+    if num_bytes > limit:
         raise ValueError(
             f"{subject} needs {num_bytes / 1e9:.3g} GB, but the limit is the device's memory of "
             f"{limit / 1e9:.3g} GB. {remedy}"

@@ -5,89 +5,114 @@ import numpy as np
 from jax import lax
 
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime.arrays import Array, Scalar
 
 # How far a value may stray from where it belongs by rounding alone.
 ROUNDING = 1e-6
 # BLAS's threads spin after a product, and would take cores from the kernel that runs next. It
-# starts none for a product of up to the first size, so all but long ones are cut into such pieces.
-_TERMS_ON_ONE_THREAD, _LEAST_TERMS_FOR_THREADS = 2**18, 2**26
+# starts none for a product of up to this many multiply-adds, so products are cut into such pieces,
+_TERMS_ON_ONE_THREAD = 2**18
+# unless they are so long that the threads repay it.
+_LEAST_TERMS_FOR_THREADS = 2**26
 
 
 def dot(a: Array, b: Array) -> Array:
-    """A matrix product at full precision. By default GPUs and TPUs round its inputs."""
-    if not xp.is_host(a, b):
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    """Returns `a @ b` at full precision. By default, GPUs and TPUs would round its inputs."""
+    if xp.is_host(a, b):
+        return _dot_in_numpy(np.asarray(a), np.asarray(b))
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _dot_in_numpy(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns `a @ b`, on one thread unless it is long."""
     if b.ndim == 1:
         return (a * b).sum(-1)
-    if b.ndim > 2 or not b.size or a.size * b.shape[1] >= _LEAST_TERMS_FOR_THREADS:
+    if b.ndim > 2 or b.size == 0 or a.size * b.shape[1] >= _LEAST_TERMS_FOR_THREADS:
         return a @ b
-    rows, size = a.reshape(-1, len(b)), _TERMS_ON_ONE_THREAD // b.size
-    if min(size, len(rows), b.shape[1]) < 2:  # Those with a vector get threads much sooner.
+    depth, width = b.shape
+    rows = a.reshape(-1, depth)
+    piece_size = _TERMS_ON_ONE_THREAD // b.size
+    # A product with a vector gets threads much sooner, and einsum uses no BLAS.
+    if min(piece_size, len(rows), width) < 2:
         return np.einsum("...i,ij->...j", a, b)
-    if len(rows) <= size:
-        return (rows @ b).reshape(*a.shape[:-1], b.shape[1])
-    pieces = np.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, len(b))
-    return (pieces @ b).reshape(-1, b.shape[1])[: len(rows)].reshape(*a.shape[:-1], b.shape[1])
+    if len(rows) <= piece_size:
+        product = rows @ b
+    else:
+        padded = np.pad(rows, ((0, -len(rows) % piece_size), (0, 0)))
+        product = (padded.reshape(-1, piece_size, depth) @ b).reshape(-1, width)[: len(rows)]
+    return product.reshape(*a.shape[:-1], width)
 
 
-def match_rank(values: Array, rows: Array) -> Array:
-    """`values` with the rank of `rows`, since a caller may forbid rank promotion."""
-    spare = rows.ndim - np.ndim(values)
-    return values[(None,) * spare] if spare > 0 and np.ndim(values) else values
+def match_rank(values: Scalar | float, rows: Scalar) -> Array:
+    """Gives `values` leading axes of length 1, up to the rank of `rows`. A scalar stays as it is.
+
+    Broadcasting would do the same, but a user may have set JAX to forbid that.
+    """
+    missing = rows.ndim - np.ndim(values)
+    if missing > 0 and np.ndim(values) > 0:
+        return values[(None,) * missing]  # type: ignore[index]
+    return values  # type: ignore[return-value]
 
 
 def add_bias(inputs: Array, bias: Array) -> Array:
+    """Adds a vector to each row of `inputs`."""
     return inputs + match_rank(bias, inputs)
 
 
 def bias_term(states: Array, bias: Array) -> Array:
-    """`states · bias`, where a bias of -inf counts only if its unit is on."""
+    """Returns `states · bias` for each row, where a bias of -inf counts only if its unit is on."""
     never_on = bias == -np.inf
     if xp.is_host(bias) and not never_on.any():
         return dot(states, bias)
-    impossible = ((states > ROUNDING) & match_rank(never_on, states)).any(-1)
-    return dot(states, xp.where(never_on, 0, bias)) + xp.where(
-        impossible, -np.inf, bias.dtype.type(0)
-    )
+    is_impossible = ((states > ROUNDING) & match_rank(never_on, states)).any(-1)
+    finite_part = dot(states, xp.where(never_on, 0, bias))
+    return finite_part + xp.where(is_impossible, -np.inf, bias.dtype.type(0))
 
 
 @xp.custom_jvp
 def sigmoid(logits: Array) -> Array:
+    """Returns `1 / (1 + exp(-logits))`."""
+    if not xp.is_host(logits):
+        return lax.logistic(logits)
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-logits)) if xp.is_host(logits) else lax.logistic(logits)
+        return 1 / (1 + np.exp(-logits))
 
 
-# The stock slope, s·(1 - s), rounds to 0 above 17.
+# The usual slope, s·(1 - s), rounds to 0 above 17.
 sigmoid.defjvps(lambda tangent, mean, logits: tangent * (mean * sigmoid(-logits)))
 
 
 @xp.custom_jvp
 def softplus(logits: Array) -> Array:
-    """log(1 + exp(logits))"""
+    """Returns `log(1 + exp(logits))`, with no overflow."""
     return xp.maximum(logits, 0) + xp.log1p(xp.exp(-abs(logits)))
 
 
+# The slopes of max and abs would give 0 at 0.
 softplus.defjvps(lambda tangent, _, logits: tangent * sigmoid(logits))
 
 
 def logsumexp(logs: Array, axis: int = -1) -> Array:
+    """Returns `log(sum(exp(logs)))` along an axis, with no overflow."""
     top = xp.stop_gradient(logs).max(axis, keepdims=True)
     top = xp.where(xp.isfinite(top), top, 0)
     return xp.log(xp.exp(logs - top).sum(axis)) + top.squeeze(axis)
 
 
 def log_softmax(logits: Array) -> Array:
+    """Returns the log of `softmax`, with no underflow."""
     logits = logits - xp.stop_gradient(logits).max(-1, keepdims=True)
     return logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
 
 
 def softmax(logits: Array) -> Array:
+    """Returns `exp(logits)`, scaled to add up to 1 along the last axis."""
     weights = xp.exp(logits - xp.stop_gradient(logits).max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
 
 
 def invert_triangle(lower: Array) -> Array:
+    """Returns the inverse of a lower triangular matrix."""
     if xp.is_host(lower):
         return np.tril(np.linalg.inv(lower.astype(float))).astype(lower.dtype)
     identity = jnp.eye(len(lower), dtype=lower.dtype)
@@ -95,6 +120,7 @@ def invert_triangle(lower: Array) -> Array:
 
 
 def cholesky(matrix: Array) -> Array:
+    """Returns the lower triangle `L` for which `L @ L.T` is the positive definite `matrix`."""
     if xp.is_host(matrix):
         return np.linalg.cholesky(matrix.astype(float)).astype(matrix.dtype)
-    return lax.linalg.cholesky(matrix)
+    return lax.linalg.cholesky(jnp.asarray(matrix))

@@ -1,12 +1,12 @@
-"""Uniform numbers that cost little beside the matrix products of a sweep, and nothing to compile.
+"""Random numbers that cost little beside the matrix products of a sweep, and nothing to compile.
 
 Threefry, JAX's generator, would take about as long as the products. Here a key only gives each
-chain a seed of 64 bits. A number is then a keyed hash of its step and unit, which XLA fuses into
-the loop that uses it. Chains never share state, so a sharded batch needs no communication.
+chain a *seed*: two words of 32 bits, on a last axis of length 2. A random number is then a hash of
+its step and unit, keyed by the seed, which XLA fuses into the loop that uses it. Chains never share
+state, so a sharded batch needs no communication. NumPy and JAX give the same numbers.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,25 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, key_words
+from jrbm.runtime.arrays import Array, Scalar, is_key, key_words
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot, match_rank
 
 # Up to this length, a matrix product is the quickest cumulative sum.
 _MOST_FOR_A_PRODUCT = 64
+# The counters for the two words of a new seed.
 _PAIR = np.arange(2, dtype=np.uint32)
+# Any unrelated words would do. These are the leading bits of the golden ratio's fraction.
+_ROUND_CONSTANTS = np.array([0x9E3779B9, 0x7F4A7C15, 0xF39CC060, 0x5CEDC834], np.uint32)
 
 
-def seed_from(key: Any) -> Array:
-    """The seed for one typed key, or for the older array of uint32."""
+def seed_from(key: object) -> Array:
+    """Returns the seed for one typed key of any kind, or for the older array of uint32."""
     if isinstance(key, jax.Array | np.ndarray):
-        words = key_words(key)
-        if words.dtype == np.uint32 and words.shape in ((2,), (4,)):
-            return _absorb(words)
+        is_one_typed_key = is_key(key) and key.ndim == 0
+        is_one_raw_key = not is_key(key) and key.dtype == np.uint32 and key.shape in ((2,), (4,))
+        if is_one_typed_key or is_one_raw_key:
+            return _absorb(key_words(key))
     raise ValueError(
         "The first argument must be one random key, such as jax.random.key(0). "
         "For several keys, use jax.vmap."
@@ -37,12 +41,18 @@ def seed_from(key: Any) -> Array:
 
 @host_or_jit
 def _absorb(words: Array) -> Array:
-    """Feistel's rounds, since keys such as 0 and 1 differ in one bit."""
-    left = right = np.zeros(1, np.uint32)
+    """Mixes a key's words into a seed by Feistel rounds, as two keys may differ in one bit."""
+    if words.size % 2:
+        words = xp.pad(words.ravel(), (0, 1))
+    left: Array = np.zeros(1, np.uint32)
+    right: Array = np.zeros(1, np.uint32)
     for first, second in words.reshape(-1, 2, 1):
-        left, right = left ^ first, right ^ second
-        for constant in np.array([0x9E3779B9, 0x7F4A7C15, 0xF39CC060, 0x5CEDC834], np.uint32):
-            left, right = right, left ^ _scramble(right + constant)
+        left = left ^ first
+        right = right ^ second
+        for constant in _ROUND_CONSTANTS:
+            mixed = left ^ _scramble(right + constant)
+            left = right
+            right = mixed
     return xp.concatenate([left, right])
 
 
@@ -54,101 +64,126 @@ def _scramble(word: Array) -> Array:
 
 
 def _hash(seeds: Array, counters: Array) -> Array:
+    """Returns a random word for each seed and counter, shaped `(..., counters)`."""
     return _scramble(_scramble(match_rank(counters, seeds) + seeds[..., :1]) ^ seeds[..., 1:])
 
 
-def fold(seeds: Array, step: Array | int) -> Array:
-    """The seeds for one step, or for one use within a step."""
+def _counters(like: Array, count: int) -> Array:
+    """Returns `arange(count)`. Inside a program it is computed, and not stored as a constant."""
+    arange = np.arange if xp.is_host(like) else jnp.arange
+    return arange(count, dtype=np.uint32)
+
+
+def fold(seeds: Array, step: Scalar | int) -> Array:
+    """Returns new seeds for one step, or for one use within a step, like `jax.random.fold_in`."""
     return _hash(seeds, 2 * xp.asarray(step).astype(np.uint32) + _PAIR)
 
 
 def spawn(seed: Array, count: int) -> Array:
-    """`count` seeds from one. The first ones do not depend on the count."""
+    """Returns `count` seeds from one. The first ones do not depend on the count."""
     return _hash(seed, _counters(seed, 2 * count)).reshape(count, 2)
 
 
-def _counters(seeds: Array, count: int) -> Array:
-    return (np if xp.is_host(seeds) else jnp).arange(count, dtype=np.uint32)
-
-
 def for_rows(seed: Array, numbers: Array) -> Array:
-    """A seed for each row, which depends on its number alone. `numbers` has a last axis of 1."""
+    """Returns a seed for each row, from its number alone. `numbers` is shaped `(..., 1)`."""
     return _hash(match_rank(seed, numbers), 2 * numbers + match_rank(_PAIR, numbers))
 
 
-def integers(seeds: Array, limit: Any) -> Array:
-    """One number from 0 to `limit - 1` for each seed."""
-    words, limit = _hash(seeds, _PAIR), xp.asarray(limit).astype(np.uint32)
+def integers(seeds: Array, limit: Scalar | int) -> Array:
+    """Returns one integer from 0 to `limit - 1` for each seed."""
+    words = _hash(seeds, _PAIR)
+    modulus = xp.asarray(limit).astype(np.uint32)
     # The topmost words would favour small numbers, so those are drawn again.
-    fair = words[..., 0] < np.uint32(2**32 - 1) // limit * limit
-    return (xp.where(fair, words[..., 0], words[..., 1]) % limit).astype(np.int32)
+    is_fair = words[..., 0] < np.uint32(2**32 - 1) // modulus * modulus
+    return (xp.where(is_fair, words[..., 0], words[..., 1]) % modulus).astype(np.int32)
 
 
 def uniform(seeds: Array, width: int, dtype: DTypeLike) -> Array:
-    """`width` numbers in (0, 1] for each seed, on a grid of 2**-31."""
+    """Returns `width` numbers in (0, 1] for each seed, on a grid of 2**-31."""
     words = _hash(seeds, _counters(seeds, width))
-    return ((words >> 1).astype(np.int32).astype(dtype) + 0.5) * 2.0**-31
+    return ((words >> 1).astype(np.int32).astype(np.dtype(dtype)) + 0.5) * 2.0**-31
 
 
 def normal(seeds: Array, width: int, dtype: DTypeLike) -> Array:
-    """`width` standard normals for each seed, by Box and Muller: a quantile of 1 is infinite."""
-    radius, turn = (uniform(fold(seeds, part), width, dtype) for part in (0, 1))
-    return xp.sqrt(-2 * xp.log(radius)) * xp.cos(math.tau * turn)
+    """Returns `width` standard normals for each seed.
+
+    It uses the method of Box and Muller, since the normal quantile of a uniform 1 is infinite.
+    """
+    radius = xp.sqrt(-2 * xp.log(uniform(fold(seeds, 0), width, dtype)))
+    angle = math.tau * uniform(fold(seeds, 1), width, dtype)
+    return radius * xp.cos(angle)
 
 
 def choose(seeds: Array, logits: Array) -> Array:
-    """An index along the last axis, drawn in proportion to `exp(logits)`.
+    """Draws an index along the last axis of `logits`, in proportion to `exp(logits)`.
 
     `logits` has the leading axes of `seeds`, and may have more of its own.
     """
     *shape, count = logits.shape
-    coins = uniform(seeds, math.prod(shape[seeds.ndim - 1 :]), logits.dtype).reshape(*shape, 1)
+    draws_per_seed = math.prod(shape[seeds.ndim - 1 :])
+    coins = uniform(seeds, draws_per_seed, logits.dtype).reshape(*shape, 1)
     weights = xp.exp(logits - logits.max(-1, keepdims=True))
     if count > _MOST_FOR_A_PRODUCT:
-        ends = xp.cumsum(weights, -1)
+        cumulative = xp.cumsum(weights, -1)
     else:
-        ends = dot(weights, np.triu(np.ones((count, count), logits.dtype)))
-    # Rounding must never choose a weight of 0. On a CPU, argmax would take ten times as long.
-    ends = xp.where(weights > 0, ends, 0)
-    places = match_rank(np.arange(count, dtype=logits.dtype), logits)
-    is_past = ends >= coins * ends.max(-1, keepdims=True)
-    return xp.where(is_past, places, count - 1).min(-1).astype(np.int32)
+        cumulative = dot(weights, np.triu(np.ones((count, count), logits.dtype)))
+    # Rounding must never choose a weight of 0.
+    cumulative = xp.where(weights > 0, cumulative, 0)
+    is_past = cumulative >= coins * cumulative.max(-1, keepdims=True)
+    # The first True. On a CPU, argmax would take ten times as long.
+    indices = match_rank(np.arange(count, dtype=logits.dtype), logits)
+    return xp.where(is_past, indices, count - 1).min(-1).astype(np.int32)
 
 
 @host_or_jit
 def sum_tree(weights: Array) -> Array:
-    """Partial sums in heap order: entry `i` is the sum of entries `2i` and `2i + 1`.
+    """Returns a vector's partial sums in heap order: entry `i` adds entries `2i` and `2i + 1`.
 
-    Unlike a cumulative sum, it keeps every weight's relative precision.
+    Unlike a cumulative sum, the tree keeps the relative precision of every weight.
     """
-    levels = [xp.pad(weights, (0, (1 << (len(weights) - 1).bit_length()) - len(weights)))]
+    num_leaves = 1 << (len(weights) - 1).bit_length()
+    levels = [xp.pad(weights, (0, num_leaves - len(weights)))]
     while len(levels[-1]) > 1:
         levels.append(levels[-1][::2] + levels[-1][1::2])
+    # Entry 0 is not used.
     return xp.concatenate([levels[-1], *reversed(levels)])
 
 
 def descend(tree: Array, seeds: Array) -> Array:
-    """For each seed in a vector, an index drawn in proportion to the weights of a `sum_tree`."""
-    leaves = len(tree) // 2
+    """Draws an index for each seed in a vector, in proportion to the weights of a `sum_tree`."""
+    num_leaves = len(tree) // 2
 
-    def down(level: Array, node: Array) -> Array:
-        left, right = xp.rows_at(tree, 2 * node), xp.rows_at(tree, 2 * node + 1)
+    def step_down(level: Array, node: Array) -> Array:
+        left = xp.rows_at(tree, 2 * node)
+        right = xp.rows_at(tree, 2 * node + 1)
         coin = uniform(fold(seeds, level), 1, tree.dtype)[:, 0]
-        # The lighter side takes the small numbers, where the uniforms are finest.
-        lighter = (coin * (left + right) <= xp.minimum(left, right)) & (left > 0) & (right > 0)
-        return 2 * node + (lighter == (right < left)).astype(node.dtype)
+        goes_right = _takes_second(coin, left, right)
+        return 2 * node + goes_right.astype(node.dtype)
 
     root = xp.ones_like(seeds[:, 0], np.int32)
-    return xp.loop(0, leaves.bit_length() - 1, down, root) - leaves
+    return xp.loop(0, num_leaves.bit_length() - 1, step_down, root) - num_leaves
+
+
+def _takes_second(coin: Array, first: Array, second: Array) -> Array:
+    """Whether a uniform `coin` chooses the second of two weights. It never chooses one of 0."""
+    # The small coins are the finest, so a much lighter side takes those. Weights that are about
+    # equal keep a fixed order, or their rounding would decide which coins go where.
+    second_is_light = second < first / 3
+    light = xp.where(second_is_light, second, first)
+    takes_light = (coin * (first + second) <= light) & (light > 0)
+    return takes_light == second_is_light
 
 
 @host_or_jit
 def fingerprint(tree: object) -> Array:
-    """A 32-bit hash of the shapes and bits of some arrays."""
-    word = np.zeros(1, np.uint32)
+    """Returns a 32-bit hash of the sizes and the bits of some arrays."""
+    hashed: Array = np.zeros(1, np.uint32)
     for leaf in jax.tree.leaves(xp.stop_gradient(tree)):
-        leaf = xp.asarray(leaf, jax.dtypes.canonicalize_dtype(xp.asarray(leaf).dtype))
-        words = (leaf.astype(np.uint32) if leaf.itemsize < 4 else leaf).ravel().view(np.uint32)
-        places = _scramble(_counters(words, len(words)) + 1)
-        word = _scramble(word + _scramble(words ^ places).sum(dtype=np.uint32))
-    return word[0]
+        array = xp.asarray(leaf)
+        array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        if array.itemsize < 4:
+            array = array.astype(np.uint32)
+        words = array.ravel().view(np.uint32)
+        positions = _scramble(_counters(words, len(words)) + 1)
+        hashed = _scramble(hashed + _scramble(words ^ positions).sum(dtype=np.uint32))
+    return hashed[0]

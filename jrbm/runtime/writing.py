@@ -13,9 +13,11 @@ _PAUSES = (0.01, 0.05, 0.2, 0.75)
 
 
 def _open_stream(path: Path) -> int | None:
-    """The descriptor, if this process already writes to `path`, as it does to /dev/stdout."""
-    named = [int(path.name)] if path.parent.name == "fd" and path.name.isdecimal() else []
-    for descriptor in [*named, 1, 2]:
+    """Returns the descriptor if this process already writes to `path`, as to /dev/stdout."""
+    descriptors = [1, 2]
+    if path.parent.name == "fd" and path.name.isdecimal():
+        descriptors.insert(0, int(path.name))
+    for descriptor in descriptors:
         with contextlib.suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
                 return descriptor
@@ -23,17 +25,22 @@ def _open_stream(path: Path) -> int | None:
 
 
 def _copy_access(old: os.stat_result, path: Path) -> None:
+    """Gives `path` the owner, group and permissions of the file that it will replace."""
     if os.name == "posix":
         # Only a privileged user may give a file away, and only a member to a group.
         for owner, group in (-1, old.st_gid), (old.st_uid, -1):
             with contextlib.suppress(OSError):
                 os.chown(path, owner, group)
-    strangers = stat.S_IRWXG if path.stat().st_gid != old.st_gid else 0
+    mode = stat.S_IMODE(old.st_mode)
+    if path.stat().st_gid != old.st_gid:
+        # The old group's rights must not pass to another.
+        mode &= ~stat.S_IRWXG
     with contextlib.suppress(OSError):  # Some file systems keep no modes.
-        path.chmod(stat.S_IMODE(old.st_mode) & ~strangers)
+        path.chmod(mode)
 
 
 def _replace(source: Path, target: Path) -> None:
+    """Renames `source` to `target`, and waits a little if another program holds that."""
     for pause in _PAUSES:
         try:
             return os.replace(source, target)
@@ -47,7 +54,8 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
 
     An open stream is written to where it stands.
     """
-    if (descriptor := _open_stream(Path(path))) is not None:
+    descriptor = _open_stream(Path(path))
+    if descriptor is not None:
         sys.stdout.flush()
         with open(descriptor, "wb", closefd=False) as stream:
             stream.write(content)
@@ -58,6 +66,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     temporary = target.with_name(f".jrbm-{secrets.token_hex(8)}.tmp")
     old = target.stat() if target.is_file() else None
     try:
+        # Until it has the old file's permissions, nobody else may read it.
         mode = 0o666 if old is None else 0o600
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)

@@ -1,67 +1,106 @@
 """Array functions that run in NumPy, unless an argument is a JAX array.
 
-`xp.exp(x)` is `numpy.exp(x)` or `jax.numpy.exp(x)`, and so for every name that the two share. Code
-that is written with these compiles nothing for host arrays, and can be traced too. New arrays, as
-from `xp.arange`, are NumPy's, so give them a dtype.
+`xp.exp(x)` is `numpy.exp(x)` or `jax.numpy.exp(x)`, and likewise for every name that the two share.
+Code that is written with these compiles nothing when its arrays are on the host, that is, in NumPy,
+and the same code can be traced by JAX. A function that takes no array, such as `xp.arange`, gives a
+NumPy array, so pass it a dtype.
+
+The functions below stand in for the parts of JAX that NumPy lacks.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+Tree = TypeVar("Tree")
+Result = TypeVar("Result")
 
-def _has_jax(values: Sequence[Any]) -> bool:
+
+def _holds_jax_array(values: Sequence[object]) -> bool:
     for value in values:
-        if isinstance(value, jax.Array) or (isinstance(value, list | tuple) and _has_jax(value)):
+        if isinstance(value, jax.Array):
+            return True
+        if isinstance(value, list | tuple) and _holds_jax_array(value):
             return True
     return False
 
 
-def __getattr__(name: str) -> Any:
-    on_host, on_device = getattr(np, name), getattr(jnp, name)
+def __getattr__(name: str) -> Callable[..., Any]:
+    in_numpy = getattr(np, name)
+    in_jax = getattr(jnp, name)
 
-    def call(*args: Any, **options: Any) -> Any:
-        return (on_device if _has_jax(args) else on_host)(*args, **options)
+    def dispatch(*args: Any, **options: Any) -> Any:
+        function = in_jax if _holds_jax_array(args) else in_numpy
+        return function(*args, **options)
 
-    return globals().setdefault(name, call)
-
-
-def is_host(*trees: Any) -> bool:
-    return not _has_jax(jax.tree.leaves(trees))
+    globals()[name] = dispatch
+    return dispatch
 
 
-def has_tracers(*trees: Any) -> bool:
+def is_host(*trees: object) -> bool:
+    """Whether no leaf of the pytrees is a JAX array, so that `xp` would run in NumPy."""
+    return not _holds_jax_array(jax.tree.leaves(trees))
+
+
+def has_tracers(*trees: object) -> bool:
+    """Whether `jit`, `grad` or `vmap` is tracing any leaf of the pytrees."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def stop_gradient(tree: Any) -> Any:
-    return jax.tree.map(lambda x: lax.stop_gradient(x) if has_tracers(x) else x, tree)
+def stop_gradient(tree: Tree) -> Tree:
+    """`lax.stop_gradient`, which leaves concrete arrays where they are."""
+    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if has_tracers(leaf) else leaf, tree)
 
 
-class custom_jvp:
-    """`jax.custom_jvp`, which leaves arguments alone if none is traced."""
+class custom_jvp(Generic[Result]):
+    """`jax.custom_jvp`, which leaves its arguments in NumPy if none of them is traced."""
 
-    def __init__(self, function: Callable[..., Any], nondiff_argnums: tuple[int, ...] = ()) -> None:
-        self._plain, self._traced = function, jax.custom_jvp(function, nondiff_argnums)
-        self.defjvp, self.defjvps = self._traced.defjvp, self._traced.defjvps
+    def __init__(
+        self, function: Callable[..., Result], nondiff_argnums: tuple[int, ...] = ()
+    ) -> None:
+        self._function = function
+        self._with_rule = jax.custom_jvp(function, nondiff_argnums)
+        self.defjvp = self._with_rule.defjvp
+        self.defjvps = self._with_rule.defjvps
         functools.update_wrapper(self, function)
 
-    def __call__(self, *args: Any) -> Any:
-        return (self._traced if has_tracers(args) else self._plain)(*args)
+    def __call__(self, *args: Any) -> Result:
+        if has_tracers(args):
+            return self._with_rule(*args)
+        return self._function(*args)
 
 
-def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
-    saving = jax.checkpoint(function)
-    return functools.wraps(function)(lambda *x: (saving if has_tracers(x) else function)(*x))
+def checkpoint(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`jax.checkpoint`, which leaves its arguments in NumPy if none of them is traced."""
+    checkpointed = jax.checkpoint(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Result:
+        if has_tracers(args):
+            return checkpointed(*args)
+        return function(*args)
+
+    return call
+
+
+def vmap(function: Callable[..., Result], in_axes: tuple[int | None, ...]) -> Callable[..., Result]:
+    """`jax.vmap`. NumPy has none, so there `function` gets the whole batch, and must broadcast."""
+
+    def call(*args: Any) -> Result:
+        if is_host(args):
+            return function(*args)
+        return jax.vmap(function, in_axes)(*args)
+
+    return call
 
 
 def put(array: Any, index: Any, values: Any) -> Any:
-    """A copy of `array` with `array[index] = values`."""
+    """Returns a copy of `array` in which `array[index] = values`."""
     if not is_host(array, index, values):
         return jnp.asarray(array).at[index].set(values)
     array = array.copy()
@@ -70,32 +109,32 @@ def put(array: Any, index: Any, values: Any) -> Any:
 
 
 def rows_at(array: Any, index: Any, fill: float | None = None) -> Any:
-    """`array[index]`, with `fill` past the end, or else the last row."""
+    """Returns `array[index]`. An index past the end gives `fill`, or with none the last row."""
     if not is_host(array, index):
         mode = "clip" if fill is None else "fill"
         return jnp.asarray(array).at[index].get(mode=mode, fill_value=fill)
-    found = array.take(index, 0, mode="clip")
+    rows = array.take(index, 0, mode="clip")
     if fill is not None:
-        found[index >= len(array)] = fill
-    return found
+        rows[index >= len(array)] = fill
+    return rows
 
 
 def top_k(values: Any, count: int) -> Any:
-    """The places of a vector's largest entries, best first."""
+    """Returns the indices of a vector's `count` largest entries, largest first."""
     if is_host(values):
         return np.argsort(-values, stable=True)[:count].astype(np.int32)
     return lax.top_k(values, count)[1]
 
 
-def switch(index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
-    """Only the chosen branch is traced, if the choice is known."""
+def switch(index: Any, branches: Sequence[Callable[[], Result]]) -> Result:
+    """`lax.switch`. If `index` is on the host, only the chosen branch is traced."""
     if is_host(index):
         return branches[int(index)]()
     return lax.switch(index.astype(np.int32), branches)
 
 
-def loop(start: Any, stop: Any, step: Callable[..., Any], carry: Any) -> Any:
-    """`fori_loop`, whose index is an array under `disable_jit` too."""
+def loop(start: Any, stop: Any, step: Callable[[Any, Tree], Tree], carry: Tree) -> Tree:
+    """`lax.fori_loop`. The index that `step` gets is an array, under `disable_jit` too."""
     if not is_host(stop, carry):
         return lax.fori_loop(start, stop, lambda index, last: step(jnp.asarray(index), last), carry)
     for index in np.arange(start, stop, dtype=np.int32):
@@ -103,19 +142,26 @@ def loop(start: Any, stop: Any, step: Callable[..., Any], carry: Any) -> Any:
     return carry
 
 
-def while_loop(goes_on: Callable[..., Any], step: Callable[..., Any], carry: Any) -> Any:
+def while_loop(condition: Callable[[Tree], Any], step: Callable[[Tree], Tree], carry: Tree) -> Tree:
+    """`lax.while_loop`, as a Python loop if `carry` is on the host."""
     if not is_host(carry):
-        return lax.while_loop(goes_on, step, carry)
-    while goes_on(carry):
+        return lax.while_loop(condition, step, carry)
+    while condition(carry):
         carry = step(carry)
     return carry
 
 
-def scan(step: Callable[..., Any], carry: Any, items: Any, reverse: bool = False) -> Any:
+def scan(
+    step: Callable[[Tree, Any], tuple[Tree, Any]], carry: Tree, items: Any, reverse: bool = False
+) -> tuple[Tree, Any]:
+    """`lax.scan`, as a Python loop if `carry` and `items` are on the host."""
     if not is_host(carry, items):
         return lax.scan(step, carry, items, reverse=reverse)
     leaves, structure = jax.tree.flatten(items)
-    found: list[Any] = [None] * len(leaves[0])
-    for index in range(len(found))[:: -1 if reverse else 1]:
-        carry, found[index] = step(carry, jax.tree.unflatten(structure, [x[index] for x in leaves]))
-    return carry, jax.tree.map(lambda *parts: __getattr__("stack")(parts), *found)
+    length = len(leaves[0])
+    outputs = [None] * length
+    for index in reversed(range(length)) if reverse else range(length):
+        item = jax.tree.unflatten(structure, [leaf[index] for leaf in leaves])
+        carry, outputs[index] = step(carry, item)
+    stack = __getattr__("stack")
+    return carry, jax.tree.map(lambda *parts: stack(parts), *outputs)

@@ -30,7 +30,7 @@ class Cell:
         if "connections" in options:
             chain = np.isin(truth.visible.columns[:, None] - truth.hidden.columns, (0, 1))
             truth.w *= chain
-            self.options["connections"] = chain
+            self.params = self.params.replace(connections=chain)
         if "mesh" in options:
             self.options["mesh"] = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
         self.rows, self.evidence = truth.draw(2), {}
@@ -42,7 +42,7 @@ class Cell:
 
     def call(self, function, *args, follows_graph=True, **more):
         # Too few units to list a layer, so that the sum must follow the connections.
-        is_sparse = follows_graph and self.is_discrete and "connections" in self.options
+        is_sparse = follows_graph and self.is_discrete and self.params.connections is not None
         own = functools.partial(function, **self.options, **more, max_units=4 if is_sparse else 32)
         return (jax.jit if self.is_traced else lambda f: f)(lambda p: own(p, *args))(self.params)
 
@@ -84,7 +84,8 @@ def moments(cell):
     visible, hidden, both = zip(*(x.moments() for x in cell.tables), strict=True)
     assert_close(found.visible, visible)
     assert_close(found.hidden, hidden)
-    assert_close(found.visible_hidden, np.where(cell.options.get("connections", True), both, 0))
+    mask = cell.params.connections
+    assert_close(found.visible_hidden, both if mask is None else np.where(mask, both, 0))
 
 
 def covariance(cell):
@@ -93,7 +94,7 @@ def covariance(cell):
 
 
 def entropy(cell):
-    assert_close(cell.ask(jrbm.entropy), [x.entropy() for x in cell.tables], 2e-5)
+    assert_close(cell.ask(jrbm.entropy, layer="joint"), [x.entropy() for x in cell.tables], 2e-5)
 
 
 def expectation(cell):
@@ -112,7 +113,9 @@ def sample(cell):
 
 
 def most_probable(cell):
-    found = jax.tree.map(lambda x: np.asarray(x, float), cell.ask(jrbm.most_probable))
+    found = jax.tree.map(
+        lambda x: np.asarray(x, float), cell.ask(jrbm.most_probable, layer="joint")
+    )
     for v, h, log_p, table in zip(*jax.tree.leaves(found), cell.tables, strict=True):
         own = cell.truth.log_weights(v, h)[0]
         assert_close(log_p, own - table.log_z, 2e-5)
@@ -138,9 +141,7 @@ def test_a_cell_is_right(kind, options, check, cpu_devices):
 @pytest.mark.parametrize(
     ("kind", "function", "options", "cause"),
     [
-        ("binary", jrbm.most_probable, {"k": 2}, "finds only the likeliest state"),
-        ("binary", jrbm.entropy, {"layer": "visible"}, "only the joint entropy"),
-        ("correlated", jrbm.entropy, {"layer": "visible", "connections": None}, "continuous"),
+        ("correlated", jrbm.entropy, {"layer": "visible"}, "continuous"),
         ("double", functools.partial(jrbm.expectation, ends), {"layer": "hidden"}, "continuous"),
     ],
 )

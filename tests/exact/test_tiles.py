@@ -7,10 +7,9 @@ import pytest
 from scipy.special import logsumexp
 
 import jrbm
-from jrbm.exact.enumeration import sums, tally, tiles
+from jrbm.exact.enumeration import sums, tiles
 from jrbm.exact.enumeration.kernels.choice import make_plan
-from jrbm.exact.enumeration.kernels.plan import Sides
-from jrbm.layers.discrete import Binary
+from jrbm.exact.enumeration.running_sum import RunningSum
 from tests import oracle
 from tests.oracle import assert_close
 
@@ -18,17 +17,16 @@ pytestmark = pytest.mark.slow
 
 
 def plan_for(params, limits=tiles.CPU):
-    model = Sides(*jax.tree.leaves(params), *map(Binary, params.weights.shape))
-    return make_plan(model, "auto", limits, 1)
+    return make_plan(params, "auto", limits, 1)
 
 
 def test_the_running_sum_keeps_growing():
     def step(_, total):
-        total, weights = tally.weigh(total, jnp.full(1, 300.3))
-        return tally.add(total, weights.sum())
+        total, weights = total.rescaled_for(jnp.full(1, 300.3))
+        return total.add(weights.sum())
 
-    total = jax.lax.fori_loop(0, 2**25, step, tally.empty(jnp.zeros(())))
-    assert_close(total.scale + np.log(total.sums), 300.3 + 25 * np.log(2), atol=1e-4)
+    total = jax.lax.fori_loop(0, 2**25, step, RunningSum.empty(np.float32))
+    assert_close(total.scale + np.log(total.sums[0]), 300.3 + 25 * np.log(2), atol=1e-4)
 
 
 @pytest.mark.parametrize("num_units", [40, 50])
@@ -39,12 +37,12 @@ def test_tiles_at_the_far_end_of_a_huge_range(num_units):
     tiling = plan.tiling
     w, b, c = oracle.arrays(params)
     size = 2**num_units // tiling.num_tiles
-    total, expected = tally.empty((jnp.zeros(()), None)), []
+    total, expected = RunningSum.empty(np.float32), []
     for tile in (tiling.num_tiles // 2 + 1, tiling.num_tiles - 1):
         numbers = tile * size + np.arange(size, dtype=np.int64)
         h = (numbers[:, None] >> np.asarray(plan.listed_places)) & 1
         expected.append(h @ c + np.logaddexp(0, b + h @ w.T).sum(1))
-        total = jax.jit(sums.add_weights)(plan, jnp.int32(tile), total)
+        total = jax.jit(sums.add_weight)(plan, jnp.int32(tile), total)
     assert_close(total.scale + np.log(total.sums[0]), logsumexp(expected), rtol=2e-6)
 
 

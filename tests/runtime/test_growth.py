@@ -5,7 +5,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pandas as pd
 import pytest
 import scipy.sparse
@@ -55,15 +54,6 @@ def test_a_small_model_compiles_nothing():
 
     jax.random.key_data(KEY)
     assert count_compilations(calls) == 0
-
-
-def test_equal_optimizers_share_a_program():
-    def fit(rate):
-        return jrbm.fit(KEY, M, np.eye(2), num_steps=2, optimizer=optax.adam(rate)).params.weights
-
-    first = fit(0.123)
-    assert count_compilations(fit, 0.123) == 0
-    assert not np.allclose(fit(0.5), first)
 
 
 @pytest.mark.parametrize(

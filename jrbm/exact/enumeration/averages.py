@@ -1,27 +1,32 @@
-"""The mean of any function of the listed states, and its derivatives, on the fast kernels.
+"""The mean of any function `f` of the listed states, and its derivatives, on the fast kernels.
 
-The function comes as a `Closure` of a chunk of states and their weights, which is linear in the
-weights. So it can sum its terms in the best way, as by a matrix product.
+    mean  = Σ p(h) · f(h)
+    ∇mean = Σ p(h) · ((f(h) - mean) · ∇ log weight(h) + ∇f(h))
+
+A kernel gives the weights of a whole tile. The function then takes the tile in smaller chunks.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jrbm.exact.enumeration import tally
-from jrbm.exact.enumeration.kernels.plan import Plan, Sides
-from jrbm.exact.enumeration.sums import Options, read_means, sum_tiles, with_plan
-from jrbm.exact.enumeration.tally import Tally
+from jrbm.exact.enumeration.kernels.plan import Plan
+from jrbm.exact.enumeration.loop import for_each_platform, plan_sum, sum_over_tiles
+from jrbm.exact.enumeration.running_sum import RunningSum
+from jrbm.exact.options import Options
+from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.closures import Closure
 from jrbm.runtime.linear_map import linear_map
+
+Carry = TypeVar("Carry")
 
 # Small enough for the cache, and large enough to hide the loop around it.
 _NUMBERS_PER_CHUNK = 2**20
@@ -29,119 +34,163 @@ _NUMBERS_PER_CHUNK = 2**20
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Reducer:
-    add_up: Closure
+class Summand:
+    """A function to average.
+
+    Attributes:
+        weighted_sum: `weighted_sum(states, weights)` returns `Σ weight · f(state)` for a chunk. It
+            takes the sum itself so that it can do so in the best way, as by a matrix product.
+        shape: That of `f(state)`.
+        chunk_size: The states that it takes at once.
+        terms: Its work for each state, or infinity if it is not written with `xp`.
+    """
+
+    weighted_sum: Partial
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    chunk: int = dataclasses.field(metadata={"static": True})  # the states that it takes at once
+    chunk_size: int = dataclasses.field(metadata={"static": True})
     terms: float = dataclasses.field(metadata={"static": True})
 
-    def with_floats(self, floats: Any) -> "Reducer":
-        return dataclasses.replace(self, add_up=dataclasses.replace(self.add_up, floats=floats))
+    def float_leaves(self) -> list[Array]:
+        """Returns the arrays that the function closes over and that have derivatives."""
+        return [leaf for leaf in jax.tree.leaves(self) if _is_float(leaf)]
+
+    def with_float_leaves(self, floats: Sequence[Array]) -> "Summand":
+        """Returns a copy with other values for `float_leaves`."""
+        replacements = iter(floats)
+        return jax.tree.map(lambda leaf: next(replacements) if _is_float(leaf) else leaf, self)
 
 
-def make_reducer(
-    add_up: Partial, model: Sides, shape: tuple[int, ...], size: int, terms: float = math.inf
-) -> Reducer:
-    """For `add_up(states, weights)`, which holds about `size` numbers for each state.
-
-    If it is written with `xp`, `terms` is its work for each state.
-    """
-    layer = model.listed
-    bits = (_NUMBERS_PER_CHUNK // max(size, layer.num_features)).bit_length()
-    return Reducer(Closure.of(add_up), shape, 2 ** int(min(bits, layer.layout.num_bits)), terms)
+def _is_float(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def _over_chunks(
-    step: Callable[..., Any], start: Any, plan: Plan, tile: Array, weights: Array, size: int
-) -> Any:
-    """Scans `step(carry, states, weights)` over a tile. Spare places have a weight of 0."""
-    low, high = plan.states(tile)
-    chunks = xp.pad(weights.ravel(), (0, -weights.size % size)).reshape(-1, size)
+def make_summand(
+    weighted_sum: Partial, model: RBM, shape: tuple[int, ...], size: int, terms: float = math.inf
+) -> Summand:
+    """Returns the `Summand` for a function that holds about `size` numbers for each state."""
+    listed = model.hidden_layer
+    bits = (_NUMBERS_PER_CHUNK // max(size, listed.num_features)).bit_length()
+    return Summand(weighted_sum, shape, 2 ** int(min(bits, listed.layout.num_bits)), terms)
 
-    @xp.checkpoint
-    def body(carry: Any, chunk: tuple[Array, Array]) -> Any:
-        if size % len(low) == 0 == weights.size % size:
-            count = size // len(low)
-            rows = xp.rows_at(high, chunk[0] * count + np.arange(count, dtype=np.int32))
-            return step(carry, (rows[:, None] + low[None]).reshape(size, -1), chunk[1])
-        rows, columns = xp.divmod(chunk[0] * size + np.arange(size, dtype=np.int32), len(low))
-        return step(carry, xp.rows_at(high, rows) + xp.rows_at(low, columns), chunk[1])
 
-    return xp.scan(body, start, (np.arange(len(chunks), dtype=np.int32), chunks))
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def mean(model: RBM, options: Options, summand: Summand) -> Array:
+    """Returns the mean of a function of the model's hidden states."""
+    return _sum_values(model, options.replace(method="states"), summand)
+
+
+@for_each_platform
+def _sum_values(model: RBM, options: Options, summand: Summand) -> Array:
+    """As `mean`, with no rule of its own, so that JAX differentiates its kernel."""
+    plan = plan_sum(model, options)
+    zeros = np.zeros(summand.shape, plan.dtype)
+    terms = summand.terms * plan.tiling.states_per_tile
+    _, value = sum_over_tiles(Partial(_add_values, plan, summand), plan, options, zeros, terms)
+    return value
 
 
 @xp.checkpoint
-def _add_terms(plan: Plan, reducer: Reducer, tile: Array, total: Tally) -> Tally:
-    def step(total: Tally, states: Array, weights: Array) -> tuple[Tally, None]:
-        return tally.add(total, (weights.sum(), reducer.add_up(states, weights))), None
+def _add_values(plan: Plan, summand: Summand, tile: Array, total: RunningSum) -> RunningSum:
+    def add_chunk(total: RunningSum, states: Array, weights: Array) -> tuple[RunningSum, None]:
+        return total.add(weights.sum(), summand.weighted_sum(states, weights)), None
 
-    total, weights = tally.weigh(total, plan.log_weights(tile))
-    return _over_chunks(step, total, plan, tile, weights, reducer.chunk)[0]
-
-
-def _sum_mean(plan: Plan, options: Options, reducer: Reducer) -> Array:
-    tiling, zeros = plan.tiling, np.zeros(reducer.shape, plan.dtype)
-    terms = reducer.terms * math.prod(tiling.sizes[: tiling.low + tiling.high])
-    return read_means(sum_tiles(Partial(_add_terms, plan, reducer), plan, zeros, options, terms))[1]
+    total, weights = total.rescaled_for(plan.log_weights(tile))
+    total, _ = _scan_chunks(add_chunk, total, plan, tile, weights, summand.chunk_size)
+    return total
 
 
-def _add_slopes(
-    plan: Plan, reducer: Reducer, value: Array, pull: Array, tile: Array, total: Tally
-) -> Tally:
-    """∇(pull · mean) = Σ p · pull · ((term - mean) · ∇ log weight + ∇ term)"""
+def _scan_chunks(
+    step: Callable[[Carry, Array, Array], tuple[Carry, Any]],
+    carry: Carry,
+    plan: Plan,
+    tile: Array,
+    weights: Array,
+    size: int,
+) -> tuple[Carry, Any]:
+    """Scans `step(carry, states, weights)` over a tile, in chunks that are padded with weight 0."""
+    low, high = plan.states(tile)
+    chunks = xp.pad(weights.ravel(), (0, -weights.size % size)).reshape(-1, size)
+    holds_whole_rows = size % len(low) == 0 and weights.size % size == 0
 
-    def step(sums: Any, states: Array, weights: Array) -> tuple[Any, Array]:
-        def terms(floats: Any, weights: Array) -> Array:
-            return reducer.with_floats(floats).add_up(states, weights) - weights.sum() * value
+    @xp.checkpoint
+    def take_chunk(carry: Carry, chunk: tuple[Array, Array]) -> tuple[Carry, Any]:
+        index, chunk_weights = chunk
+        if holds_whole_rows:
+            # A broadcast is quicker than a gather.
+            num_rows = size // len(low)
+            rows = xp.rows_at(high, index * num_rows + np.arange(num_rows, dtype=np.int32))
+            states = (rows[:, None] + low[None]).reshape(size, -1)
+        else:
+            rows, columns = xp.divmod(index * size + np.arange(size, dtype=np.int32), len(low))
+            states = xp.rows_at(high, rows) + xp.rows_at(low, columns)
+        return step(carry, states, chunk_weights)
 
-        own, excess = jax.vjp(terms, reducer.add_up.floats, weights)[1](pull)
-        return jax.tree.map(xp.add, sums, own), weights * excess
-
-    total, weights = tally.weigh(total, plan.log_weights(tile))
-    start = jax.tree.map(xp.zeros_like, total.sums[1][1])
-    own, signed = _over_chunks(step, start, plan, tile, weights, reducer.chunk)
-    # A kernel's range allows for weights of up to 1.
-    scale = xp.maximum(abs(signed).max(), np.finfo(signed.dtype).tiny)
-    sums = plan.sums(tile, signed.ravel()[: weights.size].reshape(weights.shape) / scale)
-    return tally.add(total, (weights.sum(), (jax.tree.map(lambda x: scale * x, sums), own)))
-
-
-def _sum_slopes(plan: Plan, options: Options, reducer: Reducer, *point: Array) -> list[Any]:
-    zeros = plan.no_sums(), jax.tree.map(xp.zeros_like, reducer.add_up.floats)
-    total = sum_tiles(Partial(_add_slopes, plan, reducer, *point), plan, zeros, options, math.inf)
-    sums, own = read_means(total)[1]
-    return jax.tree.leaves((plan.gradient(sums), own))
-
-
-def _mean(model: Sides, reducer: Reducer, options: Options, method: str = "states") -> Array:
-    return with_plan(_sum_mean, model, options.replace(method=method), reducer)
-
-
-@partial(xp.custom_jvp, nondiff_argnums=(2,))
-def mean(model: Sides, reducer: Reducer, options: Options) -> Array:
-    return _mean(model, reducer, options)
+    return xp.scan(take_chunk, carry, (np.arange(len(chunks), dtype=np.int32), chunks))
 
 
 @mean.defjvp
-def _mean_jvp(options: Options, primals: tuple[Sides, Reducer], tangents: Any) -> Any:
-    value = mean(*primals, options)
-    constants, structure = jax.tree.flatten((*primals, value))
-    vector, changes = jax.tree.flatten((tangents[0], tangents[1].add_up.floats))
-    count = len(constants)
+def _mean_jvp(
+    options: Options, primals: tuple[RBM, Summand], tangents: tuple[RBM, Summand]
+) -> tuple[Array, Array]:
+    """Forward mode differentiates the pass, and reverse mode takes a pass of its own."""
+    model, summand = primals
+    value = mean(model, options, summand)
+    constants, constants_structure = jax.tree.flatten((model, summand, value))
+    pairs = zip(jax.tree.leaves(summand), jax.tree.leaves(tangents[1]), strict=True)
+    float_changes = [change for leaf, change in pairs if _is_float(leaf)]
+    vector, vector_structure = jax.tree.flatten((tangents[0], float_changes))
 
     def forward(method: str, *arrays: Array) -> list[Array]:
-        model, reducer, _ = jax.tree.unflatten(structure, arrays[:count])
+        model, summand, _ = jax.tree.unflatten(constants_structure, arrays[: len(constants)])
+        changes = jax.tree.unflatten(vector_structure, arrays[len(constants) :])
 
-        def function(model: Sides, floats: Any) -> Array:
-            return _mean(model, reducer.with_floats(floats), options, method)
+        def value_at(model: RBM, floats: list[Array]) -> Array:
+            with_method = options.replace(method=method)
+            return _sum_values(model, with_method, summand.with_float_leaves(floats))
 
-        point, change = (model, reducer.add_up.floats), jax.tree.unflatten(changes, arrays[count:])
-        return [jax.jvp(function, point, change)[1]]
+        _, change = jax.jvp(value_at, (model, summand.float_leaves()), changes)
+        return [change]
 
     def backward(*arrays: Array) -> list[Array]:
-        model, *others = jax.tree.unflatten(structure, arrays[:count])
-        each = options.replace(method="states")
-        return with_plan(_sum_slopes, model, each, *others, arrays[count])
+        model, summand, value = jax.tree.unflatten(constants_structure, arrays[: len(constants)])
+        cotangent = arrays[len(constants)]
+        return _sum_gradients(model, options.replace(method="states"), summand, value, cotangent)
 
-    fast, plain = partial(forward, "states"), partial(forward, "direct")
-    return value, linear_map(fast, backward, plain, constants, vector)[0]
+    fast = partial(forward, "states")
+    plain = partial(forward, "direct")
+    (change,) = linear_map(fast, backward, plain, constants, vector)
+    return value, change
+
+
+@for_each_platform
+def _sum_gradients(
+    model: RBM, options: Options, summand: Summand, value: Array, cotangent: Array
+) -> list[Array]:
+    """Returns the gradient of `cotangent · mean` in the model's leaves, then in the function's."""
+    plan = plan_sum(model, options)
+    zeros = (plan.no_sums(), [xp.zeros_like(leaf) for leaf in summand.float_leaves()])
+    add_tile = Partial(_add_gradients, plan, summand, value, cotangent)
+    _, (of_model, of_function) = sum_over_tiles(add_tile, plan, options, zeros, math.inf)
+    return [*plan.gradient(of_model), *of_function]
+
+
+def _add_gradients(
+    plan: Plan, summand: Summand, value: Array, cotangent: Array, tile: Array, total: RunningSum
+) -> RunningSum:
+    def add_chunk(sums: list[Array], states: Array, weights: Array) -> tuple[list[Array], Array]:
+        def excess(floats: list[Array], weights: Array) -> Array:
+            weighted_sum = summand.with_float_leaves(floats).weighted_sum(states, weights)
+            return weighted_sum - weights.sum() * value
+
+        _, pull_back = jax.vjp(excess, summand.float_leaves(), weights)
+        of_function, excess_of_states = pull_back(cotangent)
+        return jax.tree.map(xp.add, sums, of_function), weights * excess_of_states
+
+    total, weights = total.rescaled_for(plan.log_weights(tile))
+    zeros = [xp.zeros_like(leaf) for leaf in summand.float_leaves()]
+    of_function, chunks = _scan_chunks(add_chunk, zeros, plan, tile, weights, summand.chunk_size)
+    signed_weights = chunks.ravel()[: weights.size].reshape(weights.shape)
+    # A kernel's range allows for weights of up to 1.
+    scale = xp.maximum(abs(signed_weights).max(), np.finfo(weights.dtype).tiny)
+    of_model = jax.tree.map(lambda leaf: scale * leaf, plan.sums(tile, signed_weights / scale))
+    return total.add(weights.sum(), (of_model, of_function))

@@ -1,33 +1,42 @@
-"""The likeliest states.
+"""The likeliest states, found in one pass over the listed layer, which is called `h` here.
 
-The listed parts of the likeliest joint ones are among the listed states whose best completions are
-likeliest. So one pass finds those, and a beam over the other layer's columns the runners-up.
+For joint states, each `h` is scored with its best `v`. The `k` likeliest joint states all have one
+of the `k` best `h`, so a beam search over the visible columns then finds the runners-up.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 from jax.tree_util import Partial
 
-from jrbm.exact.enumeration.kernels import direct
-from jrbm.exact.enumeration.kernels.gaussian import Cube
-from jrbm.exact.enumeration.kernels.plan import Plan, Sides
-from jrbm.exact.enumeration.sums import Options, over_tiles, with_plan
+from jrbm.exact import direct
+from jrbm.exact.enumeration.kernels.plan import Plan
+from jrbm.exact.enumeration.kernels.quadratic import Cube
+from jrbm.exact.enumeration.loop import for_each_platform, over_tiles, plan_sum
+from jrbm.exact.interface import BestStates
+from jrbm.exact.options import Options
 from jrbm.layers.base import Layer
+from jrbm.model.energies import visible_input
+from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
 
-# The best scores so far, with the tile and the place of each.
-_Ranking = tuple[Array, Array, Array]
-# The Gaussian kernel lists the middle states of each at once.
-_MOST_OPENED = 2048
+# For each entry that it keeps, the quadratic kernel lists all middle states at once.
+_MOST_ENTRIES_OPENED = 2048
 
 
-class _Frozen(NamedTuple):
-    """A layer at a temperature of 0, as the direct kernel needs it."""
+class _Ranking(NamedTuple):
+    """The best entries of the tiles so far, best first, by their tile and their place in it."""
+
+    scores: Array
+    tiles: Array
+    places: Array
+
+
+class _AtZeroTemperature(NamedTuple):
+    """A layer that takes its best state, where the direct kernel would sum over its states."""
 
     layer: Layer
 
@@ -35,92 +44,142 @@ class _Frozen(NamedTuple):
         return self.layer.peak(inputs)
 
 
-def _best(count: int, ranking: Any) -> Any:
-    chosen = xp.top_k(ranking[0], count)
-    return tuple(part[chosen] for part in ranking)
+def best_hidden_states(model: RBM, options: Options, k: int) -> BestStates:
+    """Returns the `k` likeliest `h`, scored with `v` summed out. Each has the mode of `v`."""
+    if k > _MOST_ENTRIES_OPENED:
+        options = options.replace(method="states")
+    scores, states = _rank(model, options, np.zeros(k, np.int32))
+    return _with_visible_modes(model, scores, states)
 
 
-def _rank_tile(plan: Any, tile: Array, ranking: _Ranking) -> _Ranking:
-    def merged(ranking: _Ranking, scores: Array, first: Any) -> _Ranking:
-        places = first + np.arange(len(scores), dtype=np.int32)
-        new = scores, xp.broadcast_to(tile.astype(np.int32), len(scores)), places
-        return _best(len(ranking[0]), jax.tree.map(xp.append, ranking, new))
+def best_joint_states(model: RBM, options: Options, k: int) -> BestStates:
+    """Returns the `k` likeliest pairs `(v, h)`."""
+    if model.layer.layout.is_linear:
+        # A Gaussian unit's peak is its normaliser, so the order is the same.
+        return best_hidden_states(model, options, k)
+    frozen = model.replace(visible=_AtZeroTemperature(model.layer))
+    scores, states = _rank(frozen, options.replace(method="direct"), np.zeros(k, np.int32))
+    if model.layer.layout.choices.shape[1] == 1:
+        # Every visible column is real, so each `h` has only one completion.
+        return _with_visible_modes(model, scores, states)
+    return _search_visible(model, scores, states)
 
+
+@for_each_platform
+def _rank(model: RBM, options: Options, zeros: Array) -> tuple[Array, Array]:
+    """Returns the best log weights of the listed states, and those states: one for each zero."""
+    plan = plan_sum(model, options)
+    start = _Ranking(np.full(len(zeros), -np.inf, plan.dtype), zeros, zeros)
     if isinstance(plan, Cube):
-        return plan.rank(tile, merged, ranking)
+        cube = _sharpened(plan)
+        ranking = over_tiles(Partial(_rank_tile_of_cube, cube), start, _merge, cube, options)
+        return _open_entries(cube, ranking)
+    ranking = over_tiles(Partial(_rank_tile, plan), start, _merge, plan, options)
+    return ranking.scores, _states_of(plan, ranking)
+
+
+def _keep_best(ranking: _Ranking, k: int) -> _Ranking:
+    chosen = xp.top_k(ranking.scores, k)
+    return jax.tree.map(lambda field: field[chosen], ranking)
+
+
+def _insert(tile: Array, ranking: _Ranking, scores: Array, first_place: Array | int) -> _Ranking:
+    """Merges the scores of some neighbouring places of a tile into a ranking."""
+    tiles = xp.broadcast_to(tile.astype(np.int32), len(scores))
+    places = first_place + np.arange(len(scores), dtype=np.int32)
+    joined = jax.tree.map(xp.append, ranking, _Ranking(scores, tiles, places))
+    return _keep_best(joined, len(ranking.scores))
+
+
+@host_or_jit
+def _merge(rankings: _Ranking) -> _Ranking:
+    """Joins the rankings of several devices, which are stacked on a leading axis."""
+    return _keep_best(jax.tree.map(xp.ravel, rankings), rankings.scores.shape[1])
+
+
+def _rank_tile(plan: Plan, tile: Array, ranking: _Ranking) -> _Ranking:
     scores = plan.log_weights(tile).ravel()
-    branches = [lambda: ranking, lambda: merged(ranking, scores, 0)]
-    return xp.switch(scores.max() > ranking[0][-1], branches)
+    has_a_better = scores.max() > ranking.scores[-1]
+    return xp.switch(has_a_better, [lambda: ranking, lambda: _insert(tile, ranking, scores, 0)])
 
 
-def _merge(ranking: _Ranking, axes: tuple[str, ...]) -> _Ranking:
-    return _best(len(ranking[0]), lax.all_gather(ranking, axes, tiled=True, to="invarying"))
+@host_or_jit
+def _states_of(plan: Plan, ranking: _Ranking) -> Array:
+    return plan.states_at(None, ranking.tiles, ranking.places)
 
 
 _sharpened = host_or_jit(Cube.sharpened)
 
 
-@host_or_jit
-def _decode(plan: Any, ranking: _Ranking) -> tuple[Array, Array]:
-    scores, tiles, places = ranking
-    if not isinstance(plan, Cube):
-        return scores, plan.states_at(None, tiles, places)
-    # The best states lie in the entries whose own best are.
-    outer = plan.tiling.states_at(tiles, places, plan.dtype)
-    logits = plan.middle_logits(outer)
-    each = scores[:, None] + (logits - logits.max(1, keepdims=True))
-    entries, middles = xp.divmod(xp.top_k(each.ravel(), len(scores)), logits.shape[1])
-    states = xp.hstack([outer[entries], xp.rows_at(plan.middle_states, middles)])
-    is_real = each[entries, middles] > -np.inf
-    return xp.where(is_real, direct.log_weight(plan.model, states), -np.inf), states
-
-
-def _rank(plan: Plan, options: Options, nowhere: Array) -> tuple[Array, Array]:
-    plan = _sharpened(plan) if isinstance(plan, Cube) else plan
-    start = np.full(len(nowhere), -np.inf, plan.dtype), nowhere, nowhere
-    return _decode(plan, over_tiles(Partial(_rank_tile, plan), start, _merge, plan, options))
+def _rank_tile_of_cube(cube: Cube, tile: Array, ranking: _Ranking) -> _Ranking:
+    return cube.rank(tile, Partial(_insert, tile), ranking)
 
 
 @host_or_jit
-def _complete(model: Sides, scores: Array, states: Array) -> tuple[Array, ...]:
-    layer, count, listed = model.summed, len(scores), model.listed.features(states)
-    inputs, choices = direct.inputs(model, listed), layer.layout.choices
-    if choices.shape[1] == 1:
-        order = xp.top_k(scores, count)
-        return scores[order], layer.mode(inputs[order]), listed[order]
-    ends = np.tile(np.array([0, -np.inf], inputs.dtype), (count, 1))
-    gains = xp.hstack([inputs, ends])[:, choices]
+def _open_entries(cube: Cube, ranking: _Ranking) -> tuple[Array, Array]:
+    """Returns the best states of the quadratic kernel, whose entries each hold many.
+
+    The `k` best states lie in the `k` entries whose own best states are best.
+    """
+    outer = cube.tiling.states_at(ranking.tiles, ranking.places, cube.dtype)
+    logits = cube.middle_logits(outer)
+    scores = ranking.scores[:, None] + (logits - logits.max(1, keepdims=True))
+    best = xp.top_k(scores.ravel(), len(outer))
+    entries, middles = xp.divmod(best, logits.shape[1])
+    states = xp.hstack([outer[entries], xp.rows_at(cube.middle_states, middles)])
+    exists = scores[entries, middles] > -np.inf
+    # The scores were sharpened, so the true log weights are computed anew.
+    return xp.where(exists, direct.log_weight(cube.model, states), -np.inf), states
+
+
+@host_or_jit
+def _with_visible_modes(model: RBM, scores: Array, states: Array) -> BestStates:
+    order = xp.top_k(scores, len(scores))
+    hidden = model.hidden_layer.features(states[order])
+    return BestStates(scores[order], model.layer.mode(visible_input(model, hidden)), hidden)
+
+
+class _Beam(NamedTuple):
+    """The best partial states: their scores, and which of the ranked `h` each has."""
+
+    scores: Array
+    origins: Array
+
+
+@host_or_jit
+def _search_visible(model: RBM, scores: Array, states: Array) -> BestStates:
+    """Returns the best joint states among those with the given `h`, whose best have `scores`."""
+    layer = model.layer
+    k = len(scores)
+    hidden = model.hidden_layer.features(states)
+    inputs = visible_input(model, hidden)
+    # The feature that each state of each column turns on. See `Layout.choices`.
+    choices = layer.layout.choices
+    num_columns, num_choices = choices.shape
+    none_and_never = np.tile(np.array([0, -np.inf], inputs.dtype), (k, 1))
+    gains = xp.hstack([inputs, none_and_never])[:, choices]
     losses = (gains - gains.max(2, keepdims=True)).transpose(1, 0, 2)
 
-    def extend(beam: Any, losses: Array) -> Any:
-        each = (beam[0][:, None] + losses[beam[1]]).ravel()
-        parents, picks = xp.divmod(chosen := xp.top_k(each, count), choices.shape[1])
-        return (each[chosen], beam[1][parents]), (parents, picks)
+    def extend(beam: _Beam, column_losses: Array) -> tuple[_Beam, tuple[Array, Array]]:
+        candidates = (beam.scores[:, None] + column_losses[beam.origins]).ravel()
+        best = xp.top_k(candidates, k)
+        parents, picks = xp.divmod(best, num_choices)
+        return _Beam(candidates[best], beam.origins[parents]), (parents, picks)
 
-    ranks = np.arange(count, dtype=np.int32) + xp.zeros_like(scores, np.int32)  # for `shard_map`
-    (scores, origins), trail = xp.scan(extend, (scores, ranks), losses)
-    picks = xp.scan(lambda at, step: (step[0][at], step[1][at]), ranks, trail, reverse=True)[1]
-    on = xp.rows_at(
-        choices.ravel(),
-        picks.T + (np.arange(len(choices), dtype=np.int32) * choices.shape[1])[None],
-    )
-    discrete = xp.put(
-        xp.zeros_like(gains, shape=(count, layer.num_features + 2)), (ranks[:, None], on), 1
-    )
+    def trace_back(ranks: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        parents, picks = step
+        return parents[ranks], picks[ranks]
+
+    # Inside `shard_map`, the zeros make the ranks vary over devices as the scores do.
+    ranks = np.arange(k, dtype=np.int32) + xp.zeros_like(scores, np.int32)
+    beam, steps = xp.scan(extend, _Beam(scores, ranks), losses)
+    _, picks = xp.scan(trace_back, ranks, steps, reverse=True)
+
+    column_starts = np.arange(num_columns, dtype=np.int32) * num_choices
+    turned_on = xp.rows_at(choices.ravel(), picks.T + column_starts[None])
+    zeros = xp.zeros_like(gains, shape=(k, layer.num_features + 2))
+    discrete = xp.put(zeros, (ranks[:, None], turned_on), 1)[:, :-2]
     # A real column has no choice: it stands at its mode.
     is_real = layer.layout.spread(layer.layout.real)[None]
-    return scores, xp.where(is_real, layer.mode(inputs[origins]), discrete[:, :-2]), listed[origins]
-
-
-def likeliest(model: Sides, options: Options, count: int) -> tuple[Array, ...]:
-    """Log weights, best first, and the features of the summed layer and of the listed one.
-
-    They are those of joint states, less `base(0)`. Past the last state they are -inf.
-    """
-    ranked, is_linear = model, model.summed.layout.is_linear
-    if is_linear and count > _MOST_OPENED:
-        options = options.replace(method="states")
-    elif not is_linear:  # A Gaussian unit's peak is its normaliser.
-        ranked = model._replace(summed=_Frozen(model.summed))  # type: ignore[arg-type]
-        options = options.replace(method="direct")
-    return _complete(model, *with_plan(_rank, ranked, options, np.zeros(count, np.int32)))
+    visible = xp.where(is_real, layer.mode(inputs[beam.origins]), discrete)
+    return BestStates(beam.scores, visible, hidden[beam.origins])

@@ -52,7 +52,7 @@ _CHOICES: dict[str, Sequence[int]] = {
 }
 
 
-def chosen_limits() -> tuple[tuple[str, int], ...]:
+def own_limits() -> tuple[tuple[str, int], ...]:
     """The user's own, which replace the platform's: `JRBM_TILES=state_bits=20,lanes=16`."""
     text = os.environ.get("JRBM_TILES", "")
     pairs = [
@@ -82,6 +82,14 @@ class Tiling:
     @property
     def num_tiles(self) -> int:
         return math.prod(self.sizes[self.low + self.high :])
+
+    @property
+    def states_per_tile(self) -> int:
+        return math.prod(self.sizes[: self.low + self.high])
+
+    @property
+    def num_bits(self) -> float:
+        return math.log2(math.prod(self.sizes)) + self.middle
 
     def low_states(self, dtype: Any) -> Array:
         return all_states(self.sizes[: self.low], dtype)

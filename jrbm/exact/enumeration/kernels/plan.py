@@ -2,28 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
 from jrbm.exact.enumeration.tiles import Tiling
-from jrbm.layers.base import Layer
+from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-
-
-class Sides(NamedTuple):
-    """A model as a sum sees it: one layer's states are listed, and the other is summed out.
-
-    Here the listed layer is called `h`, whichever it is. The layers have no units.
-    """
-
-    weights: Array  # (summed features, listed features)
-    summed_bias: Array
-    listed_bias: Array
-    summed: Layer
-    listed: Layer
 
 
 class Plan(Protocol):
@@ -37,6 +24,10 @@ class Plan(Protocol):
 
     @property
     def dtype(self) -> Any: ...
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether its loop repays the slower code generator."""
 
     def suits_host(self, extra_terms: float = 0) -> bool:
         """Whether NumPy can take it, and is done soon, with so much more work for each tile."""
@@ -59,7 +50,7 @@ class Plan(Protocol):
     def states(self, tile: Array) -> tuple[Array, Array]:
         """A row for each low state, and for each high one. Their sum is the listed state."""
 
-    def sibling(self, model: Sides) -> "Plan":
+    def sibling(self, model: RBM) -> "Plan":
         """A plan for another model of this shape, with the same tiles."""
 
     def states_at(self, seeds: Array, tiles: Array, places: Array) -> Array:

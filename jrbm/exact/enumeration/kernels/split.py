@@ -11,11 +11,11 @@ import numpy as np
 
 from jrbm.exact.enumeration.kernels import binary, categorical, gaussian
 from jrbm.exact.enumeration.kernels.columns import Columns
-from jrbm.exact.enumeration.kernels.plan import Sides
 from jrbm.exact.enumeration.tiles import Limits, Tiling, columns_per_tile
 from jrbm.layers.base import Layer
 from jrbm.layers.discrete import Binary, Categorical
 from jrbm.layers.gaussian import Gaussian
+from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
@@ -58,6 +58,10 @@ class Split(NamedTuple):
     def dtype(self) -> Any:
         return self.listed_bias.dtype
 
+    @property
+    def is_heavy(self) -> bool:
+        return not self.summed.layout.is_binary
+
     def suits_host(self, extra_terms: float = 0) -> bool:
         return False
 
@@ -97,20 +101,20 @@ class Split(NamedTuple):
     def states(self, tile: Array) -> Any:
         return [xp.take(x, self.listed_places, 1) for x in self.tiling.halves(tile, self.dtype)]
 
-    def sibling(self, model: Sides) -> "Split":
+    def sibling(self, model: RBM) -> "Split":
         return _ordered_plan(model, self.tiling, xp.argsort(self.listed_places))
 
     def states_at(self, seeds: Array, tiles: Array, places: Array) -> Array:
         return self.tiling.states_at(tiles, places, self.dtype)[:, self.listed_places]
 
 
-def make_plan(model: Sides, limits: Limits, num_devices: int) -> Split | None:
+def make_plan(model: RBM, limits: Limits, num_devices: int) -> Split | None:
     """None if a kind of unit has no part, or if the tiles are too small to repay this kernel."""
     width, num_units = model.weights.shape
     sizes = (2,) * num_units
     bits = min(limits.state_bits, limits.term_bits - math.ceil(math.log2(width)))
     bits = columns_per_tile(sizes, bits, num_devices)
-    if bits < _LEAST_TILE_BITS or any(run.kind not in _MAKERS for run in model.summed.segments):
+    if bits < _LEAST_TILE_BITS or any(run.kind not in _MAKERS for run in model.layer.segments):
         return None
     low = min(limits.low_bits, (bits + 3) // 2)
     # The weakest units become the low bits, which keeps the tables' entries small.
@@ -119,15 +123,15 @@ def make_plan(model: Sides, limits: Limits, num_devices: int) -> Split | None:
 
 
 @host_or_jit
-def _ordered_plan(model: Sides, tiling: Tiling, order: Array) -> Split:
+def _ordered_plan(model: RBM, tiling: Tiling, order: Array) -> Split:
     weights, own = (
         xp.take(model.weights, order, 1, mode="clip"),
-        xp.rows_at(model.listed_bias, order),
+        xp.rows_at(model.hidden_bias, order),
     )
     parts, end = [], len(weights)
-    for group in model.summed.groups():
-        arrays = group.take(weights, 0), group.take(model.summed_bias, fill=-np.inf)
+    for group in model.layer.groups():
+        arrays = group.take(weights, 0), group.take(model.visible_bias, fill=-np.inf)
         features = group.features.ravel().astype(np.int32)
         for part in _MAKERS[type(group.layer)](Columns(group.layer, *arrays, tiling), own):
             parts.append(part._replace(places=xp.rows_at(features, part.places, end)))
-    return Split(tiling, model.summed, parts, own, xp.argsort(order).astype(np.int32))
+    return Split(tiling, model.layer, parts, own, xp.argsort(order).astype(np.int32))

@@ -17,6 +17,7 @@ from jax.tree_util import Partial
 
 from jrbm.layers.standardisation import to_states
 from jrbm.mcmc import tempered
+from jrbm.mcmc.auto_axes import on_auto_axes
 from jrbm.mcmc.importance import with_gradient
 from jrbm.model.checks import check_params, check_room
 from jrbm.model.energies import terms_per_row
@@ -24,7 +25,7 @@ from jrbm.model.rbm import RBM
 from jrbm.runtime import meshes, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, to_host
 from jrbm.runtime.checks import check_count, nan_unless
-from jrbm.runtime.compiling import public_function, suits_host
+from jrbm.runtime.compiling import public_function, suits_host, to_device
 from jrbm.runtime.loops import Progress, run_loop
 from jrbm.runtime.maths import ROUNDING
 
@@ -47,6 +48,7 @@ class AISResult:
     visible: jax.Array
 
 
+@on_auto_axes
 @public_function
 def ais(
     key: jax.Array,
@@ -92,6 +94,8 @@ def ais(
     betas = _check_betas(betas, params.weights.dtype)
     base_logits = _check_base_logits(base_logits, params)
 
+    # Under `vmap` the loop may outlast this call, and must not read the caller's NumPy arrays.
+    params = jax.tree.map(lambda leaf: leaf.copy(), params)
     model = tempered.as_constant(params)
     base_logits = tempered.as_constant(params.replace(visible_bias=base_logits)).visible_bias
     seeds = random.spawn(seed, num_chains)
@@ -109,7 +113,7 @@ def ais(
     log_weights = _base_log_z(model, base_logits) + chains.gain
     return AISResult(
         log_weights=with_gradient(log_weights, params, chains.visible),
-        visible=to_states(model.layer, chains.visible),
+        visible=to_device(to_states(model.layer, chains.visible)),
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jrbm.mcmc import bases, importance, modes, pilots, schedules, tempered
+from jrbm.mcmc.auto_axes import on_auto_axes
 from jrbm.mcmc.diagnostics import NUM_REVERSE_PEAKS, Estimate, Run, diagnose
 from jrbm.mcmc.modes import MeanFields, Survey
 from jrbm.mcmc.smc import Annealer, Chains
@@ -55,6 +56,7 @@ _PILOT_SLACK = 4.0
 _TYPICAL_DEVIATIONS = 2
 
 
+@on_auto_axes
 @public_function
 def estimate_log_partition(
     key: jax.Array,

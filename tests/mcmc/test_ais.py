@@ -1,4 +1,4 @@
-import dataclasses
+from functools import partial
 
 import jax
 import numpy as np
@@ -33,6 +33,16 @@ def test_units_that_are_never_on():
 def test_the_gradient_is_that_of_log_z():
     gradient = jax.jit(jax.grad(lambda params: estimate(params, betas=[0, 0.5, 1])))(M)
     oracle.assert_fields_close(gradient, oracle.moments(M), atol=0.01)
+
+
+def test_weights_outside_the_connections_count_as_zero():
+    connections = np.array([[True, False], [True, True]])
+    masked = M.replace(weights=M.weights * connections)
+    run = partial(estimate, betas=[0, 0.5, 1])
+    log_z, gradient = jax.value_and_grad(run)(M.replace(connections=connections))
+    assert_close(log_z, oracle.log_z(masked), atol=0.015)
+    assert_close(gradient.weights, oracle.moments(masked)[0] * connections, atol=0.01)
+    assert gradient.weights[0, 1] == 0
 
 
 def test_jit_vmap_and_progress_agree():
@@ -81,5 +91,5 @@ def test_bad_options(options, message):
 def test_bad_traced_values_give_nan():
     run = jax.jit(lambda params, betas: jrbm.ais(KEY, params, num_chains=3, betas=betas))
     assert np.isnan(run(M, np.array([0, 0.5])).log_weights).all()
-    broken = dataclasses.replace(M, hidden_bias=np.float32([0, np.inf]))
+    broken = M.replace(hidden_bias=np.float32([0, np.inf]))
     assert np.isnan(run(broken, np.array([0, 1.0])).log_weights).all()

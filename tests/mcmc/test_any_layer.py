@@ -30,7 +30,8 @@ def test_ais_is_unbiased_and_so_is_its_gradient(truth):
 @pytest.mark.parametrize("kinds", [["g", 3, "b", 5, 1] * 5, [4, 4]], ids=["mixed", "narrow"])
 def test_the_estimate(kinds):
     truth = Truth(kinds, 8, 0.5)
-    truth.b[1], truth.loc[0] = -np.inf, 1e4
+    truth.b[1] = -np.inf
+    truth.loc[0] = 1e4
     data = punch(truth.draw(200), 0.1)
     options = {"data": data, "observed": ~np.isnan(data)} if truth.real else {}
     result = jrbm.estimate_log_partition(KEY, truth.params, num_sweeps=60_000, **options)

@@ -1,8 +1,6 @@
-import dataclasses
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -18,6 +16,8 @@ KEY = jax.random.key(0)
 estimate = partial(jrbm.estimate_log_partition, num_sweeps=100_000)
 # Wide enough for the single flips.
 PARAMS = oracle.random_model(48, 8, 0.6)
+FIRST_OF_TEN = np.eye(10)[0]
+# A run of 100 forward chains and 10 reverse ones, in which every diagnostic passes.
 SOUND = Run(
     forward=np.zeros(100),
     family_shares=np.full(100, 0.01),
@@ -54,7 +54,9 @@ def test_data_with_constant_columns_holes_and_weights_on_the_smaller_layer():
 
 def test_extreme_biases():
     params = oracle.random_model(48, 8, 0.6)
-    params.visible_bias[:20], params.visible_bias[20], params.hidden_bias[0] = -np.inf, 200, -np.inf
+    params.visible_bias[:20] = -np.inf
+    params.visible_bias[20] = 200
+    params.hidden_bias[0] = -np.inf
     assert_covers(estimate(KEY, params), oracle.summed(params)[0], 0.05)
 
 
@@ -80,7 +82,8 @@ def test_many_blocks_that_each_have_two_phases():
     """A base that leans toward one phase misses the other, and no mixture holds all 2^8 modes."""
     weights = 1.5 * np.random.default_rng(0).normal(size=(9, 9))
     block = jrbm.from_spins(weights, np.full(9, 0.1), np.zeros(9))[0]
-    params, log_z = solvable.join([block] * 8), 8 * oracle.log_z(block)
+    params = solvable.join([block] * 8)
+    log_z = 8 * oracle.log_z(block)
     data = jrbm.sample(KEY, block, 800).reshape(100, 72)
     assert_covers(estimate(KEY, params, data=data, num_sweeps=300_000), log_z, 0.2)
 
@@ -104,7 +107,8 @@ def test_a_stiff_model_is_trusted_only_when_it_is_right(reference):
 
 
 def test_progress_changes_nothing():
-    quiet, shown = (estimate(KEY, PARAMS, progress=progress) for progress in (False, True))
+    quiet = estimate(KEY, PARAMS, progress=False)
+    shown = estimate(KEY, PARAMS, progress=True)
     np.testing.assert_array_equal(quiet.log_weights, shown.log_weights)
 
 
@@ -118,8 +122,24 @@ def test_the_gradient_is_consistent():
     oracle.assert_fields_close(mean, oracle.summed(PARAMS)[1], atol=0.05)
 
 
+def test_weights_outside_the_connections_count_as_zero():
+    """The visible layer is the smaller, so the estimator swaps the layers and their connections."""
+    params = oracle.random_model(8, 48, 0.6)
+    connections = np.random.default_rng(0).random((8, 48)) < 0.5
+    masked = params.replace(weights=params.weights * connections)
+
+    def run(params):
+        return estimate(KEY, params, num_sweeps=2000).log_z
+
+    log_z, gradient = jax.value_and_grad(run)(params.replace(connections=connections))
+    masked_log_z, masked_gradient = jax.value_and_grad(run)(masked)
+    assert_close(log_z, masked_log_z)
+    assert_close(gradient.weights, masked_gradient.weights * connections)
+    assert not np.asarray(gradient.weights)[~connections].any()
+
+
 def test_under_jit_and_vmap_a_bad_model_spoils_no_other():
-    broken = dataclasses.replace(oracle.M, hidden_bias=np.float32([0, np.nan]))
+    broken = oracle.M.replace(hidden_bias=np.float32([0, np.nan]))
     batch = jax.tree.map(lambda *leaves: np.stack(leaves), oracle.M, broken)
     result = jax.jit(jax.vmap(partial(estimate, KEY, num_sweeps=20_000)))(batch)
     assert_close(result.log_z[0], oracle.M_LOG_Z, atol=0.03)
@@ -146,10 +166,10 @@ def test_the_budget_is_kept(num_sweeps, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"family_shares": jnp.zeros(100).at[:2].set(0.5)}, "only 2 of 100 chains"),
-        ({"reverse": jnp.zeros(10).at[5:].set(1)}, "at least 50% of the mass"),
-        ({"reverse": jnp.zeros(10).at[0].set(2.5), "start_bounds": jnp.zeros(10)}, "least 50%"),
-        ({"reverse": jnp.zeros(10).at[0].set(9)}, "a heavy mode"),
+        ({"family_shares": np.pad([0.5, 0.5], (0, 98))}, "only 2 of 100 chains"),
+        ({"reverse": np.repeat([0.0, 1.0], 5)}, "at least 50% of the mass"),
+        ({"reverse": 2.5 * FIRST_OF_TEN, "start_bounds": np.zeros(10)}, "least 50%"),
+        ({"reverse": 9 * FIRST_OF_TEN}, "a heavy mode"),
         ({"lower_bound": 1.0}, "at least 1.00"),
     ],
 )
@@ -162,7 +182,7 @@ def test_each_diagnostic_names_its_cause(change, cause):
 
 
 def test_a_barrier_is_no_matter_of_budget():
-    result = diagnose(SOUND._replace(reverse=jnp.zeros(10).at[0].set(50)), 0.0, 1e5, True)
+    result = diagnose(SOUND._replace(reverse=50 * FIRST_OF_TEN), 0.0, 1e5, True)
     assert result.suggested_sweeps == np.inf
     assert "will not help" in str(result)
     assert "data=" not in str(result)

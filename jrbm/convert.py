@@ -1,6 +1,6 @@
-"""scikit-learn's models."""
+"""Conversion to and from scikit-learn's `BernoulliRBM`, whose energy is that of a binary `RBM`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,10 +9,14 @@ from jrbm.model.rbm import RBM
 from jrbm.runtime.checks import import_extra
 from jrbm.runtime.compiling import public_function
 
+if TYPE_CHECKING:
+    from sklearn.neural_network import BernoulliRBM
+
 
 def check_binary(params: RBM, caller: str) -> RBM:
+    """Returns checked `params` with two binary layers and finite biases, as `caller` needs."""
     params = check_params(params)
-    for name, layer in zip(("visible", "hidden"), (params.layer, params.hidden_layer), strict=True):
+    for name, layer in {"visible": params.layer, "hidden": params.hidden_layer}.items():
         if not layer.layout.is_binary:
             raise ValueError(
                 f"{caller} can express only binary units, but the {name} layer is {layer}. Use the "
@@ -22,8 +26,8 @@ def check_binary(params: RBM, caller: str) -> RBM:
 
 
 @public_function
-def from_sklearn(estimator: Any) -> RBM:
-    """The model inside a fitted `sklearn.neural_network.BernoulliRBM`.
+def from_sklearn(estimator: "BernoulliRBM") -> RBM:
+    """Returns a copy of the model inside a fitted `sklearn.neural_network.BernoulliRBM`.
 
     Example:
         >>> import jrbm
@@ -32,20 +36,28 @@ def from_sklearn(estimator: Any) -> RBM:
         >>> jrbm.from_sklearn(estimator).weights.shape
         (3, 2)
     """
-    if not isinstance(estimator, import_extra("sklearn.neural_network", "sklearn").BernoulliRBM):
+    neural_network = import_extra("sklearn.neural_network", "sklearn")
+    if not isinstance(estimator, neural_network.BernoulliRBM):
         raise ValueError(
             f"estimator is a {type(estimator).__name__}, not a BernoulliRBM. "
             "From a pipeline, pass the step that is one."
         )
     if not hasattr(estimator, "components_"):
         raise ValueError("The BernoulliRBM is not fitted yet. Call its fit(X) first.")
-    fields = estimator.components_.T, estimator.intercept_visible_, estimator.intercept_hidden_
-    # Copies, because `partial_fit` changes these arrays in place.
-    return check_params(RBM(*(field.copy() for field in fields)))
+    # `partial_fit` changes these arrays in place.
+    params = RBM(
+        weights=estimator.components_.T.copy(),
+        visible_bias=estimator.intercept_visible_.copy(),
+        hidden_bias=estimator.intercept_hidden_.copy(),
+    )
+    return check_params(params)
 
 
-def to_sklearn(params: RBM) -> Any:
-    """A fitted `BernoulliRBM` with these parameters, which can transform, sample and train on.
+def to_sklearn(params: RBM) -> "BernoulliRBM":
+    """Returns a fitted `BernoulliRBM` for a binary model, which can transform, sample and train on.
+
+    Weights outside the model's connections are 0, but further training there does not keep them so.
+    If the model has a schema, the estimator gets its column names, and refuses other frames.
 
     Example:
         >>> import jrbm
@@ -62,4 +74,7 @@ def to_sklearn(params: RBM) -> Any:
     estimator.h_samples_ = np.zeros((estimator.batch_size, num_hidden), params.weights.dtype)
     estimator.n_features_in_ = num_visible
     estimator._n_features_out = num_hidden
+    # scikit-learn knows only names that are text.
+    if params.schema is not None and all(isinstance(name, str) for name in params.schema.names):
+        estimator.feature_names_in_ = np.array(params.schema.names, object)
     return estimator

@@ -17,10 +17,11 @@ from jrbm.layers.base import Layer
 from jrbm.mcmc.diagnostics import Estimate
 from jrbm.model.checks import check_params
 from jrbm.model.rbm import RBM
-from jrbm.plot import drawing as pictures
-from jrbm.runtime import checks, maths
+from jrbm.plot.images import NamedColumn, draw_grid, draw_heat_map, make_grid
+from jrbm.plot.logos import draw_logos
+from jrbm.runtime import maths
 from jrbm.runtime.arrays import ArrayLike, as_array
-from jrbm.runtime.checks import import_extra
+from jrbm.runtime.checks import check_choice, import_extra
 from jrbm.tables.schema import Schema, check_schema
 from jrbm.train.results import FitResult, History
 
@@ -29,61 +30,26 @@ if TYPE_CHECKING:
 
 __all__ = ["distribution", "estimate", "filters", "history", "samples", "softplus"]
 
-_MOST_UNITS = 8
-_MOST_LABELS = 32
+# More bars than this could not be told apart, and more ticks would overlap.
+_MOST_BARS = 256
+_MOST_TICKS = 32
+_NUM_BINS = 30
+
 _Run = FitResult | History
 
 
-def _axes(ax: "Axes | None", size: tuple[float, float] | None = None) -> "Axes":
-    if ax is not None:
-        return ax
-    return import_extra("matplotlib.pyplot", "plot").subplots(figsize=size, layout="constrained")[1]
-
-
 def softplus(*, ax: "Axes | None" = None) -> "Axes":
-    """Softplus beside ReLU, with its slope from `jax.grad` laid over the sigmoid."""
-    ax, x = _axes(ax), np.linspace(-4, 4, 161)
-    ax.plot(x, np.maximum(x, 0), "--", color="grey", label="ReLU")
-    ax.plot(x, maths.softplus(x), label="softplus")
-    ax.plot(x, 1 / (1 + np.exp(-x)), label="sigmoid")
-    slopes = jax.vmap(jax.grad(maths.softplus))(x[::8])
-    ax.plot(x[::8], slopes, "k.", label="jax.grad(softplus)")
+    """Draws softplus beside ReLU, with its slope from `jax.grad` laid over the sigmoid."""
+    ax = _axes(ax)
+    inputs = np.linspace(-4, 4, 161)
+    ax.plot(inputs, np.maximum(inputs, 0), "--", color="grey", label="ReLU")
+    ax.plot(inputs, maths.softplus(inputs), label="softplus")
+    ax.plot(inputs, 1 / (1 + np.exp(-inputs)), label="sigmoid")
+    marked = inputs[::8]
+    ax.plot(marked, jax.vmap(jax.grad(maths.softplus))(marked), "k.", label="jax.grad(softplus)")
     ax.set_xlabel("input of a hidden unit")
     ax.legend()
     return ax
-
-
-def _logos(weights: np.ndarray, alphabet: Sequence[str] | None, ax: "Axes | None") -> "Axes":
-    units, width, count = weights.shape
-    alphabet = list(map(str, range(count))) if alphabet is None else alphabet
-    if len(alphabet) != count:
-        raise ValueError(
-            f"alphabet has {len(alphabet)} letters. Pass one for each of {count} codes."
-        )
-    ax = _axes(ax, (min(1.5 + 0.3 * width, 24), min(1 + 1.1 * units, 60)))
-    # A constant in a column's weights only shifts the hidden bias.
-    tallest = pictures.draw_logos(ax, weights - weights.mean(2, keepdims=True), alphabet)
-    ax.set(xlabel=f"column (the tallest stack is a weight of {tallest:.3g})", ylabel="hidden unit")
-    ax.locator_params("x", integer=True)
-    return ax
-
-
-def _names(layer: Layer, schema: Schema | None) -> list[list[str]]:
-    if schema is None:
-        return [[str(column)] for column in range(layer.num_columns)]
-    names = []
-    for column in check_schema(schema, layer)._columns:
-        flags = [f"= {spike:g}" for spike in column.spikes]
-        names += [[str(column.name), *["other"] * (len(flags) > 1), *flags]] * bool(flags)
-        names.append(
-            [
-                str(column.name),
-                *map(
-                    str, column.labels * (column.kind == "categorical" and len(column.labels) > 1)
-                ),
-            ]
-        )
-    return names
 
 
 def filters(
@@ -96,43 +62,52 @@ def filters(
     schema: Schema | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Each hidden unit's weights: as an image, a sequence logo, or a row of a heat map.
+    """Draws each hidden unit's weights: as an image, a sequence logo, or a row of a heat map.
 
-    Categorical columns of one size give logos, with the categories that a unit favours above its
-    line. A square number of other columns gives images. Red is positive, and blue negative.
+    A model with a schema gives a heat map with its names and labels. Otherwise, categorical columns
+    of one size give logos, with the categories that a unit favours above its line, and a square
+    number of other columns gives images. Red is positive, and blue negative.
 
     Args:
-        params: The model.
+        params: The model. Weights outside its connections are drawn as 0.
         shape: The height and width of one image, to draw images whatever the layer.
         columns: The images in each row of the grid.
         units: The hidden units to draw, or of a categorical layer the features. The default is all.
-        alphabet: A logo's letter for each code. The default is the codes themselves.
-        schema: Draws a heat map, with the schema's names and labels.
+        alphabet: A logo's letter for each code. The default is the codes themselves. With it, the
+            model's own schema is not used.
+        schema: The schema that names the columns. The default is the model's own.
         ax: The axes to draw on.
     """
     params = check_params(params)
-    widths, (count, num_hidden) = params.layer.layout.widths, params.weights.shape
-    chosen = list(range(num_hidden) if units is None else units)
-    if not chosen or not set(chosen) <= set(range(num_hidden)):
-        raise ValueError(f"units is {units}. List some of the units from 0 to {num_hidden - 1}.")
+    if schema is None and alphabet is None:
+        schema = params.schema
+    chosen = _check_units(units, num_hidden=params.weights.shape[1])
     weights = np.asarray(params.weights).T[chosen]
     limit = float(np.abs(weights).max()) or 1.0
-    is_image = (
-        widths.max() == 1 and len(params.layer.groups()) == 1 and math.isqrt(count) ** 2 == count
-    )
-    rows, every = np.arange(len(chosen)), math.ceil(len(chosen) / _MOST_LABELS)
-    if shape is not None or (is_image and schema is None):
-        grid, ax = pictures.tile(weights, shape, columns), _axes(ax)
-        image = pictures.draw_grid(ax, grid, len(chosen), "RdBu_r", (-limit, limit))
+
+    if shape is not None or (schema is None and _suits_images(params.layer)):
+        grid = make_grid(weights, shape, columns)
+        ax = _axes(ax)
+        image = draw_grid(ax, grid, "RdBu_r", (-limit, limit))
         ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.025, 1)), label="weight")
         return ax
-    if widths.min() == widths.max() > 1 and schema is None:
-        ax, rows = _logos(weights.reshape(len(chosen), len(widths), -1), alphabet, ax), -rows
+
+    if schema is None and _suits_logos(params.layer):
+        num_columns = params.layer.num_columns
+        weights = weights.reshape(len(chosen), num_columns, -1)
+        alphabet = _check_alphabet(alphabet, num_categories=weights.shape[2])
+        inches = (min(1.5 + 0.3 * num_columns, 24), min(1 + 1.1 * len(chosen), 60))
+        ax = _axes(ax, inches)
+        draw_logos(ax, weights, alphabet)
+        positions = -np.arange(len(chosen))
     else:
-        names, ax = _names(params.layer, schema), _axes(ax)
-        image = pictures.draw_heat_map(ax, weights, widths, limit, names)
+        named_columns = _named_columns(params.layer, schema)
+        ax = _axes(ax)
+        image = draw_heat_map(ax, weights, named_columns, limit)
         ax.figure.colorbar(image, ax=ax, label="weight")
-    ax.set_yticks(rows[::every], map(str, chosen[::every]))
+        positions = np.arange(len(chosen))
+    stride = math.ceil(len(chosen) / _MOST_TICKS)
+    ax.set_yticks(positions[::stride], [str(unit) for unit in chosen[::stride]])
     return ax
 
 
@@ -143,38 +118,58 @@ def samples(
     columns: int | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """States or means shaped `(..., V)` as images, with NaN in yellow.
+    """Draws states or means shaped `(..., V)` as images, with NaN in yellow.
 
     Shades run from white at 0 to black at 1, or further if the values do. The options are those of
     `filters`.
     """
-    states = np.atleast_1d(as_array(v, "v"))
+    states = np.atleast_1d(np.asarray(as_array(v, "v")))
     if states.size == 0:
         raise ValueError("v is empty. Pass at least one state.")
-    rows = states.reshape(-1, states.shape[-1])
-    grid, ax = pictures.tile(np.asarray(rows), shape, columns), _axes(ax)
-    known = grid[np.isfinite(grid)]
-    pictures.draw_grid(ax, grid, len(rows), "Greys", (known.min(initial=0), known.max(initial=1)))
+    grid = make_grid(states.reshape(-1, states.shape[-1]), shape, columns)
+    known = grid.pixels[np.isfinite(grid.pixels)]
+    ax = _axes(ax)
+    draw_grid(ax, grid, "Greys", (known.min(initial=0), known.max(initial=1)))
     return ax
 
 
 def distribution(params: RBM, *, ax: "Axes | None" = None) -> "Axes":
-    """The exact probability of every visible state, for a discrete layer with up to 256."""
-    layer = check_params(params).layer
-    if layer.layout.num_bits > _MOST_UNITS:
+    """Draws the exact probability of every visible state, for a discrete layer with up to 256.
+
+    The states are written as codes, or in the labels of the model's schema if it has one.
+    """
+    checked = check_params(params)
+    layer = checked.layer
+    if layer.layout.num_bits > math.log2(_MOST_BARS):
         raise ValueError(
-            f"The states of {layer} are too many to draw; the limit is {2**_MOST_UNITS}. "
+            f"The states of {layer} are too many to draw; the limit is {_MOST_BARS}. "
             "Use jrbm.plot.samples on draws from jrbm.sample."
         )
-    width, gap = layer.num_columns, " " * int(layer.layout.sizes.max() > 10)
-    states = list(itertools.product(*(range(int(size)) for size in layer.layout.sizes)))
-    ax, every = _axes(ax), max(1, len(states) // _MOST_LABELS)
-    ax.bar(range(len(states)), np.exp(log_marginal(params, states)))
-    labels = [gap.join(map(str, state)) for state in states[::every]]
+    sizes = layer.layout.sizes
+    states = list(itertools.product(*(range(int(size)) for size in sizes)))
+    probabilities = np.exp(log_marginal(checked, states))
+
+    if checked.schema is None:
+        separator = " " if sizes.max() > 10 else ""
+        names = [separator.join(str(code) for code in state) for state in states]
+        title = "v"
+    else:
+        columns = _named_columns(layer, checked.schema)
+        names = [_state_in_labels(state, columns) for state in states]
+        title = ", ".join(column.name for column in columns)
+
+    ax = _axes(ax)
+    ax.bar(range(len(states)), probabilities)
+    stride = max(1, len(states) // _MOST_TICKS)
     ax.set_xticks(
-        range(0, len(states), every), labels, rotation=90 * (width > 3), family="monospace"
+        range(0, len(states), stride),
+        names[::stride],
+        rotation=90 if any(len(name) > 3 for name in names) else 0,
+        family="monospace",
+        parse_math=False,
     )
-    ax.set(xlabel="v", ylabel="p(v)")
+    ax.set_xlabel(title, parse_math=False)
+    ax.set_ylabel("p(v)")
     return ax
 
 
@@ -184,7 +179,7 @@ def history(
     figure: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """One figure of some training runs against their steps, with any validation score dashed.
+    """Draws one figure of some training runs against their steps, and any validation score dashed.
 
     Args:
         run: The result of `fit`, or its `.history`. Several are overlaid: pass a list, or a
@@ -193,57 +188,140 @@ def history(
             otherwise `log_pseudolikelihood`.
         ax: The axes to draw on.
     """
-    if isinstance(run, Sequence):
-        run = {f"run {number}": one for number, one in enumerate(run)}
-    runs = run if isinstance(run, Mapping) else {"training": run}
-    records = {name: x.history if isinstance(x, FitResult) else x for name, x in runs.items()}
-    if not records or not all(isinstance(record, History) for record in records.values()):
-        raise ValueError("run must be a result of fit, or a list or dictionary of some.")
-    names = tuple(
-        field.name
-        for field in dataclasses.fields(next(iter(records.values())))[1:]
-        if all(np.ndim(getattr(record, field.name, 0)) for record in records.values())
-    )
-    figure = figure or ("log_likelihood" if "log_likelihood" in names else "log_pseudolikelihood")
-    checks.check_choice(figure, "figure", names)
-    ax, ylabel = _axes(ax), figure.replace("_", " ")
-    for name, record in records.items():
+    histories = _histories_by_name(run)
+    figures = _shared_figures(list(histories.values()))
+    if figure is None:
+        figure = "log_likelihood" if "log_likelihood" in figures else "log_pseudolikelihood"
+    check_choice(figure, "figure", figures)
+
+    ax = _axes(ax)
+    for name, record in histories.items():
+        # A history from `vmap` has a row for each model, and matplotlib draws a line per column.
         steps = np.transpose(record.step)
-        line, *_ = ax.plot(steps, np.transpose(getattr(record, figure)), marker=".")
+        line = ax.plot(steps, np.transpose(getattr(record, figure)), marker=".")[0]
         line.set_label(str(name))
-        if record.validation is not None and figure.startswith("log_"):
-            metric = str(record.validation_metric)
-            label = f"{name}, " * (len(records) > 1) + "validation"
-            label += f" ({metric.replace('_', ' ')})" * (metric != figure)
-            scores = np.transpose(record.validation)
-            ax.plot(steps, scores, "--", color=line.get_color())[0].set_label(label)
-    ax.set(xlabel="step", ylabel=ylabel)
-    if len(ax.get_legend_handles_labels()[1]) > 1:
+        if record.validation is None or not figure.startswith("log_"):
+            continue
+        label = f"{name}, validation" if len(histories) > 1 else "validation"
+        if record.validation_metric != figure:
+            label += f" ({str(record.validation_metric).replace('_', ' ')})"
+        dashed = ax.plot(steps, np.transpose(record.validation), "--", color=line.get_color())[0]
+        dashed.set_label(label)
+    ax.set(xlabel="step", ylabel=figure.replace("_", " "))
+    _, labels = ax.get_legend_handles_labels()
+    if len(labels) > 1:
         for text in ax.legend().get_texts():
             text.set_parse_math(False)
     return ax
 
 
 def estimate(result: Estimate, *, ax: "Axes | None" = None) -> "Axes":
-    """The log weights of an estimate's forward and reverse chains.
+    """Draws histograms of the log weights of an estimate's forward and reverse chains.
 
     In a good run both are narrow, and they overlap around the estimate. Reverse weights to the
     right of all forward ones come from modes that annealing misses.
     """
     groups = {"forward chains": result.log_weights, "reverse chains": result.reverse_log_weights}
+    all_log_weights = np.concatenate(list(groups.values())).astype(float)
+    edges = np.histogram_bin_edges(all_log_weights, _NUM_BINS).tolist()
     ax = _axes(ax)
-    edges = np.histogram_bin_edges(np.concatenate(list(groups.values())).astype(float), 30)
-    for label, values in groups.items():
-        ax.hist(
-            values,
-            list(edges),
-            weights=np.full(len(values), 1 / len(values)),
-            alpha=0.6,
-            label=label,
-        )
+    for label, log_weights in groups.items():
+        shares = np.full(len(log_weights), 1 / len(log_weights))
+        ax.hist(log_weights, edges, weights=shares, alpha=0.6, label=label)
     ax.axvline(float(result.log_z), color="black", label="estimate")
     verdict = "reliable" if result.reliable else "UNRELIABLE"
     ax.set_title(f"log Z = {result.log_z:.2f} ± {result.stderr:.2g} ({verdict})")
     ax.set(xlabel="log weight", ylabel="share of chains")
     ax.legend()
     return ax
+
+
+def _axes(ax: "Axes | None", inches: tuple[float, float] | None = None) -> "Axes":
+    """Returns `ax`, or if that is None the axes of a new figure of that size."""
+    if ax is None:
+        pyplot = import_extra("matplotlib.pyplot", "plot")
+        return pyplot.figure(figsize=inches, layout="constrained").subplots()
+    return ax
+
+
+def _check_units(units: Sequence[int] | None, num_hidden: int) -> list[int]:
+    """Returns the numbers of the hidden units to draw."""
+    chosen = list(range(num_hidden) if units is None else units)
+    if not chosen or not set(chosen) <= set(range(num_hidden)):
+        raise ValueError(f"units is {units}. List some of the units from 0 to {num_hidden - 1}.")
+    return chosen
+
+
+def _check_alphabet(alphabet: Sequence[str] | None, num_categories: int) -> Sequence[str]:
+    """Returns a letter for each code."""
+    if alphabet is None:
+        return [str(code) for code in range(num_categories)]
+    if len(alphabet) != num_categories:
+        raise ValueError(
+            f"alphabet has {len(alphabet)} letters. Pass one for each of {num_categories} codes."
+        )
+    return alphabet
+
+
+def _suits_images(layer: Layer) -> bool:
+    """Says whether a layer has a square number of columns of one kind, with one feature each."""
+    is_square = math.isqrt(layer.num_columns) ** 2 == layer.num_columns
+    return is_square and layer.num_features == layer.num_columns and len(layer.groups()) == 1
+
+
+def _suits_logos(layer: Layer) -> bool:
+    """Says whether all columns of a layer are categorical, and of one size."""
+    widths = layer.layout.widths
+    return bool(widths.min() == widths.max() > 1)
+
+
+def _named_columns(layer: Layer, schema: Schema | None) -> list[NamedColumn]:
+    """Names the columns of a layer by the schema, or else by their numbers."""
+    widths = layer.layout.widths.tolist()
+    if schema is None:
+        return [NamedColumn(str(number), (), width) for number, width in enumerate(widths)]
+    columns: list[NamedColumn] = []
+
+    def add(name: str, labels: Sequence[object]) -> None:
+        columns.append(NamedColumn(name, tuple(map(str, labels)), widths[len(columns)]))
+
+    for column in check_schema(schema, layer)._columns:
+        if column.spikes:
+            # The layer has one more column, which says whether the value is one of the spikes.
+            spikes = [f"= {spike:g}" for spike in column.spikes]
+            name = f"{column.name}: {spikes[0]}" if len(spikes) == 1 else str(column.name)
+            add(name, ["other", *spikes])
+        add(str(column.name), column.labels)
+    return columns
+
+
+def _state_in_labels(state: Sequence[int], columns: Sequence[NamedColumn]) -> str:
+    """Writes a state's codes as labels. A code that has no label stays a number."""
+    words = [
+        column.labels[code] if code < len(column.labels) else str(code)
+        for code, column in zip(state, columns, strict=True)
+    ]
+    return ", ".join(words)
+
+
+def _histories_by_name(run: _Run | Sequence[_Run] | Mapping[str, _Run]) -> dict[str, History]:
+    """Returns the history of each run, under the name that the legend gives it."""
+    if isinstance(run, Mapping):
+        runs = dict(run)
+    elif isinstance(run, Sequence):
+        runs = {f"run {number}": item for number, item in enumerate(run)}
+    else:
+        runs = {"training": run}
+    if not runs or not all(isinstance(item, FitResult | History) for item in runs.values()):
+        raise ValueError("run must be a result of fit, or a list or dictionary of some.")
+    return {
+        name: item.history if isinstance(item, FitResult) else item for name, item in runs.items()
+    }
+
+
+def _shared_figures(histories: Sequence[History]) -> tuple[str, ...]:
+    """Returns the names of the fields, other than `step`, that hold an array in every history."""
+    names = [field.name for field in dataclasses.fields(histories[0]) if field.name != "step"]
+    return tuple(
+        name for name in names if all(np.ndim(getattr(record, name, 0)) > 0 for record in histories)
+    )

@@ -2,8 +2,9 @@ import sys
 
 import jax
 import numpy as np
+import pandas
 import pytest
-from scipy.special import logsumexp
+from scipy.special import expit, logsumexp
 from sklearn.neural_network import BernoulliRBM
 
 import jrbm
@@ -18,7 +19,8 @@ def test_from_sklearn_copies_the_model():
     estimator = BernoulliRBM(3, learning_rate=1, batch_size=4, random_state=0).fit(
         np.float32(V[:8])
     )
-    params, expected = jrbm.from_sklearn(estimator), estimator.transform(V)
+    params = jrbm.from_sklearn(estimator)
+    expected = estimator.transform(V)
     estimator.partial_fit(np.float32(V[:4]))
     assert_close(jrbm.hidden_mean(params, V), expected)
 
@@ -53,7 +55,8 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
 
 def test_spins_both_ways():
     couplings, visible, hidden = oracle.arrays(PARAMS)
-    s, t = 2 * V - 1, 2 * oracle.states(3) - 1
+    s = 2 * V - 1
+    t = 2 * oracle.states(3) - 1
     table = s @ couplings @ t.T + (s @ visible)[:, None] + t @ hidden
     params, offset = jax.jit(jrbm.from_spins)(couplings, visible, hidden)
     assert_close(oracle.joint_table(params) + offset, table)
@@ -69,3 +72,22 @@ def test_spins_refuse_what_they_cannot_hold():
         jrbm.to_spins(jrbm.RBM([[0]], [-np.inf], [0]))
     with pytest.raises(ValueError, match="visible_field has shape"):
         jrbm.from_spins([[0]], [[0]], [0])
+
+
+def test_converters_leave_out_weights_outside_the_connections():
+    connections = np.arange(15).reshape(5, 3) % 2 == 0
+    sparse = PARAMS.replace(connections=connections)
+    masked = PARAMS.replace(weights=PARAMS.weights * connections)
+    assert_close(jrbm.to_sklearn(sparse).components_, masked.weights.T, atol=0)
+    for actual, expected in zip(jrbm.to_spins(sparse), jrbm.to_spins(masked), strict=True):
+        assert_close(actual, expected)
+
+
+def test_to_sklearn_keeps_the_names_of_a_schema():
+    frame = pandas.DataFrame({"wet": [0, 1, 1], "cold": [True, False, True]})
+    schema = jrbm.Schema.infer(frame)
+    estimator = jrbm.to_sklearn(oracle.M.replace(visible=schema.layer, schema=schema))
+    inputs = frame.to_numpy(float) @ oracle.M.weights + oracle.M.hidden_bias
+    assert_close(estimator.transform(frame), expit(inputs))
+    with pytest.raises(ValueError, match="same order"):
+        estimator.transform(frame[["cold", "wet"]])

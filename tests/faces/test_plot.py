@@ -19,6 +19,10 @@ def ax():
     return Figure().subplots()
 
 
+def tick_labels(ax):
+    return [label.get_text() for label in ax.get_xticklabels()]
+
+
 def test_softplus(ax):
     assert jrbm.plot.softplus(ax=ax) is ax
     x, slope = ax.lines[-1].get_data()
@@ -56,7 +60,8 @@ def test_history(ax):
 
 
 def test_estimate(ax):
-    forward, reverse = np.linspace(3, 4, 50), np.linspace(3, 5, 10)
+    forward = np.linspace(3, 4, 50)
+    reverse = np.linspace(3, 5, 10)
     result = jrbm.Estimate(3.5, 0.1, True, 45, 3.6, 0, 2, forward, reverse)
     assert "(reliable)" in jrbm.plot.estimate(result, ax=ax).get_title()
     assert_close(sum(bar.get_height() for bar in ax.patches), 2)
@@ -101,7 +106,7 @@ def test_gutters_unknown_cells_and_weak_weights_differ(ax):
 def test_a_schema_labels_the_heat_map(ax):
     schema = jrbm.Schema.infer(pandas.DataFrame({"price": [1.5, 4.0], "band": ["$_$", "low"]}))
     jrbm.plot.filters(jrbm.init(jax.random.key(0), schema.layer, 2), schema=schema, ax=ax)
-    assert [x.get_text() for x in ax.get_xticklabels()] == ["price", "band: $_$", "band: low"]
+    assert tick_labels(ax) == ["price", "band: $_$", "band: low"]
     ax.figure.savefig(io.BytesIO())  # As mathematics, that label would raise.
 
 
@@ -112,3 +117,45 @@ def test_histories_overlay_with_their_validation(ax):
     assert [x.get_label() for x in lines] == ["a", "a, validation", "b", "b, validation"]
     assert_close(lines[3].get_ydata(), runs["b"].history.validation)
     assert lines[0].get_color() == lines[1].get_color() != lines[2].get_color()
+
+
+def model_of_words():
+    """Without its schema, this model would be drawn as logos."""
+    frame = pandas.DataFrame({"tree": ["ash", "elm", "oak"], "band": ["$_$", "low", "top"]})
+    schema = jrbm.Schema.infer(frame)
+    return oracle.random_model(6, 2).replace(visible=schema.layer, schema=schema)
+
+
+def test_the_heat_map_is_labelled_by_the_models_own_schema(ax):
+    jrbm.plot.filters(model_of_words(), ax=ax)
+    assert tick_labels(ax)[2:4] == ["tree: oak", "band: $_$"]
+
+
+def test_an_alphabet_gives_logos_despite_the_models_schema(ax):
+    jrbm.plot.filters(model_of_words(), alphabet="ABC", ax=ax)
+    assert not ax.images
+    assert "tallest stack" in ax.get_xlabel()
+
+
+def test_the_distribution_is_labelled_by_the_models_own_schema(ax):
+    jrbm.plot.distribution(model_of_words(), ax=ax)
+    assert tick_labels(ax)[2:4] == ["ash, top", "elm, $_$"]
+    assert ax.get_xlabel() == "tree, band"
+    assert_close(sum(bar.get_height() for bar in ax.patches), 1)
+    ax.figure.savefig(io.BytesIO())
+
+
+def test_a_value_that_a_column_often_has_exactly_gets_its_own_tick(ax):
+    rain = np.maximum(np.random.default_rng(0).normal(size=200), 0)
+    schema = jrbm.Schema.infer(pandas.DataFrame({"rain": rain}), support=True)
+    jrbm.plot.filters(oracle.M.replace(visible=schema.layer, schema=schema), ax=ax)
+    assert tick_labels(ax) == ["rain: = 0", "rain"]
+
+
+def test_weights_outside_the_connections_are_left_out():
+    sparse = M.replace(connections=np.eye(2, dtype=bool))
+    masked = M.replace(weights=M.weights * np.eye(2))
+    left, right = Figure().subplots(1, 2)
+    assert_close(jrbm.plot.filters(sparse, ax=left).images[0].get_array(), masked.weights.T)
+    heights = [bar.get_height() for bar in jrbm.plot.distribution(sparse, ax=right).patches]
+    assert_close(heights, np.exp(oracle.log_p(masked)))

@@ -10,8 +10,8 @@ import numpy as np
 import jrbm
 from benchmarks import harness, rivals, zoo
 from benchmarks.harness import interleave, reference
+from benchmarks.zoo import Case
 
-LARGE_LOG_Z = 451.27
 RIVALS = {
     "plain AIS": rivals.plain_ais,
     "adapted AIS": rivals.adapted_ais,
@@ -20,50 +20,58 @@ RIVALS = {
 
 
 @functools.cache
-def _large():
-    params = jrbm.load(reference("mnist_784x500_cd25.safetensors"))
-    return params, np.load(reference("mnist_train.npz"))["x"]
+def _large_case():
+    """Returns the MNIST model with 500 hidden units, whose log Z is itself an estimate."""
+    model = jrbm.load(reference("mnist_784x500_cd25.safetensors"))
+    return Case("mnist_784x500_cd25", model, 451.27, np.load(reference("mnist_train.npz"))["x"])
 
 
-def _ours(key, params, data, num_sweeps):
-    estimate = jrbm.estimate_log_partition(key, params, data=data, num_sweeps=num_sweeps)
-    return estimate.log_z, estimate.stderr, estimate.reliable
+def _jrbm(key, params, data, num_sweeps):
+    """Calls `estimate_log_partition` as a rival is called."""
+    return jrbm.estimate_log_partition(key, params, data=data, num_sweeps=num_sweeps)
 
 
-def _trials(estimator, params, log_z, data, num_sweeps, seeds):
-    """A rival gives no verdict, so all its runs count as trusted."""
-    runs = np.array(
-        [(*estimator(jax.random.key(s), params, data, num_sweeps), 1)[:3] for s in range(seeds)]
-    )
-    errors, trusted = runs[:, 0] - log_z, runs[:, 2] == 1
+def _trials(estimator, case, num_sweeps, num_seeds):
+    """Returns a table's row with an estimator's errors on one case, over several seeds."""
+    results = [
+        estimator(jax.random.key(seed), case.model, case.data, num_sweeps)
+        for seed in range(num_seeds)
+    ]
+    errors = np.array([float(result.log_z) - case.log_z for result in results])
+    stderrs = np.array([float(result.stderr) for result in results])
+    is_trusted = np.array([bool(result.reliable) for result in results])
     return {
-        "runs": seeds,
+        "runs": num_seeds,
         "RMSE": np.sqrt(np.mean(errors**2)),
         "worst": abs(errors).max(),
-        "mean stderr": runs[:, 1].mean(),
-        "trusted": int(trusted.sum()),
-        "trusted but wrong": int((trusted & (abs(errors) > 3 * runs[:, 1])).sum()),
+        "mean stderr": stderrs.mean(),
+        "trusted": int(is_trusted.sum()),
+        "trusted but wrong": int((is_trusted & (abs(errors) > 3 * stderrs)).sum()),
     }
 
 
 def speed():
     """jit(ais) at 784×500 with 100 chains, against its two products alone: at most 1.75."""
-    params, _ = _large()
+    params = _large_case().model
+    num_chains = 100
+    num_steps = 500
 
-    def products(params, v):
+    @jax.jit
+    def products(weights, v):
         dot = partial(jnp.matmul, precision="highest")
-        return jax.lax.fori_loop(
-            0, 500, lambda _, v: dot(dot(v, params.weights), params.weights.T), v
-        )
+        return jax.lax.fori_loop(0, num_steps, lambda _, v: dot(dot(v, weights), weights.T), v)
 
-    anneal = partial(jrbm.ais, jax.random.key(0), num_chains=100, betas=np.linspace(0, 1, 501))
+    @jax.jit
+    def anneal(params):
+        betas = np.linspace(0, 1, num_steps + 1)
+        return jrbm.ais(jax.random.key(0), params, num_chains=num_chains, betas=betas)
+
+    v = jnp.zeros((num_chains, len(params.visible_bias)))
     ours, floor = interleave(
-        partial(jax.jit(anneal), params),
-        partial(jax.jit(products), params, jnp.zeros((100, 784))),
-        rounds=9,
+        partial(anneal, params), partial(products, params.weights, v), rounds=9
     )
     yield {
-        "sweeps/s": 50_000 / ours.seconds,
+        "sweeps/s": num_chains * num_steps / ours.seconds,
         "ratio": ours.over(floor),
         "compile s": ours.compile_seconds,
     }
@@ -71,54 +79,49 @@ def speed():
 
 def large():
     """mnist_784x500_cd25 with its training data, 16 seeds: RMSE at most 0.45 and 0.05."""
-    params, data = _large()
-    for sweeps in (100_000, 1_000_000):
-        yield {"sweeps": sweeps} | _trials(_ours, params, LARGE_LOG_Z, data, sweeps, 16)
+    for num_sweeps in (100_000, 1_000_000):
+        yield {"sweeps": num_sweeps} | _trials(_jrbm, _large_case(), num_sweeps, num_seeds=16)
 
 
 def grid():
     """uai_grids_17 with no data, at the default budget: within 2 nats."""
-    params = jrbm.load(reference("uai_grids_17.safetensors"))
-    log_z = float(jrbm.log_partition(params, connections=np.asarray(params.weights) != 0))
-    yield _trials(_ours, params, log_z, None, 1_000_000, 8)
+    model = jrbm.load(reference("uai_grids_17.safetensors"))
+    log_z = float(jrbm.log_partition(model.replace(connections=model.weights != 0)))
+    yield _trials(_jrbm, Case("uai_grids_17", model, log_z, data=None), 1_000_000, num_seeds=8)
 
 
 def cost():
     """Other estimators on mnist_784x500_cd25 with its training data."""
-    params, data = _large()
     for name, estimator in RIVALS.items():
-        for sweeps, seeds in [(100_000, 6), (1_000_000, 3)]:
-            yield {"estimator": name, "sweeps": sweeps} | _trials(
-                estimator, params, LARGE_LOG_Z, data, sweeps, seeds
-            )
+        for num_sweeps, num_seeds in [(100_000, 6), (1_000_000, 3)]:
+            figures = _trials(estimator, _large_case(), num_sweeps, num_seeds)
+            yield {"estimator": name, "sweeps": num_sweeps} | figures
 
 
 def stiff():
     """mnist_784x20_stiff with no data, at the default budget: within 1 nat, or not trusted."""
-    params = jrbm.load(reference("mnist_784x20_stiff.safetensors"))
-    for name, estimator in [("jrbm", _ours), ("plain AIS", rivals.plain_ais)]:
-        yield {"estimator": name} | _trials(estimator, params, 277.0606995907, None, 1_000_000, 8)
+    model = jrbm.load(reference("mnist_784x20_stiff.safetensors"))
+    case = Case("mnist_784x20_stiff", model, 277.0606995907, data=None)
+    for name, estimator in [("jrbm", _jrbm), ("plain AIS", rivals.plain_ais)]:
+        yield {"estimator": name} | _trials(estimator, case, 1_000_000, num_seeds=8)
 
 
 def coverage():
     """The zoo at 100,000 sweeps: 85% of runs trusted, and under 1% of those wrong."""
     rows = []
-    for animal in zoo.build():
-        for data in (animal.data, None):
-            case = animal.model, animal.log_z, data, 100_000, 8
-            plain = _trials(rivals.plain_ais, *case)
-            row = {"model": animal.name, "easy": animal.easy, "data": data is not None}
-            rows.append(
-                row
-                | _trials(_ours, *case)
-                | {"AIS RMSE": plain["RMSE"], "AIS wrong": plain["trusted but wrong"]}
-            )
+    for with_data in zoo.build():
+        for case in (with_data, with_data._replace(data=None)):
+            ours = _trials(_jrbm, case, 100_000, num_seeds=8)
+            plain = _trials(rivals.plain_ais, case, 100_000, num_seeds=8)
+            labels = {"model": case.name, "easy": case.is_easy, "data": case.data is not None}
+            rival = {"AIS RMSE": plain["RMSE"], "AIS wrong": plain["trusted but wrong"]}
+            rows.append(labels | ours | rival)
     yield from rows
-    for easy in (True, False):
+    for is_easy in (True, False):
+        group = [row for row in rows if row["easy"] == is_easy]
         counts = ("runs", "trusted", "trusted but wrong", "AIS wrong")
-        yield {"model": "all", "easy": easy} | {
-            n: sum(r[n] for r in rows if r["easy"] == easy) for n in counts
-        }
+        totals = {name: sum(row[name] for row in group) for name in counts}
+        yield {"model": "all", "easy": is_easy} | totals
 
 
 if __name__ == "__main__":

@@ -1,21 +1,80 @@
 """The estimators that `estimate_log_partition` is measured against.
 
-Each takes a key, a model, data or None, and a budget of sweeps, and gives log Z and its stderr.
+Each takes a key, a model, data or None, and a budget of sweeps, and returns a `Result`.
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.nn import logsumexp, softmax, softplus
+from jax.nn import log_softmax, logsumexp, sigmoid, softmax, softplus
 
 import jrbm
 
-CHAINS = 100
+NUM_CHAINS = 100
+_NUM_STAGES = 20
+_NUM_TEMPERATURES = 100
+_NUM_SHORT_ROUNDS = 10
 
 
-def _base(params, data):
+class Result(NamedTuple):
+    """An estimate and its standard error. A rival gives no verdict, so it counts as reliable."""
+
+    log_z: jax.Array
+    stderr: jax.Array
+    reliable: bool = True
+
+
+def plain_ais(key, params, data, num_sweeps):
+    """Anneals on a linear schedule, from the data's marginals or from a uniform base."""
+    betas = np.linspace(0, 1, num_sweeps // NUM_CHAINS + 1)
+    return _anneal(key, params, _base_logits(params, data), betas)
+
+
+def adapted_ais(key, params, data, num_sweeps):
+    """Spends a tenth of the budget on finding where the weights spread, and slows down there."""
+    pilot_key, final_key = jax.random.split(key)
+    base_logits = _base_logits(params, data)
+    num_steps = num_sweeps // NUM_CHAINS
+    pilot_steps = num_steps // 10
+    slopes = np.asarray(_pilot(pilot_key, params, base_logits, pilot_steps))
+    spreads = [stage.sum(0).std() for stage in np.array_split(slopes, _NUM_STAGES)]
+    stage_ends = np.cumsum([0, *spreads]) / np.sum(spreads)
+    times = np.linspace(0, 1, num_steps - pilot_steps + 1)
+    betas = np.interp(times, stage_ends, np.linspace(0, 1, _NUM_STAGES + 1))
+    return _anneal(final_key, params, base_logits, betas)
+
+
+def tempered_sampling(key, params, data, num_sweeps):
+    """Runs Rao-Blackwellized tempered sampling (Carlson et al. 2016).
+
+    A pilot run gives first normalisers by thermodynamic integration. Short rounds refine them, and
+    a long one gives the estimate.
+    """
+    pilot_key, start_key, *round_keys = jax.random.split(key, _NUM_SHORT_ROUNDS + 3)
+    base_logits = _base_logits(params, data)
+    num_steps = num_sweeps // NUM_CHAINS
+    slopes = np.asarray(_pilot(pilot_key, params, base_logits, num_steps // 10)).mean(1)
+    integral = np.cumsum([0, *(slopes[1:] + slopes[:-1]) / 2]) / (len(slopes) - 1)
+    betas = jnp.linspace(0, 1, _NUM_TEMPERATURES)
+    log_z = jnp.interp(betas, jnp.linspace(0, 1, len(slopes)), integral)
+
+    v = _draw_from_base(start_key, base_logits)
+    rungs = jnp.arange(NUM_CHAINS)
+    lengths = [num_steps // 50] * _NUM_SHORT_ROUNDS + [num_steps * 7 // 10]
+    for round_key, length in zip(round_keys, lengths, strict=True):
+        v, rungs, log_visits = _temper(round_key, params, base_logits, log_z, v, rungs, length)
+        all_visits = logsumexp(log_visits, axis=0)
+        log_z += all_visits - all_visits[0]
+    variance = (softmax(log_visits[:, -1]) - softmax(log_visits[:, 0])).var(ddof=1)
+    base_log_z = softplus(base_logits).sum() + len(params.hidden_bias) * np.log(2)
+    return Result(base_log_z + log_z[-1], jnp.sqrt(NUM_CHAINS * variance))
+
+
+def _base_logits(params, data):
+    """Returns the visible biases at β = 0: those of the data's marginals, or else 0."""
     if data is None:
         return jnp.zeros(len(params.visible_bias))
     if params.visible is not None:
@@ -24,84 +83,63 @@ def _base(params, data):
 
 
 @jax.jit
-def _anneal(key, params, base, betas):
-    weights = jrbm.ais(key, params, num_chains=CHAINS, betas=betas, base_logits=base).log_weights
-    return logsumexp(weights) - np.log(CHAINS), jnp.sqrt(CHAINS * softmax(weights).var(ddof=1))
+def _anneal(key, params, base_logits, betas):
+    """Runs annealed importance sampling, with the standard error of the delta method."""
+    run = jrbm.ais(key, params, num_chains=NUM_CHAINS, betas=betas, base_logits=base_logits)
+    log_z = logsumexp(run.log_weights) - np.log(NUM_CHAINS)
+    return Result(log_z, jnp.sqrt(NUM_CHAINS * softmax(run.log_weights).var(ddof=1)))
 
 
-def plain_ais(key, params, data, num_sweeps):
-    """A linear schedule, from the data's marginals or from a uniform base."""
-    return _anneal(key, params, _base(params, data), np.linspace(0, 1, num_sweeps // CHAINS + 1))
+def _draw_from_base(key, base_logits):
+    """Draws the first visible state of each chain."""
+    shape = (NUM_CHAINS, len(base_logits))
+    return jax.random.bernoulli(key, sigmoid(base_logits), shape).astype(base_logits.dtype)
 
 
-def _sweep(key, params, base, beta, v):
-    """One Gibbs sweep at a β for each chain, given as a column."""
-    keys = jax.random.split(key)
-    h = jax.random.bernoulli(
-        keys[0], jax.nn.sigmoid(beta * (v @ params.weights + params.hidden_bias))
-    )
-    logits = beta * (h @ params.weights.T + params.visible_bias) + (1 - beta) * base
-    return jax.random.bernoulli(keys[1], jax.nn.sigmoid(logits)).astype(v.dtype), h.astype(v.dtype)
+def _sweep(key, params, base_logits, beta, v):
+    """Takes one Gibbs sweep at `beta`, a number or a column, and returns the new `v` and `h`."""
+    hidden_key, visible_key = jax.random.split(key)
+    hidden_logits = beta * (v @ params.weights + params.hidden_bias)
+    h = jax.random.bernoulli(hidden_key, sigmoid(hidden_logits)).astype(v.dtype)
+    visible_logits = beta * (h @ params.weights.T + params.visible_bias) + (1 - beta) * base_logits
+    return jax.random.bernoulli(visible_key, sigmoid(visible_logits)).astype(v.dtype), h
 
 
-def _slope(params, base, v, h):
-    """The derivative in β of a joint state's log weight."""
-    return -jrbm.energy(params, v, h) - v @ base
+def _slope(params, base_logits, v, h):
+    """Returns the derivative in β of each joint state's log weight."""
+    return -jrbm.energy(params, v, h) - v @ base_logits
 
 
-def _start(key, base):
-    return jax.random.bernoulli(key, jax.nn.sigmoid(base), (CHAINS, len(base))).astype(base.dtype)
+@partial(jax.jit, static_argnames="num_steps")
+def _pilot(key, params, base_logits, num_steps):
+    """Anneals on a linear schedule, and returns the slopes, shaped `(num_steps, chains)`."""
+
+    def step(v, key_and_beta):
+        key, beta = key_and_beta
+        v, h = _sweep(key, params, base_logits, beta, v)
+        return v, _slope(params, base_logits, v, h)
+
+    keys_and_betas = (jax.random.split(key, num_steps), jnp.linspace(0, 1, num_steps))
+    _, slopes = jax.lax.scan(step, _draw_from_base(key, base_logits), keys_and_betas)
+    return slopes
 
 
-@partial(jax.jit, static_argnames="steps")
-def _pilot(key, params, base, steps):
-    def step(v, inputs):
-        v, h = _sweep(inputs[0], params, base, inputs[1], v)
-        return v, _slope(params, base, v, h)
+@partial(jax.jit, static_argnames="num_steps")
+def _temper(key, params, base_logits, log_z, v, rungs, num_steps):
+    """Runs simulated tempering, with `log_z` as the guess at each temperature's normaliser.
 
-    inputs = jax.random.split(key, steps), jnp.linspace(0, 1, steps)
-    return jax.lax.scan(step, _start(key, base), inputs)[1]
-
-
-def adapted_ais(key, params, data, num_sweeps):
-    """A tenth of the budget finds where the weights spread, and the schedule slows down there."""
-    keys, base, steps = jax.random.split(key), _base(params, data), num_sweeps // CHAINS
-    slopes = np.asarray(_pilot(keys[0], params, base, steps // 10))
-    spread = [part.sum(0).std() for part in np.array_split(slopes, 20)]
-    ends = np.cumsum([0, *spread]) / np.sum(spread)
-    betas = np.interp(np.linspace(0, 1, steps - steps // 10 + 1), ends, np.linspace(0, 1, 21))
-    return _anneal(keys[1], params, base, betas)
-
-
-@partial(jax.jit, static_argnames="steps")
-def _temper(key, params, base, log_z, v, rungs, steps):
-    """Simulated tempering. Returns each chain's mean probability of each temperature."""
+    It returns each chain's last state and rung, and the log of its expected visits to every rung.
+    """
     betas = jnp.linspace(0, 1, len(log_z))
 
     def step(carry, key):
-        (v, rungs, total), keys = carry, jax.random.split(key)
-        v, h = _sweep(keys[0], params, base, betas[rungs, None], v)
-        logits = jax.nn.log_softmax(jnp.outer(_slope(params, base, v, h), betas) - log_z)
-        return (v, jax.random.categorical(keys[1], logits), jnp.logaddexp(total, logits)), None
+        v, rungs, log_visits = carry
+        sweep_key, rung_key = jax.random.split(key)
+        v, h = _sweep(sweep_key, params, base_logits, betas[rungs, None], v)
+        log_posterior = log_softmax(jnp.outer(_slope(params, base_logits, v, h), betas) - log_z)
+        rungs = jax.random.categorical(rung_key, log_posterior)
+        return (v, rungs, jnp.logaddexp(log_visits, log_posterior)), None
 
-    total = jnp.full((CHAINS, len(log_z)), -jnp.inf)
-    return jax.lax.scan(step, (v, rungs, total), jax.random.split(key, steps))[0]
-
-
-def tempered_sampling(key, params, data, num_sweeps):
-    """Rao-Blackwellized tempered sampling (Carlson et al. 2016), with 100 temperatures.
-
-    A pilot run gives first normalisers, and ten short rounds refine them.
-    """
-    keys, base, steps = jax.random.split(key, 13), _base(params, data), num_sweeps // CHAINS
-    slopes = np.asarray(_pilot(keys[0], params, base, steps // 10)).mean(1)
-    integral = np.cumsum([0, *(slopes[1:] + slopes[:-1]) / 2]) / (len(slopes) - 1)
-    log_z = jnp.interp(jnp.linspace(0, 1, 100), jnp.linspace(0, 1, len(slopes)), integral)
-    v, rungs = _start(keys[1], base), jnp.arange(CHAINS)
-    for key, length in zip(keys[2:], [steps // 50] * 10 + [steps * 7 // 10], strict=True):
-        v, rungs, total = _temper(key, params, base, log_z, v, rungs, length)
-        visits = logsumexp(total, axis=0)
-        log_z += visits - visits[0]
-    spread = (softmax(total[:, -1]) - softmax(total[:, 0])).var(ddof=1)
-    base_log_z = softplus(base).sum() + len(params.hidden_bias) * np.log(2)
-    return base_log_z + log_z[-1], jnp.sqrt(CHAINS * spread)
+    no_visits = jnp.full((NUM_CHAINS, len(log_z)), -jnp.inf)
+    last, _ = jax.lax.scan(step, (v, rungs, no_visits), jax.random.split(key, num_steps))
+    return last

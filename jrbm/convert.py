@@ -7,7 +7,7 @@ import numpy as np
 from jrbm.model.checks import check_finite_biases, check_params
 from jrbm.model.rbm import RBM
 from jrbm.runtime.checks import import_extra
-from jrbm.runtime.compiling import public_function
+from jrbm.runtime.public import public_function
 
 if TYPE_CHECKING:
     from sklearn.neural_network import BernoulliRBM

@@ -17,7 +17,6 @@ from jax.tree_util import Partial
 
 from jrbm.layers.standardisation import to_states
 from jrbm.mcmc import tempered
-from jrbm.mcmc.auto_axes import on_auto_axes
 from jrbm.mcmc.importance import with_gradient
 from jrbm.model.checks import check_params, check_room
 from jrbm.model.energies import terms_per_row
@@ -25,9 +24,10 @@ from jrbm.model.rbm import RBM
 from jrbm.runtime import meshes, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, to_host
 from jrbm.runtime.checks import check_count, nan_unless
-from jrbm.runtime.compiling import public_function, suits_host, to_device
+from jrbm.runtime.compiling import suits_host, to_device
 from jrbm.runtime.loops import Progress, run_loop
 from jrbm.runtime.maths import ROUNDING
+from jrbm.runtime.public import public_function
 
 # A step makes two draws and one change of weight, each about one pass through the weights.
 _PASSES_PER_STEP = 3
@@ -48,7 +48,6 @@ class AISResult:
     visible: jax.Array
 
 
-@on_auto_axes
 @public_function
 def ais(
     key: jax.Array,
@@ -94,8 +93,6 @@ def ais(
     betas = _check_betas(betas, params.weights.dtype)
     base_logits = _check_base_logits(base_logits, params)
 
-    # Under `vmap` the loop may outlast this call, and must not read the caller's NumPy arrays.
-    params = jax.tree.map(lambda leaf: leaf.copy(), params)
     model = tempered.as_constant(params)
     base_logits = tempered.as_constant(params.replace(visible_bias=base_logits)).visible_bias
     seeds = random.spawn(seed, num_chains)

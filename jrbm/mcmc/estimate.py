@@ -14,7 +14,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jrbm.mcmc import bases, importance, modes, pilots, schedules, tempered
-from jrbm.mcmc.auto_axes import on_auto_axes
 from jrbm.mcmc.diagnostics import NUM_REVERSE_PEAKS, Estimate, Run, diagnose
 from jrbm.mcmc.modes import MeanFields, Survey
 from jrbm.mcmc.smc import Annealer, Chains
@@ -24,11 +23,12 @@ from jrbm.model.data import Dataset, check_data, column_means
 from jrbm.model.energies import hidden_means
 from jrbm.model.rbm import RBM, prefers_visible, swap_layers
 from jrbm.runtime import meshes, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike
+from jrbm.runtime.arrays import Array, ArrayLike, concrete
 from jrbm.runtime.checks import check_count, nan_unless
-from jrbm.runtime.compiling import host_or_jit, public_function
+from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.loops import Progress
 from jrbm.runtime.maths import dot, softmax
+from jrbm.runtime.public import public_function
 
 _LEAST_SWEEPS = 1000
 _MOST_SWEEPS = 10**12
@@ -56,7 +56,6 @@ _PILOT_SLACK = 4.0
 _TYPICAL_DEVIATIONS = 2
 
 
-@on_auto_axes
 @public_function
 def estimate_log_partition(
     key: jax.Array,
@@ -101,7 +100,13 @@ def estimate_log_partition(
     data_seed, annealing_seed = random.spawn(random.seed_from(key), 2)
     params = check_params(meshes.replicated(params))
     num_sweeps = check_count(num_sweeps, "num_sweeps", minimum=_LEAST_SWEEPS, maximum=_MOST_SWEEPS)
-    dataset = check_data(params.layer, params.weights.dtype, data, sample_weight, observed)
+    dataset = check_data(
+        params.layer,
+        params.weights.dtype,
+        _gathered(data),
+        _gathered(sample_weight),
+        _gathered(observed),
+    )
     has_data = dataset is not None
 
     inputs = (annealing_seed, params, dataset)
@@ -131,6 +136,14 @@ def estimate_log_partition(
     if dataset is not None:
         forward = nan_unless(dataset.valid, forward)
     return diagnose(run._replace(forward=forward), centred.offset, float(num_sweeps), has_data)
+
+
+def _gathered(table: ArrayLike | None) -> ArrayLike | None:
+    """Returns all of a table that is sharded over devices, since any of its rows may be drawn."""
+    if not isinstance(table, jax.Array):
+        return table
+    values = concrete(table)
+    return meshes.replicated(table) if values is None else values
 
 
 class _Budget(NamedTuple):

@@ -29,11 +29,12 @@ from jrbm.mcmc.schedules import Starts, stage_at
 from jrbm.mcmc.tempered import Sweep, Temperature
 from jrbm.model.energies import hidden_input, terms_per_row, visible_input
 from jrbm.model.rbm import RBM
-from jrbm.runtime import meshes, random, xp
+from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import for_many_calls, host_or_jit, is_traced, suits_host, to_device
 from jrbm.runtime.loops import Progress, run_loop
 from jrbm.runtime.maths import dot, log_softmax, logsumexp
+from jrbm.runtime.meshes import RowSplit, run_split_loop
 from jrbm.runtime.trees import static_if_known
 
 # A run may resample between this many legs. Devices talk only there.
@@ -129,7 +130,7 @@ class Annealer:
         on_host = suits_host(self._terms_per_step(), num_steps, _SHORT_RUN_LEEWAY)
         chains = _start_chains(self.next_seed(), self.params, base, starts)
         path = self._path(base, num_steps, on_host)
-        return self._advance(Partial(_step, path, 0), chains, num_steps, on_host)
+        return self._advance(path, chains, 0, num_steps, on_host)
 
     def anneal_with_resampling(self, base: Base, starts: Starts, num_steps: int) -> Chains:
         """Makes a run of at most `num_steps`, in equal legs between which it may resample.
@@ -143,8 +144,8 @@ class Annealer:
         path = self._path(base, num_legs * leg_length, on_host)
 
         def run_leg(leg: Array | int, chains: Chains) -> Chains:
-            step = Partial(_step, path, leg * leg_length)
-            return self._advance(step, _resample(chains, leg), leg_length, on_host)
+            chains = _resample(chains, leg)
+            return self._advance(path, chains, leg * leg_length, leg_length, on_host)
 
         if is_traced(chains):
             return xp.loop(0, num_legs, run_leg, to_device(chains))
@@ -167,11 +168,14 @@ class Annealer:
         )
         return for_many_calls(path) if self.mesh is None and not on_host else path
 
-    def _advance(self, step: Partial, chains: Chains, num_steps: int, on_host: bool) -> Chains:
-        """Takes some steps, on the mesh if there is one."""
+    def _advance(
+        self, path: Path, chains: Chains, first_index: Array | int, num_steps: int, on_host: bool
+    ) -> Chains:
+        """Takes some steps from `first_index` on, over the mesh if there is one."""
         if self.mesh is None:
-            return run_loop(step, chains, num_steps, self.bar, on_host)
-        return meshes.run_chains(self.mesh, step, chains, num_steps, self.bar)
+            return run_loop(Partial(_step, path, first_index), chains, num_steps, self.bar, on_host)
+        step = Partial(_step_on_share, path, first_index)
+        return run_split_loop(step, chains, num_steps, RowSplit.over(self.mesh), self.bar)
 
 
 @host_or_jit
@@ -236,6 +240,13 @@ def _step(path: Path, first_index: Array | int, index_in_leg: Array, chains: Cha
         visible_input=moved.visible_input,
         gains=xp.put(chains.gains, np.s_[:, stage], chains.gains[:, stage] + gain),
     )
+
+
+def _step_on_share(
+    path: Path, first_index: Array | int, _share: Array, index_in_leg: Array, chains: Chains
+) -> Chains:
+    """Takes one step on one device. Chains carry their own seeds, so its number does not matter."""
+    return _step(path, first_index, index_in_leg, chains)
 
 
 def _step_from_mixture(path: Path, move: _Move, chains: Chains) -> tuple[Sweep, Array]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from jrbm.exact.marginal import log_marginal
+from jrbm.core import log_marginal
 from jrbm.layers.base import Layer
 from jrbm.mcmc.diagnostics import Estimate
 from jrbm.model.checks import check_params

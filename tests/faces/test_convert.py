@@ -49,7 +49,7 @@ def test_bad_estimators(estimator, message):
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.neural_network", None)
-    with pytest.raises(ImportError, match=r'pip install "jrbm\[sklearn\]"'):
+    with pytest.raises(ImportError, match=r'pip install "\.\[sklearn\]"'):
         jrbm.to_sklearn(PARAMS)
 
 

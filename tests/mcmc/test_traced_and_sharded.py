@@ -60,7 +60,7 @@ def test_sharded_keys_without_jit(mesh):
 def test_sharded_data(mesh):
     sharded = shard(DATA, mesh)
     assert_close(estimate(KEY, PARAMS, sharded), estimate(KEY, PARAMS, DATA), atol=1e-4)
-    jax.jit(estimate).trace(KEY, PARAMS, sharded)
+    jax.jit(estimate).lower(KEY, PARAMS, sharded)
 
 
 def test_ais_takes_sharded_arguments(mesh):

@@ -15,7 +15,7 @@ from jrbm.runtime.arrays import as_array, dense, is_sparse
 from jrbm.runtime.checks import import_extra
 from jrbm.tables import frames, weighted
 from jrbm.tables import schema as schemas
-from jrbm.train import early_stopping
+from jrbm.train import held_out
 
 import_extra("sklearn", "sklearn")
 
@@ -158,8 +158,8 @@ class RBMDensity(
         rows, weights = weighted.distinct_rows(
             table if stays_sparse else self._read(table), weights
         )
-        held = early_stopping.hold_out(random, weights)
-        steps["weight_decay"] = early_stopping.weight_decay_for(layer.num_features, weights)
+        held = held_out.hold_out(random, weights)
+        steps["weight_decay"] = held_out.weight_decay_for(layer.num_features, weights)
 
         shares, sources = np.ones(len(weights)), np.arange(len(weights))
         if schemas.num_nodes(self.schema_):
@@ -175,9 +175,7 @@ class RBMDensity(
         def start_for(own: np.ndarray) -> jrbm.RBM:
             return jrbm.init(keys[0], layer, size, correlated=correlated, sample_weight=own, **data)
 
-        result = early_stopping.fit_with_held_out(
-            keys[1], start_for, v, observed, weights, held, **steps
-        )
+        result = held_out.fit_with_held_out(keys[1], start_for, v, observed, weights, held, **steps)
         self.params_, self.history_ = result.params, result.history
         self._chains_, self.estimate_ = result.state.chains, None
         if min(size, layer.layout.num_bits) <= self.max_units:

@@ -1,132 +1,205 @@
-"""Training that holds out some of its own rows, to learn when to stop."""
+"""Early stopping: the score of held-out rows, the best model so far, and the rule for stopping.
+
+The rows are scored at intervals, called checks. A check is stale if it brings no better score, and
+patience runs out after so many stale checks in a row. The score and the rule work on traced arrays,
+inside the training loop, and on NumPy arrays, between its steps.
+
+While the rate is high the score swings, and a plain stop would lose nats. So `fit` also scores the
+average of the parameters since the last check, which shows the trend, and when patience runs out it
+lets the rate fall to 0 before it stops.
+"""
 
 import dataclasses
 import math
-import warnings
-from collections.abc import Callable
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jrbm.exact.marginal import log_marginal
-from jrbm.exact.solver import count_terms
-from jrbm.layers import standardisation
-from jrbm.layers.standardisation import to_states
-from jrbm.model.conditionals import log_pseudolikelihood
+from jrbm.exact.marginal import log_likelihoods
+from jrbm.model.checks import mask_weights
+from jrbm.model.conditionals import sampled_pseudolikelihood
+from jrbm.model.data import Dataset
+from jrbm.model.energies import hidden_input
 from jrbm.model.rbm import RBM
-from jrbm.runtime.arrays import to_host
-from jrbm.runtime.compiling import to_device
-from jrbm.train.fit import fit
-from jrbm.train.results import FitResult
+from jrbm.runtime import random, xp
+from jrbm.runtime.arrays import Array, to_host
+from jrbm.runtime.checks import nan_unless
+from jrbm.runtime.compiling import jit
+from jrbm.train.losses import weighted_sum
+from jrbm.train.state import EarlyStoppingState, FitState
 
-_SHARE, _LEAST_ROWS, _MOST_ROWS = 0.15, 4, 200
-# The rows are scored after so many sixtieths of a run, unless that is very short.
-_CHECKS, _PATIENCE, _LEAST_STEPS = (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40), 4, 300
-# In sixtieths too. A shorter last stage would leave columns with many holes unfitted.
-_LAST_STAGE = 4
-# With a dearer log Z they are scored by their pseudo-likelihood.
-_MOST_TERMS = 2**26
-# The weight decay of a table with as many features as rows, and its limits.
-_DECAY_IF_SQUARE, _LEAST_DECAY, _MOST_DECAY = 0.012, 2e-4, 4e-3
-# Whitened columns pull no unit away from 0, so each starts with weights of about this length.
-_FIRST_LENGTH, _MOST_FIRST_WEIGHT = 2.3, 0.7
-
-
-def _counts(weights: np.ndarray) -> np.ndarray:
-    """A whole weight counts as so many rows."""
-    is_whole = (weights == weights.round()).all() and weights.sum() < 2**53
-    return weights if is_whole else np.ones(len(weights))
+# The cells that a pseudo-likelihood is averaged over. They are the same at every check.
+_MIN_SAMPLED_CELLS = 20_000
+# A gain of fewer nats is no reason to go on.
+_MIN_GAIN = 1e-3
+# The steps in which the rate falls to 0 are at least this share of those before them.
+_ANNEALING_SHARE = 0.5
+# Two programs round the same score differently, by less than this.
+_RESCORING_ERROR = 1e-4
+# A step that no run reaches.
+_NEVER = np.iinfo(np.int32).max
 
 
-def weight_decay_for(num_features: int, weights: np.ndarray) -> float | None:
-    """More than the default where rows are few for the features, in steps that share programs."""
-    strength = min(_DECAY_IF_SQUARE * (num_features / _counts(weights).sum()) ** 2, _MOST_DECAY)
-    return 2.0 ** round(math.log2(strength)) if strength > _LEAST_DECAY else None
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    """Held-out rows, and how they are used.
 
-
-def hold_out(random: np.random.Generator, weights: np.ndarray) -> np.ndarray:
-    """The part of each row's weight to hold out."""
-    counts = _counts(weights)
-    chosen = random.binomial(counts.astype(np.int64), min(_SHARE, _MOST_ROWS / len(weights)))
-    held = chosen / counts * weights
-    return held * (_SHARE * counts.sum() >= _LEAST_ROWS and held.sum() < weights.sum() / 2)
-
-
-def _off_the_saddle(params: RBM) -> RBM:
-    if standardisation.triangle(params.layer) is None:
-        return params
-    weights, layout = np.array(params.weights), params.layer.layout
-    is_real = layout.spread(layout.real)
-    # Discrete columns do pull, so beside them less is needed.
-    size = min(_FIRST_LENGTH / is_real.sum() ** 0.5, _MOST_FIRST_WEIGHT) * layout.real.mean()
-    weights[is_real] *= size / weights[is_real].std()
-    return params.replace(weights=weights)
-
-
-def _rows_to_score(rows: np.ndarray, observed: np.ndarray | None) -> tuple[np.ndarray, Any]:
-    """Not too many, and their mask. A row with holes is dear, so a few such are left out."""
-    if observed is not None and (is_whole := observed[rows].all(1)).mean() >= 1 - _SHARE:
-        rows, observed = rows[is_whole], None
-    rows = rows[:: -(-len(rows) // (2 * _MOST_ROWS))]
-    return rows, None if observed is None else observed[rows]
-
-
-def _log_scores(params: RBM, means: Any, v: Any, observed: np.ndarray | None) -> jax.Array:
-    if count_terms(params, 32) <= _MOST_TERMS:
-        return log_marginal(params, v, observed=observed)
-    if observed is not None:
-        layer, means = to_host((params.layer, means))
-        v = np.where(observed, v, to_states(layer, layer.mode(layer.inputs_for(means, 0))))
-    return log_pseudolikelihood(params, v)
-
-
-def fit_with_held_out(
-    key: jax.Array,
-    start_for: Callable[[np.ndarray], RBM],
-    v: Any,
-    observed: np.ndarray | None,
-    weights: np.ndarray,
-    held: np.ndarray,
-    **options: Any,
-) -> FitResult:
-    """Trains without the `held` weights until their score stops rising.
-
-    From the best point it goes on with all rows, for at least half as many steps again, while the
-    rate falls to 0. A run that does not overfit so follows its whole schedule. If no point beats
-    the model that `start_for` makes of the rows' weights, that model is the result.
+    Attributes:
+        data: The rows.
+        is_exact: Whether they are scored by their likelihood, or by their pseudo-likelihood.
+        patience: The number of stale checks that ends training, or None to go on regardless.
     """
-    total, rows = options["num_steps"], np.flatnonzero(held)
 
-    def train(params: RBM, **changes: Any) -> FitResult:
-        given: Any = {"observed": observed, "sample_weight": weights} | options | changes
-        return fit(key, params, v, **given)
+    data: Dataset
+    is_exact: bool = dataclasses.field(metadata={"static": True})
+    patience: int | None = dataclasses.field(metadata={"static": True})
 
-    if total < _LEAST_STEPS or not len(rows):
-        return train(start_for(weights))
-    (rows, mask), every = _rows_to_score(rows, observed), total // 60
-    options["callback_every"], start = every, start_for(weights - held)
-    scores: list[float] = []
-    best: list[FitResult] = []
+    @property
+    def metric(self) -> str:
+        """The name of the score."""
+        return "log_likelihood" if self.is_exact else "log_pseudolikelihood"
 
-    def score(params: RBM, means: Any) -> float:
-        logs = _log_scores(params, means, v[rows], mask)
-        return np.nan_to_num(np.average(logs, weights=held[rows]), nan=-np.inf)
+    def score(self, params: RBM, state: FitState) -> Array:
+        """Returns the rows' weighted mean score under a checked model from the run of `state`."""
+        row_numbers = np.arange(len(self.data.rows), dtype=np.int32)
+        rows = self.data.take(row_numbers, params.weights.dtype)
+        if self.is_exact:
+            row_scores = log_likelihoods(params, rows)
+        else:
+            features = rows.features(params.layer, state.visible_offset)
+            row_scores = _pseudolikelihoods(state.seed, params, features)
+        weights = self.data.weights(row_numbers, row_scores.dtype)
+        return nan_unless(self.data.valid, weighted_sum(row_scores, weights))
 
-    def check(result: FitResult) -> bool:
-        if int(result.step) // every not in _CHECKS:
-            return False
-        scores.append(score(result.params, result.state.visible_offset))
-        if np.argmax(scores) == len(scores) - 1:
-            best[:] = [result]
-        return len(scores) == len(_CHECKS) or len(scores) - int(np.argmax(scores)) > _PATIENCE
 
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Only the end counts.
-        train(_off_the_saddle(start), sample_weight=weights - held, callback=check)
-    done, state = int(best[0].step), best[0].state
-    if max(scores) <= score(start, state.visible_offset):
-        return train(start_for(weights), num_steps=0)
-    rest = total - done if done == _CHECKS[-1] * every else max(done // 2, _LAST_STAGE * every)
-    last = train(best[0].params, state=state, num_steps=rest)
-    history = jax.tree.map(np.append, best[0].history, last.history)
-    return dataclasses.replace(last, history=to_device(history))
+@jit
+def _pseudolikelihoods(seed: Array, params: RBM, v: Array) -> Array:
+    """Estimates each row's log pseudo-likelihood from random cells, which `seed` fixes."""
+    to_hidden = hidden_input(params, v)
+    seeds = random.spawn(seed, math.ceil(_MIN_SAMPLED_CELLS / len(v)))
+    estimates = lax.map(lambda seed: sampled_pseudolikelihood(seed, params, v, to_hidden), seeds)
+    return estimates.mean(0)
+
+
+def _no_score(dtype: np.dtype) -> float:
+    """The best score before any check. It is finite, since `jax.debug_infs` would stop at -inf."""
+    return float(np.finfo(dtype).min)
+
+
+def _is_unscored(watch: EarlyStoppingState) -> Array:
+    # A saved state may hold -inf instead.
+    return watch.scores[0] <= _no_score(watch.scores.dtype)
+
+
+def initial_watch(params: RBM) -> EarlyStoppingState:
+    """Returns the state of early stopping before the first check."""
+    dtype = params.weights.dtype
+    return EarlyStoppingState(
+        best=params,
+        average=params,
+        scores=np.full(2, _no_score(dtype), dtype),
+        stale=np.array(0, np.int32),
+        patience_ended=np.array(_NEVER, np.int32),
+        last_step=np.array(_NEVER, np.int32),
+    )
+
+
+def resume_watch(validation: Validation | None, params: RBM, state: FitState) -> FitState:
+    """Returns the state for a call that goes on from `state`, perhaps with other held-out rows.
+
+    Its watch is kept if these rows give the best model the same score, and otherwise starts anew.
+    """
+    if state.watch is None or (xp.is_host(state.watch.scores) and _is_unscored(state.watch)):
+        return state
+    return dataclasses.replace(state, watch=_rescore(validation, params, state))
+
+
+@jit
+def _rescore(validation: Validation, params: RBM, state: FitState) -> EarlyStoppingState:
+    assert state.watch is not None
+    # The model may have lost connections since.
+    watch = state.watch._replace(best=mask_weights(state.watch.best))
+    score = validation.score(watch.best, state)
+    is_same = jnp.isclose(score, watch.scores[0], rtol=_RESCORING_ERROR, atol=_RESCORING_ERROR)
+    is_kept = is_same | _is_unscored(watch)
+    return jax.tree.map(lambda old, new: jnp.where(is_kept, old, new), watch, initial_watch(params))
+
+
+def is_best(watch: EarlyStoppingState, score: Array) -> Array:
+    """Returns whether a model with that score is the best so far."""
+    return (score > watch.scores[0]) | _is_unscored(watch)
+
+
+def record_check(watch: EarlyStoppingState, params: RBM, scores: Array) -> EarlyStoppingState:
+    """Returns the watch after a check. `scores` holds that of `params`, and any of the average."""
+    is_new_best = is_best(watch, scores[0])
+    has_risen = (scores > watch.scores + _MIN_GAIN).any()
+    return watch._replace(
+        best=jax.tree.map(lambda new, old: xp.where(is_new_best, new, old), params, watch.best),
+        scores=xp.fmax(watch.scores, scores),
+        stale=xp.where(has_risen, 0, watch.stale + 1),
+    )
+
+
+def is_out_of_patience(validation: Validation, watch: EarlyStoppingState) -> Array:
+    """Returns whether the last checks have been stale for as long as the patience allows."""
+    if validation.patience is None:
+        return np.array(False)
+    return watch.stale >= validation.patience
+
+
+# What the training loop calls at each step.
+
+
+def update_average(watch: EarlyStoppingState, params: RBM, count: Array) -> EarlyStoppingState:
+    """Takes `params` into the average, which then covers `count` steps."""
+    share = 1 / count.astype(params.weights.dtype)
+    average = jax.tree.map(lambda new, old: old + share * (new - old), params, watch.average)
+    return watch._replace(average=average)
+
+
+def check(
+    validation: Validation, params: RBM, state: FitState, steps_per_check: int
+) -> tuple[EarlyStoppingState, Array]:
+    """Scores the model. Returns the new watch and that score.
+
+    If patience runs out here, the watch gains the step at which the run is to stop.
+    """
+    assert state.watch is not None
+    models = [params] if validation.patience is None else [params, state.watch.average]
+    # A loop over the models compiles the score only once.
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
+    scores = lax.map(lambda model: validation.score(model, state), stacked)
+    watch = record_check(state.watch, params, scores)
+    if validation.patience is None:
+        return watch, scores[0]
+
+    ends_here = is_out_of_patience(validation, watch) & (watch.patience_ended == _NEVER)
+    checks_to_come = jnp.ceil(_ANNEALING_SHARE * (state.step / steps_per_check)).astype(np.int32)
+    last_step = (state.step + checks_to_come * steps_per_check).astype(np.int32)
+    watch = watch._replace(
+        patience_ended=jnp.where(ends_here, state.step, watch.patience_ended),
+        last_step=jnp.where(ends_here, last_step, watch.last_step),
+    )
+    return watch, scores[0]
+
+
+def annealing_factor(validation: Validation | None, state: FitState) -> Array | float:
+    """Returns the factor on the learning rate: 1 until patience runs out, and then falling to 0."""
+    if validation is None or validation.patience is None:
+        return 1.0
+    assert state.watch is not None
+    steps_left = state.watch.last_step - state.step
+    annealing_steps = jnp.maximum(state.watch.last_step - state.watch.patience_ended, 1)
+    return jnp.square(jnp.clip(steps_left / annealing_steps, 0, 1))
+
+
+def has_stopped(validation: Validation | None, state: FitState) -> Array:
+    """Returns whether patience has run out, and the rate has fallen to 0 since."""
+    if validation is None or validation.patience is None:
+        return np.array(False)
+    assert state.watch is not None
+    return to_host(state.step) >= to_host(state.watch.last_step)

@@ -1,11 +1,14 @@
-"""`fit`: the checks before training."""
+"""`fit`, which trains a model by maximum likelihood.
+
+This file checks the call and sets up the run. step.py holds one step, and loop.py repeats it.
+"""
 
 import dataclasses
 import math
 import os
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -13,54 +16,31 @@ import numpy as np
 from jrbm.exact.solver import check_summable, count_terms
 from jrbm.layers import standardisation
 from jrbm.model import precision
-from jrbm.model.checks import check_finite_biases, check_params
+from jrbm.model.checks import check_finite_biases, check_params, check_room
 from jrbm.model.data import Dataset, check_data
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, labels, random, xp
-from jrbm.runtime.arrays import ArrayLike, to_host
+from jrbm.runtime.arrays import Array, ArrayLike, to_host
 from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import is_traced, public_function
-from jrbm.train import cd, collapse, exact, loop, pcd, tempering, update
-from jrbm.train.checkpoints import Checkpoint, restore
-from jrbm.train.recipe import Method, make_recipe
+from jrbm.runtime.compiling import is_traced
+from jrbm.runtime.public import public_function
+from jrbm.train import collapse, loop
+from jrbm.train.batches import Batching, count_holes
+from jrbm.train.checkpoints import CallArguments, Checkpoint
+from jrbm.train.early_stopping import Validation
+from jrbm.train.methods import Method, make_method
+from jrbm.train.optimizers import Optimizer, check_optimizer, default_optimizer
 from jrbm.train.results import FitResult
-from jrbm.train.state import FitState
-from jrbm.train.update import Setting
-from jrbm.train.validation import AFFORDABLE_TERMS, first_watch, make_validation
+from jrbm.train.state import FitState, StaticFields, restore_leaf
+from jrbm.train.step import FitConfig, initial_state
 
 if TYPE_CHECKING:
     import optax
 
-_METHODS = {"pcd": pcd.METHOD, "cd": cd.METHOD, "tempered": tempering.METHOD, "exact": exact.METHOD}
 # An exact gradient with this many terms costs about as much as a step with chains.
-_CHEAP_TERMS = 2**19
-
-
-def _choose_method(method: str | None, terms: float, data: Dataset, wants_chains: bool) -> Method:
-    """With none named, the exact gradient where that is cheap. With holes it never is."""
-    if method is not None:
-        checks.check_choice(method, "method", tuple(_METHODS))
-        return _METHODS[method]
-    is_cheap = terms <= _CHEAP_TERMS and data.observed is None
-    return exact.WITH_CHAINS if is_cheap and not wants_chains else pcd.WITH_JUMPS
-
-
-def _check_state(state: Any, expected: FitState) -> FitState:
-    if not isinstance(state, FitState):
-        raise ValueError(
-            f"state is a {type(state).__name__}. Pass result.state from an earlier fit."
-        )
-    # Validation may start or end at any call.
-    watch = expected.watch and (state.watch or expected.watch)
-    state = dataclasses.replace(state, watch=watch)
-    for field in dataclasses.fields(state):
-        given, wanted = (jax.tree.map(np.shape, getattr(s, field.name)) for s in (state, expected))
-        if jax.tree.flatten(given) != jax.tree.flatten(wanted):
-            raise ValueError(
-                f"state.{field.name} does not suit this call. Resume with the same method, kind of "
-                "optimizer, num_chains, model size and observed=, or leave state out to start anew."
-            )
-    return jax.tree.map(restore, state, expected)
+_TERMS_WORTH_A_STEP = 2**19
+# A sum with this many costs about as much as a hundred steps, on a model of that size.
+_TERMS_WORTH_A_CHECK = 2**31
 
 
 @public_function
@@ -84,7 +64,7 @@ def fit(
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     state: FitState | None = None,
-    callback: Callable[[FitResult], Any] | None = None,
+    callback: Callable[[FitResult], object] | None = None,
     callback_every: int = 100,
     max_units: int = 32,
     progress: bool | None = None,
@@ -96,7 +76,8 @@ def fit(
 
     Args:
         key: A JAX random key. A resumed run ignores it, and goes on from its state.
-        params: The model to start from, usually `init(key, V, H, data=data)`.
+        params: The model to start from, usually `init(key, V, H, data=data)`. Its connections and
+            its schema are kept, and weights outside the connections stay 0.
         data: Rows shaped `(N, columns)`. They stay in their own dtype on the device.
         num_steps: The number of updates in this call.
         method: Where the model's side of the gradient comes from. `"pcd"`: persistent chains.
@@ -128,11 +109,15 @@ def fit(
         max_units: As in `log_partition`, for the gradient and for validation.
         progress: As in `log_partition`.
 
+    Returns:
+        The trained model, the state to resume from, and the history of this call.
+
     Raises:
         FloatingPointError: The run diverged. Its `.result` holds the last finite parameters. A
             traced run sets `diverged` instead.
         KeyboardInterrupt: On Ctrl-C. Its `.result` holds the run so far.
-        OSError: The checkpoint could not be written. So does its `.result`, once the run has begun.
+        OSError: The checkpoint could not be written. Once the run has begun, its `.result` holds
+            the run so far.
 
     Example:
         >>> import jax, jrbm
@@ -143,104 +128,201 @@ def fit(
         >>> print(jnp.exp(jrbm.log_marginal(result.params, data)).sum() > 0.9)
         True
     """
-    seed, params = random.seed_from(key), check_finite_biases(check_params(params), "fit")
+    seed = random.seed_from(key)
+    params = check_finite_biases(check_params(params), "fit")
     num_steps = checks.check_count(num_steps, "num_steps", minimum=0)
-    every = checks.check_count(callback_every, "callback_every", maximum=math.inf)
-    every = min(every, checks.MOST_COUNT)
+    callback_every = checks.check_count(callback_every, "callback_every", maximum=math.inf)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback is {callback!r}, but must be a function of the result so far.")
+    if batch_size is not None:
+        batch_size = checks.check_count(batch_size, "batch_size")
+        check_room(params, batch_size, "batch_size")
     max_units = checks.check_count(max_units, "max_units", minimum=0, maximum=math.inf)
-    if (
-        rows := check_data(params.layer, params.weights.dtype, data, sample_weight, observed)
-    ) is None:
-        raise ValueError("data is None. Pass a table with a row for each state.")
-    held_out = None
     if method == "exact":
         check_summable(params, max_units, "use method='pcd'")
-    if validation is not None:
-        labels.check_columns(data=data, validation=validation)
-        patience = None if patience is None else checks.check_count(patience, "patience")
-        held_out = make_validation(params, validation, validation_observed, patience, max_units)
-    elif patience is not None or validation_observed is not None:
-        raise ValueError("patience and validation_observed need held-out rows. Pass validation=.")
-    wants_chains = (num_chains, gibbs_steps) != (None, None)
-    terms = count_terms(params, max_units)
-    chosen = _choose_method(method, terms, rows, wants_chains)
-    sizes: dict[str, Any] = {
-        "batch_size": batch_size,
-        "num_chains": num_chains,
-        "gibbs_steps": gibbs_steps,
-    }
-    recipe = make_recipe(
-        params,
-        rows,
-        chosen,
-        optimizer=optimizer,
-        weight_decay=weight_decay,
-        center=center,
-        **sizes,
-    )
-    valid = rows.valid
-    if rows.observed is not None and chosen.has_chains:
-        valid &= standardisation.check_resolved(
-            params.layer, params.weights.dtype, "draws for its holes"
-        )
-    params = jax.tree.map(lambda field: nan_unless(valid, field), params)
+    log_z_terms = count_terms(params, max_units)
 
-    traced = is_traced(seed, params, rows, held_out, state) or recipe.optimizer.has_tracers
+    dataset = check_data(params.layer, params.weights.dtype, data, sample_weight, observed)
+    if dataset is None:
+        raise ValueError("data is None. Pass a table with a row for each state.")
+    labels.check_columns(data=data, validation=validation)
+    held_out = _check_validation(params, validation, validation_observed, patience, log_z_terms)
+
+    gradient_method = make_method(
+        method,
+        params,
+        # With holes, each row needs a sum of its own.
+        is_cheap_to_sum=log_z_terms <= _TERMS_WORTH_A_STEP and dataset.observed is None,
+        batch_size=batch_size,
+        num_chains=num_chains,
+        gibbs_steps=gibbs_steps,
+    )
+    max_holes = count_holes(params.layer, dataset, are_sampled=gradient_method.has_chains)
+    config = FitConfig(
+        data=dataset,
+        validation=held_out,
+        optimizer=_make_optimizer(params, optimizer, weight_decay, gradient_method, batch_size),
+        first_step=np.array(0, np.int32),
+        num_steps=num_steps,
+        steps_per_entry=min(callback_every, checks.MOST_COUNT),
+        method=gradient_method,
+        batching=Batching(batch_size, max_holes),
+        center=bool(center),
+    )
+    traced = is_traced(seed, params, config, state) or config.optimizer.has_tracers
     if traced and (callback is not None or checkpoint is not None):
         raise ValueError(
             "A callback or a checkpoint cannot run under jit or vmap. Leave it out, or call fit "
             "outside them."
         )
+
+    # The schema is no concern of training, and each new one would compile a loop. So it is taken
+    # off here, and every result gets it back.
+    model_fields = StaticFields.of(params)
+    params = _nan_unless_data_is_valid(config, params.replace(schema=None))
+    first_state = _first_state(config, seed, params, state)
+    config = dataclasses.replace(config, first_step=first_state.step)
+    start = loop.initial_loop_state(config, params, first_state)
+
     if traced:
-        recipe = dataclasses.replace(recipe, optimizer=recipe.optimizer.alone())
-    first = update.first_state(recipe, seed, params, rows)
-    first = dataclasses.replace(first, watch=first_watch(params) if held_out else None)
-    start = first if state is None else to_host(_check_state(state, first))
-    if xp.is_host(start.step):
-        checks.check_count(int(start.step) + num_steps, "The last step", minimum=0)
-    setting = Setting(recipe, rows, params.connections, held_out, every, start.step + num_steps)
-    run, file = loop.first_run(setting, params, start, num_steps), None
-    if checkpoint is not None:
-        origin = start.seed if state else jax.random.bits(key, (2,), np.uint32)
-        options = {
-            "method": method,
-            "patience": patience,
-            "weight_decay": weight_decay and float(weight_decay),
-        }
-        file = Checkpoint(
-            checkpoint, setting, run, {"key": key, "state": (start.step, origin)}, options
-        )
-    is_resumed = held_out is not None and state is not None and state.watch is not None
-    if traced:
-        result = loop.train_whole(setting, run, num_steps, is_resumed)
+        result = loop.run_traced(config, start, model_fields)
     else:
-        result = loop.train(setting, run, num_steps, is_resumed, callback, file, progress)
-    if not chosen.is_exact and (num_steps if traced else int(result.step)) >= collapse.LEAST_STEPS:
-        plain = dataclasses.replace(result.state, optimizer=None)
-        flag = collapse.has_collapsed(result.params, plain, rows, terms <= AFFORDABLE_TERMS)
-        result = dataclasses.replace(result, collapsed=flag)
+        file = None
+        if checkpoint is not None:
+            strength = None if weight_decay is None else float(weight_decay)
+            arguments = CallArguments(key, method, strength, has_state=state is not None)
+            file = Checkpoint(checkpoint, config, start, arguments)
+        result = loop.run_interruptibly(
+            config, start, model_fields, callback=callback, checkpoint=file, progress=progress
+        )
+
+    steps_to_judge = num_steps if traced else int(result.step)
+    if not gradient_method.is_exact and steps_to_judge >= collapse.MIN_STEPS:
+        result = _check_for_collapse(result, config.data, log_z_terms <= _TERMS_WORTH_A_CHECK)
     if not traced:
-        _warn(result, method, int(result.step) - int(start.step) >= min(every, max(num_steps, 1)))
+        _warn_of_collapse(result, method)
+        _warn_of_outliers(result, config)
     return result
 
 
-def _warn(result: FitResult, method: str | None, was_scored: bool) -> None:
-    problems = []
-    if result.collapsed:
-        remedy = "Train it again with no method named" if method else "Train it for longer"
-        problems.append(
-            "The model has lost a mode of the data, or given one far too much mass, so its "
-            f"likelihood is poor. {remedy}, or with method='tempered', or with method='exact' "
-            "if it is small enough."
-        )
-    if (watch := result.state.watch) is not None and was_scored:
-        best = np.asarray(watch.scores)[0]
-        if not precision.is_resolved(best, best.dtype):
-            problems.append(
-                f"The best validation score is {best:.3g}, too low to tell models apart, so "
-                "best_params means nothing. Look for an outlier among the validation rows."
+def _check_validation(
+    params: RBM,
+    rows: ArrayLike | None,
+    observed: ArrayLike | None,
+    patience: int | None,
+    log_z_terms: float,
+) -> Validation | None:
+    """Checks the held-out rows, if there are any, and chooses their score by its cost."""
+    if rows is None:
+        if patience is not None or observed is not None:
+            raise ValueError(
+                "patience and validation_observed need held-out rows. Pass validation=."
             )
-    for problem in problems:
-        warnings.warn(problem, RuntimeWarning, stacklevel=4)
+        return None
+    if patience is not None:
+        patience = checks.check_count(patience, "patience")
+    data = check_data(params.layer, params.weights.dtype, rows, None, observed, "validation")
+    assert data is not None
+    num_sums = 1 if data.observed is None else len(data.rows)
+    return Validation(data, num_sums * log_z_terms <= _TERMS_WORTH_A_CHECK, patience)
+
+
+def _make_optimizer(
+    params: RBM,
+    transformation: "optax.GradientTransformation | None",
+    weight_decay: float | None,
+    method: Method,
+    batch_size: int | None,
+) -> Optimizer:
+    """Returns the user's optimizer, checked, or else the default one for that kind of gradient."""
+    if transformation is None:
+        is_noisy = not method.is_exact or batch_size is not None
+        return default_optimizer(
+            params, weight_decay, has_chains=method.has_chains, is_noisy=is_noisy
+        )
+    if weight_decay is not None:
+        raise ValueError(
+            "weight_decay is the default optimizer's, but optimizer= replaces that. Leave one out, "
+            "or use the optimizer's own decay, as in optax.adamw."
+        )
+    return check_optimizer(transformation, params)
+
+
+def _nan_unless_data_is_valid(config: FitConfig, params: RBM) -> RBM:
+    """Bad rows that are traced cannot raise an error, so they make the whole model NaN."""
+    valid = config.data.valid
+    if config.data.observed is not None and config.method.has_chains:
+        dtype = params.weights.dtype
+        valid = valid & standardisation.check_resolved(params.layer, dtype, "draws for its holes")
+    return jax.tree.map(lambda leaf: nan_unless(valid, leaf), params)
+
+
+def _first_state(config: FitConfig, seed: Array, params: RBM, given: FitState | None) -> FitState:
+    """Returns the state that the call begins with: the `given` one, checked, or else a new one."""
+    blank = initial_state(config, seed, params)
+    if given is None:
+        return blank
+    if not isinstance(given, FitState):
+        raise ValueError(
+            f"state is a {type(given).__name__}. Pass result.state from an earlier fit."
+        )
+    # The earlier run's model may have had other connections and another schema, or none.
+    state = StaticFields.of(params).set_in(given)
+    # Validation may also start or end at any call.
+    if blank.watch is None or state.watch is None:
+        state = dataclasses.replace(state, watch=blank.watch)
+    _check_same_shapes(state, blank)
+    state = to_host(jax.tree.map(restore_leaf, state, blank))
+    if xp.is_host(state.step):
+        checks.check_count(int(state.step) + config.num_steps, "The last step", minimum=0)
+    return state
+
+
+def _check_same_shapes(state: FitState, expected: FitState) -> None:
+    for field in dataclasses.fields(FitState):
+        given_shapes = jax.tree.map(np.shape, getattr(state, field.name))
+        expected_shapes = jax.tree.map(np.shape, getattr(expected, field.name))
+        if jax.tree.flatten(given_shapes) != jax.tree.flatten(expected_shapes):
+            raise ValueError(
+                f"state.{field.name} does not suit this call. Resume with the same method, kind of "
+                "optimizer, num_chains, model size and observed=, or leave state out to start anew."
+            )
+
+
+def _check_for_collapse(result: FitResult, data: Dataset, is_exact: bool) -> FitResult:
+    """Returns the result with its field `collapsed` filled in."""
+    # What the check does not read would only make it compile more often.
+    params = result.params.replace(schema=None)
+    state = dataclasses.replace(result.state, optimizer=None, watch=None)
+    collapsed = collapse.has_collapsed(params, state, data, is_exact)
+    return dataclasses.replace(result, collapsed=collapsed)
+
+
+def _warn_of_collapse(result: FitResult, method: str | None) -> None:
+    if not result.collapsed:
+        return
+    remedy = "Train it for longer" if method is None else "Train it again with no method named"
+    _warn(
+        "The model has lost a mode of the data, or given one far too much mass, so its likelihood "
+        f"is poor. {remedy}, or with method='tempered', or with method='exact' if it is small "
+        "enough."
+    )
+
+
+def _warn_of_outliers(result: FitResult, config: FitConfig) -> None:
+    """Warns if the validation rows score so low that rounding hides any gain."""
+    steps_taken = int(result.step) - int(config.first_step)
+    was_scored = steps_taken > 0 and steps_taken >= min(config.steps_per_entry, config.num_steps)
+    if result.state.watch is None or not was_scored:
+        return
+    best_score = np.asarray(result.state.watch.scores)[0]
+    if not precision.is_resolved(best_score, best_score.dtype):
+        _warn(
+            f"The best validation score is {best_score:.3g}, too low to tell models apart, so "
+            "best_params means nothing. Look for an outlier among the validation rows."
+        )
+
+
+def _warn(message: str) -> None:
+    # The frames above this one are a check, `fit`, its decorator, and the user's call.
+    warnings.warn(message, RuntimeWarning, stacklevel=5)

@@ -1,143 +1,224 @@
-"""The loop around a run's steps: in one program if it is traced, and otherwise in blocks."""
+"""The loop around the training steps, and the result that it gives.
+
+Under `jit` or `vmap` it is one compiled loop. Otherwise it runs in short blocks, between which
+Python shows progress, calls back, writes checkpoints and sees Ctrl-C. Both take the same steps.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jrbm.model.data import pad_rows
+from jrbm.model.data import Dataset, pad_rows
 from jrbm.model.rbm import RBM, is_heavy
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import to_host
-from jrbm.runtime.compiling import to_device
-from jrbm.runtime.loops import Progress, run_in_blocks, run_traced_loop
+from jrbm.runtime.arrays import Array, to_host
+from jrbm.runtime.checks import nan_unless
+from jrbm.runtime.compiling import is_traced, to_device
+from jrbm.runtime.loops import Progress, run_in_blocks, run_traced_loop, traced_loop
 from jrbm.runtime.machine import check_memory
-from jrbm.train import update
 from jrbm.train.checkpoints import Checkpoint
-from jrbm.train.results import FitResult, figure_names
-from jrbm.train.state import FitState, Run
-from jrbm.train.update import Setting
-from jrbm.train.validation import has_stopped, resumed_watch
+from jrbm.train.early_stopping import Validation, has_stopped, resume_watch
+from jrbm.train.optimizers import UserOptimizer
+from jrbm.train.results import FitResult, History
+from jrbm.train.state import FitState, LoopState, StaticFields
+from jrbm.train.step import FitConfig, train_step
 
-# The history's buffer grows in steps of this size, so that most runs share a compiled loop.
-_ENTRIES = 1024
-# The least rows that a table is padded to. Drawn rows cost only memory, and whole tables time.
-_CELLS_TO_DRAW_FROM, _ROWS_IN_A_WHOLE_TABLE, _ROWS_WITH_HOLES = 2**19, 256, 32
-
-
-def first_run(setting: Setting, params: RBM, state: FitState, num_steps: int) -> Run:
-    entries = (num_steps // setting.every // _ENTRIES + 1) * _ENTRIES
-    check_memory(64 * entries, "The history", "Raise callback_every.")
-    shape = entries, len(figure_names(setting.recipe.method.history)) + 1
-    return Run(params, state, np.False_, np.zeros(shape, params.weights.dtype))  # type: ignore[arg-type]
-
-
-def _result(setting: Setting, run: Run, first_step: Any, planned: int | None = None) -> FitResult:
-    """`planned` sets the history's length in a traced run, which cannot count its steps."""
-    (last_step, figures), every = to_host((run.state.step, run.figures)), setting.every
-    done = last_step - first_step
-    starts = np.arange(0, done if planned is None else planned, every, dtype=np.int32)
-    ends = xp.minimum(starts + min(every, 2**30), done)
-    sums, counts = figures[: len(starts)], xp.maximum(ends - starts, 0)
-    means = sums[:, :-1] / counts.astype(sums.dtype)[:, None]
-    history = setting.recipe.method.history(first_step + ends, *means.T)
-    if setting.validation is not None:
-        # An entry that was cut short has no score.
-        is_scored = (counts == every) | ((counts > 0) & (first_step + ends == setting.last_step))
-        scores, metric = xp.where(is_scored, sums[:, -1], np.nan), setting.validation.metric
-        history = dataclasses.replace(history, validation=scores, validation_metric=metric)
-    state, collapsed = run.state, xp.asarray(False)
-    return to_device(FitResult(run.params, state, history, state.step, run.diverged, collapsed))
+# The history has room for a multiple of this many entries, so that most runs share a compiled loop.
+_ENTRIES_AT_A_TIME = 1024
+# An entry's sums and their working copies.
+_BYTES_PER_ENTRY = 64
+# Tables are padded for the same reason. Where batches are drawn, padding costs only memory, so a
+# table gets about this many cells, in no more than so many rows.
+_PADDED_CELLS = 2**19
+_MAX_PADDED_ROWS = 4096
+# Where every row is used it costs time, and more so if rows have holes or are held out.
+_PADDED_WHOLE_TABLE = 256
+_PADDED_COSTLY_ROWS = 32
 
 
-def _with_state(run: Run, **fields: Any) -> Run:
-    return run._replace(state=dataclasses.replace(run.state, **fields))
+def initial_loop_state(config: FitConfig, params: RBM, state: FitState) -> LoopState:
+    """Returns the loop's first carry, with an empty history."""
+    num_entries = config.num_steps // config.steps_per_entry
+    num_entries = (num_entries // _ENTRIES_AT_A_TIME + 1) * _ENTRIES_AT_A_TIME
+    check_memory(_BYTES_PER_ENTRY * num_entries, "The history", "Raise callback_every.")
+    history_sums = np.zeros((num_entries, len(config.figure_names) + 1), params.weights.dtype)
+    return LoopState(params, state, np.array(False), history_sums)
 
 
-def _with_guesses_for(count: int, run: Run) -> Run:
-    guesses = run.state.guesses
-    if guesses is None or len(guesses) == count:
-        return run
-    return _with_state(run, guesses=pad_rows(to_host(guesses), count))
+def run_traced(config: FitConfig, start: LoopState, model_fields: StaticFields) -> FitResult:
+    """Takes all steps in one loop. The models in the result have those `model_fields`."""
+    start = start._replace(state=resume_watch(config.validation, start.params, start.state))
+    config = _settle_centring(config, start.state)
+    on_device = config
+    if not is_traced():
+        # Under `vmap` alone the loop runs on after this call, so it needs arrays of its own. With
+        # jit disabled, too, nothing else would move them where a tracer can index them.
+        on_device, start = to_device((config, start))
+    if isinstance(config.optimizer, UserOptimizer):
+        end = _run_uncached(on_device, start)
+    else:
+        end = run_traced_loop(Partial(train_step, on_device), start, config.num_steps)
+    # The steps taken are traced, so the history has room for all that were planned.
+    return _make_result(config, end, config.num_steps, model_fields)
 
 
-def _padded(setting: Setting) -> Setting:
-    data, validation = setting.data, setting.validation
-    least = 1 << (_CELLS_TO_DRAW_FROM // data.rows.shape[1]).bit_length()
-    if setting.recipe.batch_size is None:
-        least = _ROWS_IN_A_WHOLE_TABLE if data.observed is None else _ROWS_WITH_HOLES
-    validation = validation and dataclasses.replace(
-        validation, data=validation.data.padded(_ROWS_WITH_HOLES)
-    )
-    return setting._replace(data=data.padded(min(least, 4096)), validation=validation)
+def _run_uncached(config: FitConfig, start: LoopState) -> LoopState:
+    """Runs a traced loop in a program of its own, which goes when this call ends.
+
+    A user's optimizer may close over tracers, or have its own rules for derivatives. JAX's caches
+    keep the static parts of arguments, so the program closes over the optimizer instead.
+    """
+
+    @jax.jit
+    def run(data: Dataset, validation: Validation | None, start: LoopState) -> LoopState:
+        step = Partial(train_step, dataclasses.replace(config, data=data, validation=validation))
+        return traced_loop(step, start, config.num_steps)
+
+    return run(config.data, config.validation, start)
 
 
-def _step_for(setting: Setting, run: Run, num_steps: int) -> Partial:
-    offset, recipe = to_host(run.state.hidden_offset), setting.recipe
-    # A copy of the model must be in the plain parameters, unless the state's offsets are in use.
-    if recipe.optimizer.holds_model and not (xp.is_host(offset) and offset.any()):
-        setting = setting._replace(recipe=dataclasses.replace(recipe, center=False))
-    return Partial(update.step, setting, num_steps)
-
-
-def train_whole(setting: Setting, run: Run, num_steps: int, is_resumed: bool) -> FitResult:
-    first_step = run.state.step
-    if is_resumed:
-        run = _with_state(run, watch=resumed_watch(setting.validation, run.params, run.state))
-    run = run_traced_loop(_step_for(setting, run, num_steps), run, num_steps)
-    return _result(setting, run, first_step, num_steps)
-
-
-def train(
-    setting: Setting,
-    run: Run,
-    num_steps: int,
-    is_resumed: bool,
-    callback: Callable[[FitResult], Any] | None,
-    file: Checkpoint | None,
+def run_interruptibly(
+    config: FitConfig,
+    start: LoopState,
+    model_fields: StaticFields,
+    *,
+    callback: Callable[[FitResult], object] | None,
+    checkpoint: Checkpoint | None,
     progress: bool | None,
 ) -> FitResult:
-    first_step, every, count = run.state.step, setting.every, len(setting.data.rows)
-    setting = _padded(setting)
-    if is_resumed:
-        run = _with_state(run, watch=resumed_watch(setting.validation, run.params, run.state))
-    run = _with_guesses_for(len(setting.data.rows), run if file is None else file.resume(run))
-    reported, pause = int(run.state.step) - int(first_step), every if callback or file else None
-    step, has_begun = _step_for(setting, run, num_steps), False
+    """Takes the steps in blocks. The models in the result have those `model_fields`.
 
-    pace: Any = {"done": reported, "pause_every": pause, "is_heavy": is_heavy(run.params)}
+    If the checkpoint holds part of this call, the run goes on from there. An error that ends the
+    run gets the result so far as its attribute `result`.
+    """
+    num_rows = len(config.data.rows)
+    config = _pad_tables(config)
+    saved = None if checkpoint is None else checkpoint.load()
+    if saved is None:
+        start = start._replace(state=resume_watch(config.validation, start.params, start.state))
+    else:
+        start = saved
+    latest = _resize_guesses(start, len(config.data.rows))
+    is_worth_saving = config.num_steps == 0
 
-    def so_far() -> FitResult:
-        return _result(setting, _with_guesses_for(count, run), first_step)
+    def steps_taken() -> int:
+        return int(latest.state.step) - int(config.first_step)
 
+    def result_so_far() -> FitResult:
+        return _make_result(config, _resize_guesses(latest, num_rows), steps_taken(), model_fields)
+
+    has_pauses = callback is not None or checkpoint is not None
+    blocks = run_in_blocks(
+        Partial(train_step, _settle_centring(config, start.state)),
+        latest,
+        config.num_steps,
+        done=steps_taken(),
+        pause_every=config.steps_per_entry if has_pauses else None,
+        is_heavy=is_heavy(start.params),
+    )
     try:
         try:
-            with Progress("Training", num_steps, progress) as bar:
-                bar.reach(reported)
-                for done, run in run_in_blocks(step, run, num_steps, **pace):  # noqa: B020
-                    bar.reach(done)
-                    has_begun = True
-                    if run.diverged:
-                        raise _divergence(int(run.state.step) + 1)
-                    if file and (file.is_due() or done == every):
-                        file.save(_with_guesses_for(count, run))
-                    if callback and done % every == 0 and callback(so_far()):
+            with Progress("Training", config.num_steps, progress) as bar:
+                bar.reach(steps_taken())
+                for steps_done, latest in blocks:
+                    bar.reach(steps_done)
+                    is_worth_saving = True
+                    if latest.diverged:
+                        raise _divergence_error(int(latest.state.step) + 1)
+                    # The first entry is saved before any callback sees it.
+                    is_first_entry = steps_done == config.steps_per_entry
+                    if checkpoint is not None and (is_first_entry or checkpoint.is_due()):
+                        checkpoint.save(_resize_guesses(latest, num_rows))
+                    ends_entry = steps_done % config.steps_per_entry == 0
+                    if callback is not None and ends_entry and callback(result_so_far()):
                         break
-                    if has_stopped(setting.validation, run.state):
+                    if has_stopped(config.validation, latest.state):
                         break
         finally:
-            if file and (has_begun or not num_steps) and not run.diverged:
-                file.save(_with_guesses_for(count, run))
+            if checkpoint is not None and is_worth_saving and not latest.diverged:
+                checkpoint.save(_resize_guesses(latest, num_rows))
     except (FloatingPointError, KeyboardInterrupt, OSError) as error:
-        vars(error)["result"] = so_far()
+        vars(error)["result"] = result_so_far()
         raise
-    return so_far()
+    return result_so_far()
 
 
-def _divergence(step: int) -> FloatingPointError:
+def _divergence_error(step: int) -> FloatingPointError:
     return FloatingPointError(
         f"Training diverged at step {step}: the parameters overflowed or became NaN. Lower the "
         "learning rate. The last finite parameters are in this error's .result.params."
+    )
+
+
+def _settle_centring(config: FitConfig, state: FitState) -> FitConfig:
+    """Turns centring off for an optimizer whose copy of the model is in plain parameters."""
+    if not config.optimizer.holds_model:
+        return config
+    # Only a state that an early release saved holds a centred copy. Its offset is not 0.
+    offset = to_host(state.hidden_offset)
+    is_copy_centred = xp.is_host(offset) and bool(offset.any())
+    return dataclasses.replace(config, center=config.center and is_copy_centred)
+
+
+def _pad_tables(config: FitConfig) -> FitConfig:
+    """Pads the training and validation rows to one of a few counts. The padding has no weight."""
+    data = config.data
+    if config.batching.size is not None:
+        rows_for_cells = 2 ** (_PADDED_CELLS // data.rows.shape[1]).bit_length()
+        min_rows = min(rows_for_cells, _MAX_PADDED_ROWS)
+    elif data.observed is None:
+        min_rows = _PADDED_WHOLE_TABLE
+    else:
+        min_rows = _PADDED_COSTLY_ROWS
+    validation = config.validation
+    if validation is not None:
+        held_out = validation.data.padded(_PADDED_COSTLY_ROWS)
+        validation = dataclasses.replace(validation, data=held_out)
+    return dataclasses.replace(config, data=data.padded(min_rows), validation=validation)
+
+
+def _resize_guesses(loop_state: LoopState, num_rows: int) -> LoopState:
+    """Pads the guesses at the holes to the rows of a padded table, or cuts them back."""
+    guesses = loop_state.state.guesses
+    if guesses is None or len(guesses) == num_rows:
+        return loop_state
+    state = dataclasses.replace(loop_state.state, guesses=pad_rows(to_host(guesses), num_rows))
+    return loop_state._replace(state=state)
+
+
+def _make_result(
+    config: FitConfig, loop_state: LoopState, num_steps: int, model_fields: StaticFields
+) -> FitResult:
+    """Returns the result at that point, with a history that covers `num_steps` of this call."""
+    params, state, diverged, history_sums = model_fields.set_in(loop_state)
+    history = _make_history(config, to_host(history_sums), to_host(state.step), num_steps)
+    result = FitResult(params, state, history, state.step, diverged, collapsed=np.array(False))
+    return to_device(result)
+
+
+def _make_history(config: FitConfig, sums: Array, step: Array, num_steps: int) -> History:
+    """Turns each entry's sums into means, for a run that has reached that `step`.
+
+    If a traced run has stopped short of `num_steps`, the entries past its end are NaN.
+    """
+    entry_length = min(config.steps_per_entry, num_steps)
+    starts = np.arange(0, num_steps, config.steps_per_entry, dtype=np.int32)
+    steps_taken = step - config.first_step
+    counts = xp.clip(steps_taken - starts, 0, entry_length)
+    end_steps = xp.minimum(config.first_step + starts + counts, step)
+
+    sums = sums[: len(starts)]
+    means = sums[:, :-1] / counts.astype(sums.dtype)[:, None]
+    figures = dict(zip(config.figure_names, means.T, strict=True))
+    if config.validation is None:
+        return History(end_steps, **figures)
+    # An entry that was cut short has no score, unless the planned end of the call cut it.
+    is_planned_end = (counts > 0) & (end_steps == config.last_step)
+    is_scored = (counts == config.steps_per_entry) | is_planned_end
+    scores = nan_unless(is_scored, sums[:, -1])
+    return History(
+        end_steps, **figures, validation=scores, validation_metric=config.validation.metric
     )

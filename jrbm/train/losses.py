@@ -1,33 +1,35 @@
-"""The objective for a training loop of one's own."""
+"""The contrastive loss, for a training loop of one's own, and its gradient as `fit` computes it.
+
+With F the free energy, the gradient of the mean negative log-likelihood is
+
+    mean over the data of ∂F(v)  -  mean over the model of ∂F(v)
+
+Samples of the model, called negatives, stand in for the second mean.
+"""
 
 import jax
+import numpy as np
+from jax import lax
 
+from jrbm.layers.base import Layer
 from jrbm.layers.standardisation import CastStates, to_features
 from jrbm.layers.states import cast_states, check_states
 from jrbm.model.centring import recentre
 from jrbm.model.checks import check_params
-from jrbm.model.energies import log_density
+from jrbm.model.energies import hidden_input, log_density
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, labels, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, dense
-from jrbm.runtime.compiling import host_or_jit, public_function
+from jrbm.runtime.compiling import host_or_jit
+from jrbm.runtime.maths import dot
+from jrbm.runtime.public import public_function
+from jrbm.train.batches import Batch
 
 
-def weighted_sum(values: Array, weights: Array) -> Array:
-    """A row of weight zero is left out, even if it is impossible."""
-    return (xp.where((weights == 0) & xp.isinf(values), 0, values) * weights).sum()
-
-
-@host_or_jit
-def _contrast(params: RBM, v: CastStates, negatives: CastStates, shares: Array | None) -> Array:
-    frame = recentre(params)
-    positive, negative = (
-        log_density(frame.params, frame.visible.enter(to_features(params.layer, states)))
-        for states in (v, negatives)
-    )
-    if shares is None:
-        return negative.mean() - positive.mean()
-    return negative.mean() - weighted_sum(positive, shares.astype(positive.dtype) / shares.size)
+def weighted_sum(log_ps: Array, weights: Array) -> Array:
+    """Returns `Σ weights·log_ps`. A row of weight 0 is left out, even if it is impossible."""
+    is_left_out = (weights == 0) & xp.isinf(log_ps)
+    return (xp.where(is_left_out, 0, log_ps) * weights).sum()
 
 
 @public_function
@@ -56,14 +58,82 @@ def contrastive_loss(
     labels.check_columns(v=v, negatives=negatives)
     labels.check_rows(v=v, sample_weight=sample_weight)
     params = check_params(params)
-    given = {"v": dense(v), "negatives": xp.stop_gradient(as_array(negatives, "negatives"))}
-    rows = [check_states(params.layer, states, name) for name, states in given.items()]
-    for name, states in zip(given, rows, strict=True):
-        if states.size == 0:
-            raise ValueError(f"{name} is empty, so it has no mean. Pass at least one row.")
-    shares = None
+    data_states = _check_rows(params, dense(v), "v")
+    negatives = xp.stop_gradient(as_array(negatives, "negatives"))
+    negative_states = _check_rows(params, negatives, "negatives")
+    weights = None
     if sample_weight is not None:
-        shares = checks.check_sample_weight(sample_weight, rows[0].shape[:-1])
-    return _contrast(
-        params, *(cast_states(params.layer, x, params.weights.dtype) for x in rows), shares
+        weights = checks.check_sample_weight(sample_weight, data_states.values.shape[:-1])
+    return _free_energy_gap(params, data_states, negative_states, weights)
+
+
+def _check_rows(params: RBM, rows: ArrayLike, name: str) -> CastStates:
+    states = check_states(params.layer, rows, name)
+    if states.size == 0:
+        raise ValueError(f"{name} is empty, so it has no mean. Pass at least one row.")
+    return cast_states(params.layer, states, params.weights.dtype)
+
+
+@host_or_jit
+def _free_energy_gap(
+    params: RBM, data: CastStates, negatives: CastStates, weights: Array | None
+) -> Array:
+    """Returns the loss for checked input. The `weights` have a mean of 1."""
+    # Recentring keeps a huge bias from swamping the difference. Its constant cancels.
+    model = recentre(params)
+
+    def minus_free_energy(states: CastStates) -> Array:
+        return log_density(model.params, model.visible.enter(to_features(params.layer, states)))
+
+    of_data = minus_free_energy(data)
+    of_negatives = minus_free_energy(negatives)
+    if weights is None:
+        return of_negatives.mean() - of_data.mean()
+    shares = weights.astype(of_data.dtype) / weights.size
+    return of_negatives.mean() - weighted_sum(of_data, shares)
+
+
+def contrastive_gradient(params: RBM, batch: Batch, negatives: Array) -> tuple[RBM, Array]:
+    """Computes the loss's gradient in two matrix products, where autodiff would take four.
+
+    Args:
+        params: The model.
+        batch: The `B` rows of data.
+        negatives: The features of `N` chains, shaped `(N, V)`.
+
+    Returns:
+        The gradient, and the hidden inputs of the rows and then the chains, shaped `(B + N, H)`.
+    """
+    v = xp.concatenate([batch.features, negatives])
+    chain_weights = np.full(len(negatives), 1 / len(negatives), v.dtype)
+    signed_weights = xp.concatenate([-batch.weights, chain_weights])
+    to_hidden = hidden_input(params, v)
+    h = params.hidden_layer.mean(to_hidden)
+    gradient = params.replace(
+        weights=_sum_of_outer_products(v, signed_weights[:, None] * h),
+        visible_bias=dot(signed_weights, v),
+        hidden_bias=dot(signed_weights, h),
     )
+
+    # A layer's own parameters are few, and are left to autodiff.
+    def loss_in_visible_layer(layer: Layer) -> Array:
+        # They are the columns' units, on which log Z does not depend, so the chains drop out.
+        features = to_features(layer, batch.rows.states)
+        return -dot(batch.weights, log_density(params.replace(visible=layer), features))
+
+    def loss_in_hidden_layer(layer: Layer) -> Array:
+        return dot(signed_weights, layer.normaliser(to_hidden).sum(1))
+
+    if jax.tree.leaves(params.visible):
+        gradient = gradient.replace(visible=jax.grad(loss_in_visible_layer)(params.visible))
+    if jax.tree.leaves(params.hidden):
+        gradient = gradient.replace(hidden=jax.grad(loss_in_hidden_layer)(params.hidden))
+    return gradient, to_hidden
+
+
+def _sum_of_outer_products(v: Array, h: Array) -> Array:
+    """Returns `vᵀ·h`, by the cheaper transposes. Barriers keep XLA from a slower product."""
+    num_rows, num_hidden = h.shape
+    if num_hidden < num_rows:
+        return lax.optimization_barrier(dot(lax.optimization_barrier(h.T), v)).T
+    return dot(lax.optimization_barrier(v.T), h)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from jrbm.model.rbm import RBM
+from jrbm.runtime.arrays import Array
 from jrbm.train.state import FitState
 
 
@@ -13,55 +14,32 @@ from jrbm.train.state import FitState
 class History:
     """Figures from one call of `fit`. Each entry is a mean over the steps since the one before.
 
-    An exact gradient adds `log_likelihood`, the exact mean `log p` of the batches. All methods but
-    `"exact"` add `flip_rate`, the mean change of the chains' hidden features in a sweep: near 0,
-    the chains are stuck. `"tempered"` also adds `swap_rate`, the share of swaps that are accepted.
+    Each array has one value for each entry. A figure that the run's method lacks is None.
 
     Attributes:
         step: The step at which each entry ends.
         log_pseudolikelihood: An unbiased estimate of the batches' mean `log_pseudolikelihood`, from
             one random column of each row. Holes count as they were filled for that step.
         gradient_norm: The norm of the gradient that the optimizer was given.
+        flip_rate: The mean change of the chains' hidden features in a sweep. Near 0, the chains are
+            stuck. All methods but `"exact"` have it.
+        swap_rate: The share of swaps between temperatures that are accepted, with `"tempered"`.
+        log_likelihood: The exact mean `log p` of the batches, wherever the gradient is exact.
         validation: The mean score of the validation rows at the end of each entry, or None.
         validation_metric: What that score is. `"log_likelihood"` is the exact log p. Where that
             would cost more than the training, `"log_pseudolikelihood"` is taken from a fixed sample
             of cells, with each hole at its column's mean.
     """
 
-    step: jax.Array
-    log_pseudolikelihood: jax.Array
-    gradient_norm: jax.Array
+    step: Array
+    log_pseudolikelihood: Array
+    gradient_norm: Array
     _: dataclasses.KW_ONLY
-    validation: jax.Array | None = None
+    flip_rate: Array | None = None
+    swap_rate: Array | None = None
+    log_likelihood: Array | None = None
+    validation: Array | None = None
     validation_metric: str | None = dataclasses.field(default=None, metadata={"static": True})
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class ExactHistory(History):
-    log_likelihood: jax.Array
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class ChainHistory(History):
-    flip_rate: jax.Array
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class TemperedHistory(ChainHistory):
-    swap_rate: jax.Array
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class AutomaticHistory(ChainHistory):
-    log_likelihood: jax.Array
-
-
-def figure_names(history: type[History]) -> list[str]:
-    return [field.name for field in dataclasses.fields(history) if not field.kw_only][1:]
 
 
 @jax.tree_util.register_dataclass
@@ -70,7 +48,8 @@ class FitResult:
     """What `fit` returns, and what its callback sees.
 
     Attributes:
-        params: The trained model, in plain parameters.
+        params: The trained model, in plain parameters, with the connections and the schema of the
+            model that the call was given.
         state: Pass it back with `params` to resume.
         history: Figures from this call, with an entry every `callback_every` steps and at the end.
         step: The number of steps taken, over all calls.
@@ -82,9 +61,9 @@ class FitResult:
     params: RBM
     state: FitState
     history: History
-    step: jax.Array
-    diverged: jax.Array
-    collapsed: jax.Array | bool = False
+    step: Array
+    diverged: Array
+    collapsed: Array | bool = False
 
     @property
     def best_params(self) -> RBM:

@@ -1,23 +1,47 @@
-"""What a run carries from step to step."""
+"""What a training run carries from one step to the next.
+
+The fields of these records, in their order, are a saved format: checkpoints and users' own files
+hold their leaves by position, and pickles hold them by name.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jrbm.layers.base import Layer
 from jrbm.model.rbm import RBM
+from jrbm.runtime import xp
+from jrbm.runtime.arrays import Array, is_key
+
+if TYPE_CHECKING:
+    from jrbm.tables.schema import Schema
+
+Tree = TypeVar("Tree")
+# Each optax optimizer has a pytree of its own.
+OptimizerState = Any
 
 
 class EarlyStoppingState(NamedTuple):
-    """What the validation rows have shown."""
+    """What the validation rows have shown so far.
+
+    Attributes:
+        best: The model that scored best.
+        average: The mean of the parameters over the steps since the last check.
+        scores: The best score of a model and the best score of an average, shaped `(2,)`.
+        stale: The number of checks since either score rose.
+        patience_ended: The step at which patience ran out. Until then it is the largest int32.
+        last_step: The step at which the run then stops. Until then it is the largest int32 too.
+    """
 
     best: RBM
-    average: RBM  # over the steps of the history's present entry
-    scores: jax.Array  # the best of a model, and of an average
-    stale: jax.Array  # the checks since either rose
-    patience_ended: jax.Array  # at which step
-    last_step: jax.Array
+    average: RBM
+    scores: Array
+    stale: Array
+    patience_ended: Array
+    last_step: Array
 
 
 @jax.tree_util.register_dataclass
@@ -29,24 +53,84 @@ class FitState:
 
     Attributes:
         step: The number of steps taken so far, over all calls.
+        seed: The two words from which each step derives its random numbers.
+        optimizer: The optax optimizer's state.
+        visible_offset: The data's mean features, shaped `(V,)`. They centre the visible layer, and
+            stand in for holes.
+        hidden_offset: A running mean of the hidden features, shaped `(H,)`, which centres those.
+        chains: The visible features of the persistent chains, followed by those of any scouts,
+            shaped `(chains, V)`. With tempering they are shaped `(temperatures, chains, V)`. None
+            if the method keeps no chains.
+        betas: The inverse temperatures of tempering, from 1 down to 0. Otherwise None.
+        guesses: The last draw at each hole, shaped as the data. None if no holes are sampled.
+        origin: The visible layer with its Gaussian columns standardised on the data. The optimizer
+            sees their parameters relative to these. None if the layer has no parameters.
+        watch: What the validation rows have shown, or None if there are none.
     """
 
-    step: jax.Array
-    seed: jax.Array
-    optimizer: Any
-    visible_offset: jax.Array
-    hidden_offset: jax.Array
-    chains: jax.Array | None  # persistent visible features, followed by any scouts
-    betas: jax.Array | None  # the ladder of tempering
-    guesses: jax.Array | None  # the last draw at each of the data's holes
-    origin: Layer | None = None  # a layer's own parameters, fitted to the data's columns
+    step: Array
+    seed: Array
+    optimizer: OptimizerState
+    visible_offset: Array
+    hidden_offset: Array
+    chains: Array | None
+    betas: Array | None
+    guesses: Array | None
+    origin: Layer | None = None
     watch: EarlyStoppingState | None = None
 
 
-class Run(NamedTuple):
-    """The carry of the training loop."""
+class LoopState(NamedTuple):
+    """The carry of the training loop, which is also what a checkpoint holds.
+
+    Attributes:
+        params: The model, in plain parameters.
+        state: The rest of what a later call needs.
+        diverged: Whether a step has given parameters that were not finite.
+        history_sums: A row for each entry of this call's history. It holds the sum of each of the
+            method's figures over the entry's steps, and then the validation score.
+    """
 
     params: RBM
     state: FitState
-    diverged: jax.Array
-    figures: jax.Array  # for each entry of the history, the sums of its figures, and its score
+    diverged: Array
+    history_sums: Array
+
+
+class StaticFields(NamedTuple):
+    """The fields of an `RBM` that are no leaves, and so belong to its pytree structure.
+
+    A state holds several trees in the model's form, such as Adam's moments and the best model. JAX
+    combines two of them only if these fields agree, and compiles anew whenever they change.
+    """
+
+    connections: np.ndarray | None = None
+    schema: "Schema | None" = None
+
+    @classmethod
+    def of(cls, params: RBM) -> "StaticFields":
+        """Returns the fields that `params` has."""
+        return cls(params.connections, params.schema)
+
+    def set_in(self, tree: Tree) -> Tree:
+        """Returns `tree` with these fields in every `RBM` that it holds."""
+
+        def is_model(node: object) -> bool:
+            return isinstance(node, RBM)
+
+        def set_fields(node: object) -> object:
+            return node.replace(**self._asdict()) if isinstance(node, RBM) else node
+
+        return jax.tree.map(set_fields, tree, is_leaf=is_model)
+
+
+def restore_leaf(saved: Array, like: Array) -> Array:
+    """Gives a leaf that has been through a file the type of `like` again."""
+    if is_key(like):
+        if is_key(saved):
+            return saved
+        return jax.random.wrap_key_data(jnp.asarray(saved), impl=jax.random.key_impl(like))
+    # NumPy saves a bfloat16 as bare bytes.
+    if isinstance(saved, np.ndarray) and saved.dtype == f"V{like.dtype.itemsize}":
+        saved = saved.view(like.dtype)
+    return xp.asarray(saved, like.dtype)

@@ -5,7 +5,7 @@ import pytest
 import jrbm
 from tests.layers.oracle import MIXED, Truth, punch
 from tests.oracle import assert_close
-from tests.train.test_fit import spy
+from tests.train.shared import SPY
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
@@ -45,7 +45,7 @@ def test_a_gaussian_conditional_with_far_modes(x64):
 def test_the_mean_gradient_of_every_leaf_is_the_exact_one(method):
     truth = Truth(MIXED, 3, 0.5)
     data = punch(truth.draw(3), 0.3)
-    options = {"optimizer": spy(), "center": False, "observed": ~np.isnan(data), "gibbs_steps": 2}
+    options = {"optimizer": SPY, "center": False, "observed": ~np.isnan(data), "gibbs_steps": 2}
     state = jrbm.fit(
         KEY, truth.params, data, num_steps=1500, batch_size=None, method=method, **options
     ).state
@@ -69,3 +69,22 @@ def test_every_method_learns_columns_in_any_units(method):
     assert best - after < 0.08 < (best - before) / 3
     expected = jrbm.log_pseudolikelihood(result.params, data).mean()
     assert_close(result.history.log_pseudolikelihood[-2:].mean(), expected, atol=0.08)
+
+
+@pytest.mark.parametrize("holes", [False, True])
+def test_scales_do_not_collapse_and_units_do_not_matter(holes):
+    rng = np.random.default_rng(0)
+    spiky = np.where(rng.random(600) < 0.9, 0, rng.normal(size=600))
+    rows = np.transpose([spiky, np.full(600, 3.0), spiky + rng.normal(size=600), np.zeros(600)])
+    if holes:
+        rows[rng.random(600) < 0.9, 2] = np.nan
+    layer, scores = jrbm.Mixed(jrbm.Gaussian(3), jrbm.Categorical(1, 3)), []
+    for units in ([1, 1, 1, 1], [2**-12, 2**10, 2**20, 1]):
+        train, test = np.split(rows * units, 2)
+        known = {"observed": ~np.isnan(train)} if holes else {}
+        start = jrbm.init(KEY, layer, 3, data=train, **known)
+        params = jrbm.fit(KEY, start, train, num_steps=800, **known).params
+        assert (jax.tree.leaves(params.visible)[1] > jax.tree.leaves(start.visible)[1] - 3.1).all()
+        test[:, 1] *= 1.01
+        scores.append(jrbm.log_marginal(params, np.nan_to_num(test)).mean() + np.log(units).sum())
+    assert_close(scores[0], scores[1], atol=0.15)

@@ -1,3 +1,5 @@
+"""What `fit` learns by each method, how it stops and resumes, and what it refuses."""
+
 import dataclasses
 from functools import partial
 
@@ -11,6 +13,7 @@ import pytest
 import jrbm
 from tests import oracle
 from tests.oracle import assert_close
+from tests.train.shared import SPY, fit_few_rows
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
@@ -24,14 +27,6 @@ fit = partial(jrbm.fit, KEY)
 
 def divergence(params):
     return P @ (np.log(P) - oracle.log_p(params))
-
-
-def spy():
-    """An optimizer that moves nothing, and sums the gradients that it is given."""
-    zeros = partial(jax.tree.map, jnp.zeros_like)
-    return optax.GradientTransformation(
-        zeros, lambda g, total, _=None: (zeros(g), jax.tree.map(jnp.add, total, g))
-    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -58,7 +53,7 @@ def test_a_long_run_on_separate_modes_stays_good():
 
 def test_scouts_find_a_heavy_mode_far_from_the_data():
     trap = jrbm.RBM(np.full((30, 30), 0.5), np.full(30, -6.0), np.full(30, -6.0))
-    options = {"num_steps": 50, "method": "pcd", "optimizer": spy(), "center": False}
+    options = {"num_steps": 50, "method": "pcd", "optimizer": SPY, "center": False}
     few, many = (fit(trap, np.zeros((1, 30)), num_chains=n, **options) for n in (20, 100))
     assert few.state.chains.mean(1).max() < 0.2
     assert many.state.chains[:100].mean(1).max() > 0.8
@@ -76,7 +71,7 @@ def test_the_mean_gradient_is_the_exact_one(method, holes):
     params, rows = oracle.random_model(4, 3), V[[3, 5, 14]]
     observed = np.array([[1, 0, 0, 1], [1, 1, 1, 1], [0, 1, 1, 0]], bool) | (not holes)
     data = np.where(observed, rows, np.nan)
-    options = {"optimizer": spy(), "center": False, "observed": observed if holes else None}
+    options = {"optimizer": SPY, "center": False, "observed": observed if holes else None}
     state = fit(params, data, num_steps=2000, method=method, gibbs_steps=2, **options).state
     exact = jax.grad(lambda p: -jrbm.log_marginal(p, data, observed=observed).mean())(params)
     mean = jax.tree.map(lambda total: total / 2000, state.optimizer)
@@ -133,6 +128,13 @@ def test_a_table_with_holes(method):
         divergence(fit(params, data, observed=observed, num_steps=2000, method=method).params)
         < 0.01
     )
+
+
+def test_weight_decay_shrinks_the_weights_and_none_is_the_default():
+    def size(**options):
+        return abs(fit_few_rows(num_steps=200, method="cd", **options).params.weights).mean()
+
+    assert size() == size(weight_decay=1e-4) > 10 * size(weight_decay=0.3)
 
 
 def test_plain_parameters_can_be_frozen():
@@ -238,6 +240,9 @@ def test_the_dtype_is_kept_in_64_bit_mode(dtype, x64):
         ({"batch_size": 0}, "batch_size"),
         ({"optimizer": optax.adam}, "optax"),
         ({"optimizer": optax.lbfgs()}, "line search"),
+        ({"checkpoint": 3}, "path"),
+        ({"weight_decay": -1}, "0 or more"),
+        ({"weight_decay": 0.1, "optimizer": ADAM}, "Leave one out"),
         ({"state": 3}, "result.state"),
         ({"method": "exact", "max_units": 2}, "method='pcd'"),
         ({"params": dataclasses.replace(START, hidden_bias=[0, 0, -np.inf])}, "-30"),
@@ -257,3 +262,45 @@ def test_a_state_from_another_kind_of_run_is_refused():
 def test_a_callback_cannot_be_traced():
     with pytest.raises(ValueError, match="callback"):
         jax.jit(lambda: fit(START, V, num_steps=1, callback=print))()
+
+
+def test_a_history_has_only_the_figures_of_its_method():
+    histories = {name: fit(START, V, num_steps=0, method=name).history for name in [None, *METHODS]}
+    assert {type(history) for history in histories.values()} == {jrbm.History}
+    for figure, methods in {
+        "log_likelihood": [None, "exact"],
+        "flip_rate": [None, "pcd", "cd", "tempered"],
+        "swap_rate": ["tempered"],
+    }.items():
+        assert [
+            name for name in histories if getattr(histories[name], figure) is not None
+        ] == methods
+
+
+def aligned(array):
+    """A copy on a 64-byte boundary, which a CPU device uses in place."""
+    array = np.asarray(array)
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def test_a_result_does_not_change_with_its_inputs():
+    earlier = fit(START, V, num_steps=0, validation=V)
+    params, state = jax.tree.map(aligned, (earlier.params, earlier.state))
+    result = fit(params, V, num_steps=0, validation=V, state=state)
+    for leaf in jax.tree.leaves((params, state)):
+        leaf[...] = 7
+    chex.assert_trees_all_equal(result, earlier)
+
+
+def test_a_run_under_vmap_does_not_read_its_rows_later():
+    rows = aligned(np.float32(V[:5]))
+    train = jax.vmap(lambda key: jrbm.fit(key, START, rows, num_steps=150, method="exact").params)
+    keys = jax.random.split(KEY, 2)
+    expected = jax.block_until_ready(train(keys))
+    params = train(keys)
+    rows[...] = 1
+    chex.assert_trees_all_equal(params, expected)

@@ -1,5 +1,10 @@
-"""Each of optax's optimizers works, or is refused by name."""
+"""Each of optax's optimizers works, or is refused by name, and none runs another's program."""
 
+import gc
+import weakref
+from functools import partial
+
+import chex
 import jax
 import numpy as np
 import optax
@@ -7,6 +12,7 @@ import pytest
 from optax import contrib
 
 import jrbm
+from benchmarks.growth import count_compilations
 from tests import oracle
 
 pytestmark = pytest.mark.slow
@@ -98,3 +104,59 @@ def test_optimizers_that_differ_only_in_their_gradient_share_no_program():
     mean = oracle.moments(start)[1][0]
     oracle.assert_close(slope(lambda x: x), 1 - mean * (1 - mean))
     oracle.assert_close(slope(jax.lax.stop_gradient), 1)
+
+
+def weights_after(optimizer, method="exact"):
+    return fit(optimizer, num_steps=2, method=method, gibbs_steps=1).params.weights
+
+
+def test_no_optimizer_runs_a_stale_program():
+    rate = 0.3
+    optimizer = optax.sgd(lambda count: rate)
+    start = jrbm.init(KEY, 6, 3, scale=0.1).weights
+    assert (weights_after(optimizer) != start).all()
+    rate = 0.0
+    for method in ("exact", "cd"):
+        np.testing.assert_array_equal(weights_after(optimizer, method), start)
+    assert (weights_after(optax.sgd(lambda count: 0.3), "cd") != start).all()
+
+
+def test_an_array_that_an_optimizer_reads_may_change_in_place():
+    rates = np.zeros(5000, np.float32)
+    optimizer = optax.sgd(lambda count: jax.numpy.asarray(rates)[count + 2500])
+    unmoved = weights_after(optimizer)
+    rates[2500] = 0.3
+    assert (weights_after(optimizer) != unmoved).all()
+
+
+def test_an_optimizer_may_call_back_into_python():
+    rate_shape = jax.ShapeDtypeStruct((), np.float32)
+    optimizer = optax.sgd(lambda count: jax.pure_callback(lambda: np.float32(0.3), rate_shape))
+    assert (weights_after(optimizer) != jrbm.init(KEY, 6, 3, scale=0.1).weights).all()
+
+
+@pytest.mark.parametrize("optimizer", [None, WORKING["lion"]], ids=["default", "lion"])
+def test_an_unchanged_optimizer_compiles_once(optimizer):
+    counts = [count_compilations(weights_after, optimizer) for _ in range(2)]
+    assert counts[1] == 0
+
+
+def test_a_new_weight_decay_compiles_nothing_and_may_be_traced():
+    def train(strength):
+        return fit(None, num_steps=2, method="exact", weight_decay=strength).params.weights
+
+    plain = train(0.5)
+    assert count_compilations(train, 0.25) == 0
+    with jax.checking_leaks():
+        batch = jax.vmap(train)(np.float32([0.5, -1]))
+    chex.assert_trees_all_close(batch[0], plain, atol=1e-6)
+    np.testing.assert_array_equal(batch[1], jrbm.init(KEY, 6, 3, scale=0.1).weights)
+
+
+def test_a_traced_call_does_not_keep_its_optimizer():
+    optimizer = optax.sgd(0.1)
+    reference = weakref.ref(optimizer.update)
+    jax.eval_shape(partial(weights_after, optimizer))
+    del optimizer
+    gc.collect()
+    assert reference() is None

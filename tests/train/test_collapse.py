@@ -1,4 +1,4 @@
-"""Data whose modes Gibbs sweeps cannot cross."""
+"""Data whose modes Gibbs sweeps cannot cross: the jumps between them, and the check at the end."""
 
 import jax
 import numpy as np
@@ -9,12 +9,12 @@ import jrbm
 from benchmarks import solvable
 from tests import oracle
 from tests.oracle import assert_close
-from tests.train.test_fit import spy
+from tests.train.shared import SPY
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 BOTH = np.repeat([[0], [1]], 16, axis=1)
-STILL = {"num_steps": 200, "optimizer": spy(), "center": False, "num_chains": 100, "gibbs_steps": 2}
+STILL = {"num_steps": 200, "optimizer": SPY, "center": False, "num_chains": 100, "gibbs_steps": 2}
 
 
 def two_phases(lead):
@@ -69,5 +69,5 @@ def test_a_cold_ising_torus_keeps_both_phases(options):
 def test_the_default_enumerates_only_where_that_is_cheap(num_hidden, is_exact):
     start = jrbm.init(KEY, 40, num_hidden)
     history = jrbm.fit(KEY, start, np.eye(40), num_steps=2).history
-    assert hasattr(history, "log_likelihood") == is_exact
+    assert (history.log_likelihood is not None) == is_exact
     assert np.isfinite(history.flip_rate).all()

@@ -6,19 +6,22 @@ import jax
 import numpy as np
 
 from jrbm.convert import check_binary
+from jrbm.ising.labels import check_field_labels, labels_along, labels_of_matrix
 from jrbm.layers.gaussian import Gaussian
 from jrbm.model.checks import check_finite_biases, check_params
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, to_host
 from jrbm.runtime.checks import first_index, nan_unless
-from jrbm.runtime.compiling import host_or_jit, public_function
+from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.machine import check_memory
 from jrbm.runtime.maths import cholesky, dot
+from jrbm.runtime.public import public_function
 
 # Of the largest coupling: how far rounding may take a matrix from symmetry.
 _ASYMMETRY = 1e-5
-# The least eigenvalue of the shifted couplings, as a share of the shift, and in itself.
+# The least eigenvalue of the shifted couplings, as a share of the shift, and of the
+# largest coefficient.
 _MARGIN, _LEAST_MARGIN = 0.1, 0.01
 
 
@@ -38,6 +41,8 @@ def from_spins(couplings: Any, visible_field: Any, hidden_field: Any) -> tuple[R
         >>> print(f"{jrbm.log_partition(params) + offset:.4f} {jnp.log(4 * jnp.cosh(1)):.4f}")
         1.8201 1.8201
     """
+    check_field_labels(visible_field, "visible_field", labels_along(couplings, 0))
+    check_field_labels(hidden_field, "hidden_field", labels_along(couplings, 1))
     try:
         spins = check_finite_biases(
             check_params(RBM(couplings, visible_field, hidden_field)), "from_spins"
@@ -102,6 +107,8 @@ def _check_couplings(couplings: np.ndarray) -> None:
 
 def _check_ising(couplings: ArrayLike, fields: ArrayLike | None) -> tuple[Array, Array]:
     """Both in the working dtype. Bad traced couplings give NaN for the fields."""
+    if len(set(getattr(couplings, "shape", ()))) <= 1:
+        check_field_labels(fields, "fields", labels_of_matrix(couplings))
     couplings = to_host(as_array(couplings, "couplings"))
     if couplings.ndim != 2 or not 0 < len(couplings) == couplings.shape[1]:
         raise ValueError(
@@ -136,7 +143,9 @@ def _dense(couplings: Array, fields: Array) -> tuple[RBM, Array]:
     valid = (abs(fixed - fixed.T) <= _ASYMMETRY * abs(fixed).max()).all() & ~xp.diag(fixed).any()
     # Eigenvectors have no gradient where eigenvalues repeat, but Cholesky's factor has one.
     linalg: Any = np.linalg if xp.is_host(fixed) else jax.numpy.linalg
-    shift = _LEAST_MARGIN - (1 + _MARGIN) * linalg.eigvalsh(fixed)[0]
+    scale = xp.maximum(abs(fixed).max(), abs(xp.stop_gradient(fields)).max())
+    margin = _LEAST_MARGIN * xp.where(scale > 0, xp.minimum(scale, 1), 1)
+    shift = margin - (1 + _MARGIN) * linalg.eigvalsh(fixed)[0]
     lower = cholesky((couplings + couplings.T) / 2 + shift * np.eye(count, dtype=fields.dtype))
     valid &= xp.isfinite(fields).all()
     lower, fields = nan_unless(valid, lower), nan_unless(valid, fields)
@@ -155,14 +164,13 @@ def _sparse(couplings: np.ndarray, fields: Array) -> tuple[RBM, Array]:
     """`exp(J·s·t)` is in proportion to `cosh(a·s + sign(J)·b·t)`, if `tanh a · tanh b = tanh |J|`.
 
     At its likelier state, that unit adds `sign(J)·b·s·t` to the log weight. So the likeliest joint
-    state is a ground state if `b / |J|` is the same on all edges, and beside fields if it is 1.
+    state is a ground state if `b / |J|` is 1 on all edges.
     """
     first, second = np.nonzero(np.triu(couplings))
     count, edges = max(len(first), 1), np.arange(len(first))
     check_memory(24 * count * len(fields), f"A model with {count} edges", "Use fewer spins.")
     signs, sizes = np.sign(values := couplings[first, second].astype(float)), abs(values)
-    has_fields = (known := concrete(fields)) is None or known.any()
-    excess = 8 * float(np.finfo(fields.dtype).eps) if has_fields else 1.0
+    excess = 8 * float(np.finfo(fields.dtype).eps)
     a, b = (_log_sinh((2 + excess) * sizes) - _log_sinh(excess * sizes)) / 2, (1 + excess) * sizes
     weights = np.zeros((len(fields), count))
     weights[first, edges], weights[second, edges] = 4 * a, 4 * b * signs

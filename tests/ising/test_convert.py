@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import logsumexp, softmax
 
@@ -30,7 +31,7 @@ class Spins:
 
 def convert(couplings, fields=None, sparse=False):
     params, offset = jrbm.from_ising(couplings, fields, sparse=sparse)
-    return params, offset, {"connections": params.weights != 0} if sparse else {}
+    return params.replace(connections=params.weights != 0) if sparse else params, offset, {}
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -173,3 +174,31 @@ def test_bad_values_raise_or_give_nan(couplings, fields, message):
 def test_bad_calls(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-15, 1e-9, 1e-4, 1, 100])
+@pytest.mark.parametrize("count", [5, 12, 17])
+def test_the_ground_state_does_not_depend_on_scale(scale, count):
+    rng = np.random.default_rng(count)
+    for coupling, field in [(1, 1), (1, 0), (0, 1)] * 3:
+        upper = coupling * np.triu(rng.normal(size=(count, count)), 1)
+        fields = field * rng.normal(size=count)
+        truth = Spins(upper + upper.T, fields)
+        params, _ = jrbm.from_ising(scale * (upper + upper.T), scale * fields)
+        assert_close(truth.logs_of(jrbm.most_probable(params).visible[0]), truth.logs.max())
+
+
+def test_labels_that_do_not_match_are_refused():
+    frame = pd.DataFrame(TRIANGLE, index=list("abc"), columns=list("abc"))
+    fields = pd.Series([1.0, 2, 3], index=list("abc"))
+    assert_close(jrbm.to_ising(jrbm.from_ising(frame, fields)[0])[1], [1, 2, 3])
+    jrbm.from_spins(frame, fields, fields)
+    for call in [
+        lambda: jrbm.from_ising(frame, fields[::-1]),
+        lambda: jrbm.from_ising(frame[::-1], fields),
+        lambda: jrbm.from_ising(TRIANGLE, pd.Series([1.0, 2, 3])[::-1]),
+        lambda: jrbm.from_spins(frame, fields[::-1], fields),
+        lambda: jrbm.from_spins(frame, fields, fields.rename({"a": "z"})),
+    ]:
+        with pytest.raises(ValueError, match="labels of .* do not match"):
+            call()

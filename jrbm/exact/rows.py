@@ -133,10 +133,16 @@ def answer_rows(
     table = _Table(rows, seeds)
     split = split or RowSplit()
     bar = bar or Progress("Rows", 0, False)
-    is_concrete = xp.is_host(table) and not is_traced(call)
-    groups = _group_rows(call, table, most_holes, split, is_concrete)
+    chooser = _capacity_chooser(call, is_drawing=seeds is not None)
+    if jax.export.is_symbolic_dim(rows.states.values.shape[0]):
+        # Rows that cannot be counted cannot be cut into batches.
+        (capacity,), _ = _choose_capacities(chooser, table, most_holes, is_concrete=False)
+        return _answer_batch(call, *_split_off_mask(table), capacity=capacity, shares_mask=False)
 
-    has_long_rows = any(group.capacity.terms > _MOST_TERMS_UNINTERRUPTED for group in groups)
+    is_concrete = xp.is_host(table) and not is_traced(call)
+    capacities, choices = _choose_capacities(chooser, table, most_holes, is_concrete)
+    groups = _group_rows(question, table, capacities, choices, split)
+    has_long_rows = any(capacity.terms > _MOST_TERMS_UNINTERRUPTED for capacity in capacities)
     if is_concrete and (split.mesh is None or has_long_rows):
         masks = np.broadcast_to(rows.observed, rows.states.values.shape)
         table = _Table(rows._replace(observed=masks), seeds)
@@ -144,12 +150,16 @@ def answer_rows(
 
     # The devices share the rows, and so do not share each row's sum.
     call = call._replace(options=call.options.replace(mesh=None))
-    shared_mask = None
-    if len(rows.observed) == 1:
-        shared_mask = rows.observed[0]
-        table = _Table(rows._replace(observed=None), seeds)
+    shared_mask, table = _split_off_mask(table)
     jobs = [_traceable_job(call, group, shared_mask) for group in groups]
     return run_jobs(jobs, table, bar, split)
+
+
+def _split_off_mask(table: _Table) -> tuple[Array | None, _Table]:
+    """Returns the mask that all rows share and the table without it, or else None and the table."""
+    if table.rows.observed.shape[0] != 1:
+        return None, table
+    return table.rows.observed[0], table._replace(rows=table.rows._replace(observed=None))
 
 
 def _answer_row(call: _Call, capacity: Capacity, row: MaskedRows, seed: Array | None) -> Any:
@@ -175,7 +185,7 @@ def _answer_batch(
     states, masks = batch.rows
     if mask is None and shares_mask:
         mask = masks[0]
-    if len(states.values) == 1:
+    if states.values.shape[0] == 1:
         lone_mask = masks if mask is None else mask[None]
         return _answer_lone_row(call, capacity, batch._replace(rows=MaskedRows(states, lone_mask)))
     if mask is None:
@@ -200,7 +210,7 @@ def _job_from_host(call: _Call, group: _RowGroup) -> Job:
     terms = group.capacity.terms
     are_few = len(group.rows) <= _MOST_ROWS_ONE_BY_ONE
     are_long = terms >= _LEAST_TERMS_ONE_BY_ONE
-    shares_long_sums = group.shares_mask and terms > _TERMS_AT_ONCE and group.batch_size > 1
+    shares_long_sums = group.shares_mask and terms > _TERMS_AT_ONCE
     if terms > _MOST_TERMS_UNINTERRUPTED or ((are_few or are_long) and not shares_long_sums):
         return Job(partial(_answer_lone_row, call, group.capacity), group.rows, 1, terms)
 
@@ -210,39 +220,50 @@ def _job_from_host(call: _Call, group: _RowGroup) -> Job:
     return job._replace(function=compiled)
 
 
-def _group_rows(
-    call: _Call, table: _Table, most_holes: int | None, split: RowSplit, is_concrete: bool
-) -> list[_RowGroup]:
-    """Sorts the rows by their numbers of holes, and by their masks where sharing one saves work."""
-    question, model, options = call
-    num_rows, num_columns = table.rows.states.values.shape
-    observed = table.rows.observed
-    has_one_mask = len(observed) == 1
-    is_drawing = table.seeds is not None
-    chooser = CapacityChooser(
-        visible=model.params.layer.layout,
-        hidden=model.params.hidden_layer.layout,
-        listed=options.listed,
-        elimination=None if options.listed else sparse.choose_plan(model.params, options.max_units),
+def _capacity_chooser(call: _Call, is_drawing: bool) -> CapacityChooser:
+    params = call.model.params
+    listed = call.options.listed
+    return CapacityChooser(
+        visible=params.layer.layout,
+        hidden=params.hidden_layer.layout,
+        listed=listed,
+        elimination=None if listed else sparse.choose_plan(params, call.options.max_units),
         negligible_terms=_NEGLIGIBLE_TERMS_FOR_DRAWS if is_drawing else _NEGLIGIBLE_TERMS,
     )
-    if isinstance(observed, np.ndarray):
-        capacities, choices = chooser.for_masks(observed)
-    else:
-        capacities = [chooser.for_any_mask(num_columns if most_holes is None else most_holes)]
-        choices = np.zeros(1, int)
 
-    if has_one_mask and isinstance(observed, np.ndarray) and not is_drawing:
-        # Spare columns only let later calls share a program, which a user's own never does.
-        exact = chooser.exactly_for(observed)
-        waste = num_rows * (capacities[0].terms - exact.terms)
-        if not is_concrete or (waste > _MOST_WASTE and not exact.lists_hidden):
-            batch_size = _batch_size(
-                question, exact, None if not is_concrete else _MOST_ROWS_AT_ONCE
-            )
-            if exact.terms <= _TERMS_AT_ONCE:
-                return [_RowGroup(exact, np.arange(num_rows), batch_size, shares_mask=True)]
 
+def _choose_capacities(
+    chooser: CapacityChooser, table: _Table, most_holes: int | None, is_concrete: bool
+) -> tuple[list[Capacity], np.ndarray]:
+    """Returns some capacities, and which of them each row takes. One choice may serve all rows."""
+    num_rows, num_columns = table.rows.states.values.shape
+    observed = table.rows.observed
+    if not isinstance(observed, np.ndarray):
+        capacity = chooser.for_any_mask(num_columns if most_holes is None else most_holes)
+        return [capacity], np.zeros(1, int)
+
+    capacities, choices = chooser.for_masks(observed)
+    if len(observed) > 1 or table.seeds is not None:
+        return capacities, choices
+    # Spare columns only let later calls share a program. A user's own program is not shared, and
+    # with many rows the waste would cost more than a compilation.
+    exact = chooser.exactly_for(observed)
+    if not is_concrete:
+        return [exact], choices
+    waste = num_rows * (capacities[0].terms - exact.terms)
+    return [exact] if waste > _MOST_WASTE and not exact.lists_hidden else capacities, choices
+
+
+def _group_rows(
+    question: Question,
+    table: _Table,
+    capacities: list[Capacity],
+    choices: np.ndarray,
+    split: RowSplit,
+) -> list[_RowGroup]:
+    """Sorts the rows by their capacities, and by their masks where sharing one saves work."""
+    num_rows = len(table.rows.states.values)
+    observed = table.rows.observed
     groups = []
     for choice, capacity in enumerate(capacities):
         rows = np.flatnonzero(np.broadcast_to(choices, num_rows) == choice)
@@ -250,15 +271,11 @@ def _group_rows(
         if question.is_log_weight and is_long and capacity.lists_hidden:
             sharing, rows = _split_off_shared_masks(rows, observed, num_rows, split)
             groups.append(_RowGroup(capacity, sharing, _ROWS_THAT_SHARE, shares_mask=True))
-        batch_size = _batch_size(question, capacity, _MOST_ROWS_AT_ONCE)
-        groups.append(_RowGroup(capacity, rows, batch_size, shares_mask=False))
+        fitting = int(_TERMS_AT_ONCE // max(capacity.terms, question.size))
+        batch_size = min(max(fitting, 1), _MOST_ROWS_AT_ONCE)
+        shares_mask = len(observed) == 1 and batch_size > 1
+        groups.append(_RowGroup(capacity, rows, batch_size, shares_mask))
     return [group for group in groups if len(group.rows)]
-
-
-def _batch_size(question: Question, capacity: Capacity, most: int | None) -> int:
-    """Returns as many rows as memory allows, and no more than `most` if that is given."""
-    fitting = max(1, int(_TERMS_AT_ONCE // max(capacity.terms, question.size)))
-    return fitting if most is None else min(fitting, most)
 
 
 def _split_off_shared_masks(

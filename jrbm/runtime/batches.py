@@ -65,6 +65,10 @@ def run_jobs(jobs: list[Job], table: Any, bar: Progress, split: RowSplit | None 
     """
     if split is None:
         return _run_from_host(jobs, table, bar)
+    first = jobs[0]
+    is_one_batch = len(jobs) == 1 and len(first.rows) <= first.batch_size
+    if is_one_batch and split.mesh is None:
+        return call_compiled(first.function, table)
     return _run_on_devices(jobs, table, bar, split)
 
 

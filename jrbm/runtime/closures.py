@@ -81,7 +81,3 @@ def largest_array(jaxpr: core.Jaxpr) -> int:
         sizes += [getattr(output.aval, "size", 1) for output in equation.outvars]
         sizes += [largest_array(inner) for inner in core.jaxprs_in_params(equation.params)]
     return max(sizes)
-
-
-def __getattr__(name: str) -> Any:  # MOVED
-    return getattr(__import__("importlib").import_module("jrbm.runtime.old_closures"), name)

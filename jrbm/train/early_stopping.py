@@ -25,13 +25,16 @@ from jrbm.model.energies import hidden_input
 from jrbm.model.rbm import RBM
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array, to_host
+from jrbm.runtime.batches import padded_count
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import jit
 from jrbm.train.losses import weighted_sum
 from jrbm.train.state import EarlyStoppingState, FitState
 
-# The cells that a pseudo-likelihood is averaged over. They are the same at every check.
-_MIN_SAMPLED_CELLS = 20_000
+# A pseudo-likelihood is averaged over about this many cells, which are the same at every check.
+_SAMPLED_CELLS = 20_000
+# Every row is scored, so padding costs time, and a small table gets only this much.
+_MIN_PADDED_ROWS = 32
 # A gain of fewer nats is no reason to go on.
 _MIN_GAIN = 1e-3
 # The steps in which the rate falls to 0 are at least this share of those before them.
@@ -62,6 +65,10 @@ class Validation:
         """The name of the score."""
         return "log_likelihood" if self.is_exact else "log_pseudolikelihood"
 
+    def padded(self) -> "Validation":
+        """Returns it with one of a few counts of rows, so that a new count seldom compiles."""
+        return dataclasses.replace(self, data=self.data.padded(_MIN_PADDED_ROWS))
+
     def score(self, params: RBM, state: FitState) -> Array:
         """Returns the rows' weighted mean score under a checked model from the run of `state`."""
         row_numbers = np.arange(len(self.data.rows), dtype=np.int32)
@@ -79,7 +86,9 @@ class Validation:
 def _pseudolikelihoods(seed: Array, params: RBM, v: Array) -> Array:
     """Estimates each row's log pseudo-likelihood from random cells, which `seed` fixes."""
     to_hidden = hidden_input(params, v)
-    seeds = random.spawn(seed, math.ceil(_MIN_SAMPLED_CELLS / len(v)))
+    # Rows are padded only outside `jit`, and that must not change which cells are drawn.
+    num_rows = padded_count(len(v), _MIN_PADDED_ROWS)
+    seeds = random.spawn(seed, math.ceil(_SAMPLED_CELLS / num_rows))
     estimates = lax.map(lambda seed: sampled_pseudolikelihood(seed, params, v, to_hidden), seeds)
     return estimates.mean(0)
 

@@ -34,9 +34,9 @@ _BYTES_PER_ENTRY = 64
 # table gets about this many cells, in no more than so many rows.
 _PADDED_CELLS = 2**19
 _MAX_PADDED_ROWS = 4096
-# Where every row is used it costs time, and more so if rows have holes or are held out.
+# Where every row is used it costs time, and more so if rows have holes.
 _PADDED_WHOLE_TABLE = 256
-_PADDED_COSTLY_ROWS = 32
+_PADDED_TABLE_WITH_HOLES = 32
 
 
 def initial_loop_state(config: FitConfig, params: RBM, state: FitState) -> LoopState:
@@ -172,11 +172,8 @@ def _pad_tables(config: FitConfig) -> FitConfig:
     elif data.observed is None:
         min_rows = _PADDED_WHOLE_TABLE
     else:
-        min_rows = _PADDED_COSTLY_ROWS
-    validation = config.validation
-    if validation is not None:
-        held_out = validation.data.padded(_PADDED_COSTLY_ROWS)
-        validation = dataclasses.replace(validation, data=held_out)
+        min_rows = _PADDED_TABLE_WITH_HOLES
+    validation = None if config.validation is None else config.validation.padded()
     return dataclasses.replace(config, data=data.padded(min_rows), validation=validation)
 
 

@@ -1,3 +1,5 @@
+"""Training and its losses on layers of every kind."""
+
 import jax
 import numpy as np
 import pytest
@@ -59,13 +61,15 @@ def test_every_method_learns_columns_in_any_units(method):
     # Two phases of about equal weight, which independent columns cannot fit.
     truth.w[[0, 5], 0] = 2.5
     truth.c[0] -= np.log(truth.moments()[2][0] / (1 - truth.moments()[2][0]))
-    truth.loc[[0, 3]], truth.log_scale[[0, 3]], truth.b[1] = [1e6, 0], [4.6, -9], -np.inf
+    truth.loc[[0, 3]] = [1e6, 0]
+    truth.log_scale[[0, 3]] = [4.6, -9]
+    truth.b[1] = -np.inf
     data = truth.draw(3000)
     start = jrbm.init(KEY, truth.params.visible, 4, data=data, scale=0.1)
     result = jrbm.fit(KEY, start, data, num_steps=1000, method=method, gibbs_steps=3)
-    best, before, after = (
-        jrbm.log_marginal(p, data).mean() for p in (truth.params, start, result.params)
-    )
+    best = jrbm.log_marginal(truth.params, data).mean()
+    before = jrbm.log_marginal(start, data).mean()
+    after = jrbm.log_marginal(result.params, data).mean()
     assert best - after < 0.08 < (best - before) / 3
     expected = jrbm.log_pseudolikelihood(result.params, data).mean()
     assert_close(result.history.log_pseudolikelihood[-2:].mean(), expected, atol=0.08)
@@ -78,7 +82,8 @@ def test_scales_do_not_collapse_and_units_do_not_matter(holes):
     rows = np.transpose([spiky, np.full(600, 3.0), spiky + rng.normal(size=600), np.zeros(600)])
     if holes:
         rows[rng.random(600) < 0.9, 2] = np.nan
-    layer, scores = jrbm.Mixed(jrbm.Gaussian(3), jrbm.Categorical(1, 3)), []
+    layer = jrbm.Mixed(jrbm.Gaussian(3), jrbm.Categorical(1, 3))
+    scores = []
     for units in ([1, 1, 1, 1], [2**-12, 2**10, 2**20, 1]):
         train, test = np.split(rows * units, 2)
         known = {"observed": ~np.isnan(train)} if holes else {}

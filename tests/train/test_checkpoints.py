@@ -24,7 +24,9 @@ call = partial(fit_few_rows, num_steps=90, method="cd", validation=HELD_OUT, max
 
 
 def test_the_same_call_goes_on_after_a_kill(tmp_path):
-    path, copies, seen = tmp_path / "run.safetensors", [], []
+    path = tmp_path / "run.safetensors"
+    copies = []
+    seen = []
     whole = call(checkpoint=path, callback=lambda _: copies.append(path.read_bytes()))
     # A kill leaves the file as it stood at some moment of the run.
     path.write_bytes(copies[0])
@@ -74,7 +76,8 @@ def test_any_flipped_bit_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize("is_brief", [True, False])
 def test_a_file_that_is_held(is_brief, tmp_path, monkeypatch):
-    replace, calls = os.replace, []
+    replace = os.replace
+    calls = []
 
     def held(*paths):
         calls.append(paths)

@@ -25,7 +25,8 @@ def two_phases(lead):
 def test_jumps_give_each_mode_its_own_share_and_plain_chains_do_not():
     params = two_phases(1.5)
     exact = oracle.summed(params)[1][1] - 0.5
-    jumping, plain = (jrbm.fit(KEY, params, BOTH, method=m, **STILL) for m in (None, "pcd"))
+    jumping = jrbm.fit(KEY, params, BOTH, **STILL)
+    plain = jrbm.fit(KEY, params, BOTH, method="pcd", **STILL)
     assert_close(jumping.state.optimizer.visible_bias / 200, exact, atol=0.03)
     assert abs(plain.state.optimizer.visible_bias / 200 - exact).min() > 0.15
     assert not jumping.collapsed
@@ -41,7 +42,8 @@ def test_a_collapse_is_reported_with_its_remedy(rows):
 @pytest.mark.parametrize("max_units", [32, 8], ids=["exact", "chains"])
 def test_a_small_mode_that_takes_the_mass_is_reported(max_units):
     """The large mode keeps a quarter of its share, so only the small one's gain shows."""
-    rows, options = BOTH.repeat([92, 8], axis=0), {"method": "pcd", "max_units": max_units}
+    rows = BOTH.repeat([92, 8], axis=0)
+    options = {"method": "pcd", "max_units": max_units}
     with pytest.warns(RuntimeWarning, match="far too much mass"):
         jrbm.fit(KEY, two_phases(1.2), rows, **options, **STILL)
     assert not jrbm.fit(KEY, two_phases(-2.44), rows, **options, **STILL).collapsed

@@ -42,7 +42,8 @@ def test_validation_keeps_the_best_model_and_patience_stops_near_it():
 
 
 def test_a_best_score_does_not_outlive_its_rows():
-    first, seen = fit(num_steps=200, validation=FEW_ROWS, patience=99), []
+    first = fit(num_steps=200, validation=FEW_ROWS, patience=99)
+    seen = []
     again = partial(jrbm.fit, KEY, first.params, FEW_ROWS, state=first.state, callback_every=20)
     other = again(num_steps=60, validation=HELD_OUT, patience=99, callback=seen.append)
     assert score(other.best_params) == max(score(result.params) for result in seen)

@@ -18,7 +18,8 @@ from tests.train.shared import SPY, fit_few_rows
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 TRUTH = oracle.random_model(4, 2, 1.5, seed=3)
-V, P = oracle.states(4), np.exp(oracle.log_p(TRUTH))
+V = oracle.states(4)
+P = np.exp(oracle.log_p(TRUTH))
 START = oracle.random_model(4, 3, 0.1)
 METHODS = ["pcd", "cd", "tempered", "exact"]
 ADAM = optax.adam(0.02)
@@ -54,7 +55,8 @@ def test_a_long_run_on_separate_modes_stays_good():
 def test_scouts_find_a_heavy_mode_far_from_the_data():
     trap = jrbm.RBM(np.full((30, 30), 0.5), np.full(30, -6.0), np.full(30, -6.0))
     options = {"num_steps": 50, "method": "pcd", "optimizer": SPY, "center": False}
-    few, many = (fit(trap, np.zeros((1, 30)), num_chains=n, **options) for n in (20, 100))
+    few = fit(trap, np.zeros((1, 30)), num_chains=20, **options)
+    many = fit(trap, np.zeros((1, 30)), num_chains=100, **options)
     assert few.state.chains.mean(1).max() < 0.2
     assert many.state.chains[:100].mean(1).max() > 0.8
 
@@ -68,7 +70,8 @@ def test_exact_with_lbfgs_recovers_a_known_model():
     ("method", "holes"), [(None, False), ("pcd", True), ("tempered", False), (None, True)]
 )
 def test_the_mean_gradient_is_the_exact_one(method, holes):
-    params, rows = oracle.random_model(4, 3), V[[3, 5, 14]]
+    params = oracle.random_model(4, 3)
+    rows = V[[3, 5, 14]]
     observed = np.array([[1, 0, 0, 1], [1, 1, 1, 1], [0, 1, 1, 0]], bool) | (not holes)
     data = np.where(observed, rows, np.nan)
     options = {"optimizer": SPY, "center": False, "observed": observed if holes else None}
@@ -89,7 +92,8 @@ def test_a_centred_step_follows_the_centred_gradient():
     result = fit(
         START, V[[3, 5, 14]], num_steps=1, method="exact", batch_size=None, optimizer=optax.sgd(1.0)
     )
-    mu, nu = np.float64(result.state.visible_offset), np.float64(result.state.hidden_offset)
+    mu = np.float64(result.state.visible_offset)
+    nu = np.float64(result.state.hidden_offset)
     dw, db, dc = oracle.arrays(
         jax.grad(lambda p: jrbm.log_marginal(p, V[[3, 5, 14]]).mean())(START)
     )
@@ -152,7 +156,8 @@ def test_two_halves_equal_one_whole_through_a_file(method, tmp_path):
     blank = train(START, num_steps=0)
     with np.load(tmp_path / "run.npz") as file:
         params, state = jax.tree.structure((blank.params, blank.state)).unflatten(file.values())
-    rest, whole = train(params, state=state, num_steps=45), train(START, num_steps=75)
+    rest = train(params, state=state, num_steps=45)
+    whole = train(START, num_steps=75)
     chex.assert_trees_all_equal((rest.params, rest.state), (whole.params, whole.state))
     assert rest.step == rest.history.step[-1] == 75
 

@@ -43,6 +43,7 @@ def train(rows, observed, weights):
 def assert_same_run(result, expected):
     fields = jax.device_get([(run.params, run.best_params) for run in (result, expected)])
     chex.assert_trees_all_close(*fields, atol=1e-5)
+    oracle.assert_close(result.history.validation, expected.history.validation)
     assert np.isfinite(result.history.validation).all()
 
 

@@ -1,3 +1,5 @@
+"""The contrastive loss and the pseudo-likelihood."""
+
 import jax
 import numpy as np
 import pytest

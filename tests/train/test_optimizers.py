@@ -60,8 +60,9 @@ def test_it_is_refused_by_name(optimizer, name):
 
 
 def test_a_plateau_rule_waits_while_log_p_improves():
-    found, plain = (fit(x, 1500).params for x in (plateau(0.003), optax.adam(0.003)))
-    assert log_p(found) > log_p(plain) - 0.05
+    waiting = fit(plateau(0.003), 1500).params
+    plain = fit(optax.adam(0.003), 1500).params
+    assert log_p(waiting) > log_p(plain) - 0.05
 
 
 def test_a_schedule_free_average_is_as_good_a_model():
@@ -85,7 +86,8 @@ def test_a_float64_option(x64):
 def test_unusual_states_resume_from_disk(optimizer, tmp_path):
     options = {"method": "cd", "checkpoint": tmp_path / "run"}
     assert fit(optimizer, callback=lambda _: True, **options).step == 100
-    resumed, whole = fit(optimizer, **options), fit(optimizer, method="cd")
+    resumed = fit(optimizer, **options)
+    whole = fit(optimizer, method="cd")
     np.testing.assert_array_equal(resumed.params.weights, whole.params.weights)
 
 

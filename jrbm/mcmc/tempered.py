@@ -12,7 +12,6 @@ one seed for each chain, shaped `(..., 2)`. `to_hidden` is the untempered input 
 `to_visible` is `b + W·h`.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from jrbm.model.centring import with_finite_biases
@@ -106,22 +105,15 @@ def draw_visible(
     return params.layer.draw(random.fold(seeds, 1), temperature.visible(to_visible))
 
 
-def sweep(
-    seeds: Array,
-    params: RBM,
-    v: Array,
-    temperature: Temperature = UNTEMPERED,
-    revise: Callable[[Array, Array], tuple[Array, Array]] | None = None,
-) -> Sweep:
+def sweep(seeds: Array, params: RBM, v: Array, temperature: Temperature = UNTEMPERED) -> Sweep:
     """Takes one block Gibbs sweep: it draws `h` given `v`, and then a new `v` given `h`.
 
     It uses `random.fold(seeds, 0)` and `random.fold(seeds, 1)`, and leaves the others to callers.
+    To move `h` between the two draws, call `draw_hidden` and `draw_visible` instead.
     """
     to_hidden = hidden_input(params, v)
     h = draw_hidden(seeds, params, to_hidden, temperature)
     to_visible = visible_input(params, h)
-    if revise is not None:
-        h, to_visible = revise(h, to_visible)
     v = draw_visible(seeds, params, to_visible, temperature)
     return Sweep(visible=v, hidden=h, visible_input=to_visible, hidden_input=to_hidden)
 

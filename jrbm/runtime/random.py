@@ -152,16 +152,18 @@ def sum_tree(weights: Array) -> Array:
 def descend(tree: Array, seeds: Array) -> Array:
     """Draws an index for each seed in a vector, in proportion to the weights of a `sum_tree`."""
     num_leaves = len(tree) // 2
+    depth = num_leaves.bit_length() - 1
 
     def step_down(level: Array, node: Array) -> Array:
         left = xp.rows_at(tree, 2 * node)
         right = xp.rows_at(tree, 2 * node + 1)
-        coin = uniform(fold(seeds, level), 1, tree.dtype)[:, 0]
+        # Levels are counted from the leaves, so that padding the weights changes no draw.
+        coin = uniform(fold(seeds, depth - 1 - level), 1, tree.dtype)[:, 0]
         goes_right = _takes_second(coin, left, right)
         return 2 * node + goes_right.astype(node.dtype)
 
     root = xp.ones_like(seeds[:, 0], np.int32)
-    return xp.loop(0, num_leaves.bit_length() - 1, step_down, root) - num_leaves
+    return xp.loop(0, depth, step_down, root) - num_leaves
 
 
 def _takes_second(coin: Array, first: Array, second: Array) -> Array:

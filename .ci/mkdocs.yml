@@ -7,6 +7,7 @@ nav:
   - Layers: layers.md
   - Tables: tables.md
   - Exact questions: questions.md
+  - Recipes: recipes.md
   - Sparse models: sparse.md
   - Ising models: ising.md
   - Training: training.md

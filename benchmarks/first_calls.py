@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -22,8 +23,8 @@ sys.path.insert(0, sys.argv[1])
 import jrbm
 del sys.path[0]
 from benchmarks import first_calls, harness
-print(harness.seconds(first_calls.prepare(sys.argv[2])))"""
-_ROOT = Path(__file__).parent.parent
+print(harness.seconds(first_calls.prepare(sys.argv[2])), harness.peak_megabytes())"""
+ROOT = Path(__file__).parent.parent
 
 
 def _plain_log_z(params):
@@ -45,15 +46,19 @@ def prepare(name):
             return RBMDensity(random_state=0).fit(frame).impute(frame)
 
         return fill
-    mnist, small = jrbm.load(reference("mnist_784x20.safetensors")), random_model(6, 4)
-    digits, rows = np.load(reference("mnist_test.npy"))[:100], np.eye(6)
+    mnist = jrbm.load(reference("mnist_784x20.safetensors"))
+    digits = np.load(reference("mnist_test.npy"))[:100]
+    small = random_model(6, 4)
+    rows = np.eye(6)
     checkpointed = partial(baseline.log_partition, checkpoint=True)
+    known = np.random.default_rng(0).random(digits.shape) > 0.004
     large = random_model(784, 100, 0.05)
     return {
         "baseline": partial(jax.jit(baseline.log_partition), mnist),
         "baseline gradient": partial(jax.jit(jax.grad(checkpointed)), mnist),
         "log_partition": partial(jrbm.log_partition, mnist),
         "log_marginal": partial(jrbm.log_marginal, mnist, digits),
+        "holes": partial(jrbm.impute, mnist, digits, known),
         "jit": partial(jax.jit(jrbm.log_partition), mnist),
         "jit(grad)": partial(jax.jit(jax.grad(jrbm.log_partition)), mnist),
         "plain 6×4": partial(jax.jit(_plain_log_z), small),
@@ -64,20 +69,29 @@ def prepare(name):
     }[name]
 
 
+class FirstCall(NamedTuple):
+    timing: Timing
+    megabytes: float  # the median of the processes' peaks
+
+
 def in_fresh_processes(*cases, rounds=5):
     """Each case is a call's name, and the checkout that it takes jrbm from."""
 
-    def seconds(name, tree):
+    def measure(name, tree):
         settings = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
         command = [sys.executable, "-c", _CHILD, str(tree), name]
-        return float(subprocess.check_output(command, cwd=_ROOT, env=settings))
+        return np.float64(subprocess.check_output(command, cwd=ROOT, env=settings).split())
 
-    times = [[seconds(*case) for case in cases] for _ in range(rounds)]
-    return [Timing(own[0], own) for own in map(list, zip(*times, strict=True))]
+    figures = np.array([[measure(*case) for case in cases] for _ in range(rounds)])
+    results = []
+    for seconds, megabytes in figures.transpose(1, 2, 0).tolist():
+        results.append(FirstCall(Timing(seconds[0], seconds), float(np.median(megabytes))))
+    return results
 
 
 def _against(plain, targets):
-    theirs, *ours = in_fresh_processes(*((name, _ROOT) for name in [plain, *targets]))
+    calls = in_fresh_processes(*((name, ROOT) for name in [plain, *targets]))
+    theirs, *ours = [call.timing for call in calls]
     for (name, target), timing in zip(targets.items(), ours, strict=True):
         row = {"call": name, "seconds": timing.seconds, "baseline s": theirs.seconds}
         yield row | {"ratio": theirs.over(timing), "target": target}
@@ -93,14 +107,6 @@ def small():
     """At 6×4: times as long as a plain jitted log Z. The target is the most."""
     for row in _against("plain 6×4", {"log_marginal 6×4": 2, "sample 6×4": 3, "fit 6×4": 7}):
         yield row | {"ratio": 1 / row["ratio"]}
-
-
-def released():
-    """Against the checkout in JRBM_RELEASED_DIR: at most half as long as at commit 740d180."""
-    for name in ("estimate", "penguins"):
-        ours, theirs = in_fresh_processes((name, _ROOT), (name, harness.released_tree()), rounds=3)
-        row = {"call": name, "seconds": ours.seconds, "released s": theirs.seconds}
-        yield row | {"ratio": ours.over(theirs)}
 
 
 def counts():
@@ -121,4 +127,4 @@ def counts():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, mnist, small, released, counts)
+    harness.main(__doc__, mnist, small, counts)

@@ -1,6 +1,7 @@
-"""This tree against an earlier release, in one process. Each ratio is this tree's time over its.
+"""This tree against an earlier release. The target is 0.9 of its speed, and no more memory.
 
-JRBM_RELEASED_DIR names a checkout of that release, as from `git worktree add DIR COMMIT`.
+JRBM_RELEASED_DIR names a checkout of commit 11a3fba, as from `git worktree add DIR 11a3fba`.
+Later calls run in one process, and first calls in fresh ones.
 """
 
 import functools
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 import jrbm
-from benchmarks import harness
+from benchmarks import first_calls, harness
 from benchmarks.harness import interleave, random_model, reference
 
 KEY = jax.random.key(0)
@@ -32,26 +33,40 @@ def _released():
     return package
 
 
-def _both(call, params, wrap=lambda f: f):
-    def model_of(lib):
-        layers = [getattr(lib, x.kind.__name__)(*x[1 : 2 + x.kind.is_one_hot]) for x in runs]
-        layers = [lib.Mixed(*layers)] if len(layers) > 1 else layers * (params.visible is not None)
-        return jax.device_put(lib.RBM(*jax.tree.leaves(params)[:3], *layers))
+def _layer_in(lib, layer):
+    """The same kinds of column, built from the classes of one copy of the library."""
+    parts = []
+    for segment in layer.segments:
+        kind = getattr(lib, segment.kind.__name__)
+        if kind is lib.Categorical:
+            parts.append(kind(segment.num_columns, segment.width))
+        else:
+            parts.append(kind(segment.num_columns))
+    return parts[0] if len(parts) == 1 else lib.Mixed(*parts)
 
-    runs = params.layer.runs
-    return [partial(wrap(partial(call, lib)), model_of(lib)) for lib in (jrbm, _released())]
+
+def _model_in(lib, params):
+    layer = None if params.visible is None else _layer_in(lib, params.visible)
+    return jax.device_put(lib.RBM(params.weights, params.visible_bias, params.hidden_bias, layer))
 
 
 def _compare(cases):
+    """Each case is a name, `call(lib, params)`, a model, a wrapper such as `jit`, and its rounds."""
     for name, call, params, wrap, rounds in cases:
-        ours, theirs = interleave(*_both(call, params, wrap), rounds=rounds)
-        yield {"call": name, "ms": 1e3 * ours.seconds, "ratio": ours.over(theirs)}
+        libraries = (jrbm, _released())
+        calls = [partial(wrap(partial(call, lib)), _model_in(lib, params)) for lib in libraries]
+        ours, theirs = interleave(*calls, rounds=rounds)
+        yield {"call": name, "ms": 1e3 * ours.seconds, "speed": theirs.over(ours)}
 
 
 def _files():
     stiff = jrbm.load(reference("mnist_784x20_stiff.safetensors"))
     large = jrbm.load(reference("mnist_784x500_cd25.safetensors"))
     return stiff, large, np.load(reference("mnist_test.npy"))
+
+
+def plain(function):
+    return function
 
 
 def value(lib, params):
@@ -63,10 +78,10 @@ def gradient(lib, params):
 
 
 def exact():
-    """Exact answers, compilation apart: at most 1.05, or 1.43 for weights times 5 under jit."""
+    """Exact answers, compilation apart."""
     stiff, large, digits = _files()
     own, few = (np.random.default_rng(0).random((n, 784)) < p for n, p in [(8, 0.5), (500, 0.997)])
-    jit, plain = jax.jit, lambda f: f
+    jit = jax.jit
 
     yield from _compare(
         [
@@ -95,7 +110,7 @@ def exact():
 
 
 def layers():
-    """Other kinds of column: at most 1.05."""
+    """Other kinds of column."""
     mixed = jrbm.Mixed(jrbm.Binary(300), jrbm.Categorical(27, 20), jrbm.Gaussian(64))
     yield from _compare(
         (f"{name}, {label}", call, params, wrap, 15)
@@ -108,14 +123,14 @@ def layers():
         for label, call, wrap in [
             ("log Z", value, jax.jit),
             ("gradient", gradient, jax.jit),
-            ("untraced", value, lambda f: f),
-            ("untraced moments", lambda lib, p: lib.moments(p).visible, lambda f: f),
+            ("untraced", value, plain),
+            ("untraced moments", lambda lib, p: lib.moments(p).visible, plain),
         ]
     )
 
 
 def questions():
-    """Other exact questions, under jit: at most 1.05."""
+    """Other exact questions, under jit."""
     stiff, _, digits = _files()
     top, ring = np.arange(784) < 392, np.subtract.outer(*[np.arange(250)] * 2) % 250 < 8
     cases = {
@@ -130,13 +145,15 @@ def questions():
     yield from _compare((name, call, stiff, jax.jit, 5) for name, call in cases.items())
 
     def sparse(lib, params):
+        if lib is jrbm:
+            return lib.moments(params.replace(connections=ring)).visible
         return lib.moments(params, connections=ring).visible
 
     yield from _compare([("sparse ring", sparse, random_model(250, 250), jax.jit, 5)])
 
 
 def chains():
-    """Annealing and training, compilation apart: at most 1.05."""
+    """Annealing and training, compilation apart."""
     stiff, large, digits = _files()
     betas = np.linspace(0, 1, 201)
 
@@ -152,12 +169,27 @@ def chains():
     yield from _compare(
         [
             ("ais", anneal, large, jax.jit, 7),
-            ("estimate", estimate, stiff, lambda f: f, 3),
-            ("pcd", partial(train, "pcd", 200), stiff, lambda f: f, 5),
-            ("tempered", partial(train, "tempered", 40), stiff, lambda f: f, 5),
+            ("estimate", estimate, stiff, plain, 3),
+            ("pcd", partial(train, "pcd", 200), stiff, plain, 5),
+            ("tempered", partial(train, "tempered", 40), stiff, plain, 5),
         ]
     )
 
 
+def first():
+    """First calls with their compilation, and the peak memory of each process."""
+    names = ["log_partition", "log_marginal", "jit", "jit(grad)", "holes", "sample 6×4", "fit 6×4"]
+    for name in [*names, "estimate", "penguins"]:
+        cases = [(name, first_calls.ROOT), (name, harness.released_tree())]
+        ours, theirs = first_calls.in_fresh_processes(*cases, rounds=3)
+        yield {
+            "call": name,
+            "seconds": ours.timing.seconds,
+            "speed": theirs.timing.over(ours.timing),
+            "MB": ours.megabytes,
+            "released MB": theirs.megabytes,
+        }
+
+
 if __name__ == "__main__":
-    harness.main(__doc__, exact, layers, questions, chains)
+    harness.main(__doc__, exact, layers, questions, chains, first)

@@ -136,7 +136,9 @@ def first_calls():
 
     for shape in [(6, 4), (64, 10), (784, 8)]:
         for task in ("log Z", "gradient"):
-            rounds = [[seconds(side, task, *shape) for side in ("OURS", "FORMULA")] for _ in range(3)]
+            rounds = [
+                [seconds(side, task, *shape) for side in ("OURS", "FORMULA")] for _ in range(3)
+            ]
             ours, formula = (Timing(times[0], list(times)) for times in zip(*rounds, strict=True))
             row = {"model": "{}×{}".format(*shape), "task": task, "formula s": formula.seconds}
             yield row | {"ratio": ours.over(formula), "target": 2}

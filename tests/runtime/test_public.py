@@ -128,7 +128,9 @@ def test_jit_changes_no_draw(kinds, mask):
         known = traced_mask if mask == "traced" else observed
         return jrbm.sample(KEY, params, 300, v=v, observed=known)
 
-    differences = abs(np.asarray(draw(params, observed)) - np.asarray(jax.jit(draw)(params, observed)))
+    differences = abs(
+        np.asarray(draw(params, observed)) - np.asarray(jax.jit(draw)(params, observed))
+    )
     assert (differences.max(1) < 1e-4).mean() > 0.98
 
 

@@ -51,7 +51,7 @@ def _model_in(lib, params):
 
 
 def _compare(cases):
-    """Each case is a name, `call(lib, params)`, a model, a wrapper such as `jit`, and its rounds."""
+    """Each case is a name, `call(lib, params)`, a model, a wrapper like `jit`, and its rounds."""
     for name, call, params, wrap, rounds in cases:
         libraries = (jrbm, _released())
         calls = [partial(wrap(partial(call, lib)), _model_in(lib, params)) for lib in libraries]

@@ -8,7 +8,6 @@ Each sums one layer out in closed form. For other kinds of unit, the layer's own
 in for softplus. `model/energies.py` has the first formula, and `exact/direct.py` the second.
 """
 
-import jax
 from jax.sharding import Mesh
 
 from jrbm.exact import marginal
@@ -19,7 +18,7 @@ from jrbm.exact.solver import choose_solver
 from jrbm.model.checks import check_params
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks
-from jrbm.runtime.arrays import ArrayLike
+from jrbm.runtime.arrays import Array, ArrayLike
 from jrbm.runtime.public import public_function
 
 
@@ -32,7 +31,7 @@ def free_energy(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """The energy with `h` summed out: `F(v) = -b·v - Σ softplus(c + v·W)` for binary units.
 
     For any layers it is `F(v) = -base(v) - b·φ(v) - Σ normaliser(c + φ(v)·W)`.
@@ -68,7 +67,7 @@ def log_partition(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """The exact `log Z = logsumexp over h of c·h + Σ softplus(b + W·h)`.
 
     The sum is over the states of whichever layer has fewer, or along the model's `connections` if
@@ -111,7 +110,7 @@ def log_marginal(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """The exact `log p(v) = -F(v) - log Z`, or that of some columns, or of some given others.
 
     With Gaussian columns it is a log density, in the data's own units. A binary column may hold

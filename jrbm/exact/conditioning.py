@@ -31,7 +31,7 @@ from jrbm.model.data import MaskedRows
 from jrbm.model.energies import hidden_input
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank
 
 # A unit with this input is on, even in float64.
@@ -107,9 +107,9 @@ class ConditionedModel(NamedTuple):
     solver: Solver
     visible: CentredLayer | RowFiller
     hidden: CentredLayer
-    known_log_weight: Scalar
-    log_volume: Scalar
-    num_spare_real: Scalar | int = 0
+    known_log_weight: Array
+    log_volume: Array
+    num_spare_real: Array | int = 0
     seed: Array | None = None
 
 
@@ -179,7 +179,7 @@ def condition(
     )
     log_scales = standardisation.log_scales(layer, dtype)
     known_log_weight = bias_term(known, params.visible_bias)
-    num_spare_real = 0
+    num_spare_real: Array | int = 0
     if not layer.layout.is_discrete:
         rest, excess = _cap_hidden_bias(rest)
         # The holes' own base is part of the smaller model.

@@ -29,7 +29,7 @@ from jrbm.model.centring import CentredLayer, CentredModel
 from jrbm.model.checks import without_units
 from jrbm.model.rbm import RBM, swap_layers
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, ArrayLike, Scalar
+from jrbm.runtime.arrays import Array, ArrayLike
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot, match_rank
 from jrbm.runtime.public import public_function
@@ -49,7 +49,7 @@ def entropy(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """The exact entropy in nats. With real columns it is a differential one, in the data's units.
 
     Args:
@@ -152,7 +152,9 @@ def _mean_log_weight(p: RBM, gradient: RBM) -> Array:
     visible = AffineMap(xp.zeros_like(p.visible_bias), lambda same: same)
     hidden = AffineMap(xp.zeros_like(p.hidden_bias), lambda same: same)
     bases = _mean_base(p, p, gradient, visible, is_sheared=False)
-    bases += _mean_base(*map(swap_layers, (p, p, gradient)), hidden, is_sheared=False)
+    bases += _mean_base(
+        swap_layers(p), swap_layers(p), swap_layers(gradient), hidden, is_sheared=False
+    )
     return bases + _mean_coupled_terms(p, gradient, visible, hidden)
 
 
@@ -164,7 +166,9 @@ def _mean_log_ratio(
     to_visible = visible.relabelling()
     to_hidden = hidden.relabelling()
     of_q = _mean_base(p, q, gradient, to_visible, visible.is_sheared)
-    of_q += _mean_base(*map(swap_layers, (p, q, gradient)), to_hidden, hidden.is_sheared)
+    of_q += _mean_base(
+        swap_layers(p), swap_layers(q), swap_layers(gradient), to_hidden, hidden.is_sheared
+    )
     of_q += _mean_coupled_terms(q, gradient, to_visible, to_hidden)
     return _mean_log_weight(p, gradient) - of_q
 
@@ -177,7 +181,7 @@ def _mean_coupled_terms(q: RBM, gradient: RBM, visible: AffineMap, hidden: Affin
     return visible_term + hidden_term + (q.weights * means.visible_hidden).sum()
 
 
-def _mean_base(p: RBM, q: RBM, gradient: RBM, relabelling: AffineMap, is_sheared: bool) -> Scalar:
+def _mean_base(p: RBM, q: RBM, gradient: RBM, relabelling: AffineMap, is_sheared: bool) -> Array:
     """Returns the mean under `p` of the `base` of `q`'s visible layer.
 
     That needs the mean squares of the features. By Stein's lemma, `E[z·zᵀ] = I + E[z·inputsᵀ]`.
@@ -209,7 +213,7 @@ def kl_divergence(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """The exact `KL(p ‖ q)` in nats, for two models of one shape. The options are as in `entropy`.
 
     The joint divergence tells apart even models that only number their hidden units differently.

@@ -66,4 +66,5 @@ class Solver(Protocol):
 def slope_along(gradient: object, direction: object) -> Array:
     """Returns the inner product of two pytrees whose leaves have the same shapes."""
     pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(direction), strict=True)
-    return sum((slope * change).sum() for slope, change in pairs)
+    first, *others = [(slope * change).sum() for slope, change in pairs]
+    return sum(others, start=first)

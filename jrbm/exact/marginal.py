@@ -140,7 +140,7 @@ def check_log_z_precision(model: CentredModel, log_z: Array) -> Array:
     # Discrete units only add their parameters, so there the largest of those bounds the error.
     is_discrete = model.visible.layer.layout.is_discrete and model.hidden.layer.layout.is_discrete
     largest = precision.largest_term(model, not is_discrete)
-    cancels = largest > _MOST_CANCELLATION * abs(log_z)
+    cancels = largest > _MOST_CANCELLATION * xp.abs(log_z)
     valid = precision.check_model(xp.where(cancels, largest, 0))
     return precision.with_resolved_gradient(xp.stop_gradient(model), nan_unless(valid, log_z))
 

@@ -132,7 +132,7 @@ def impute(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """The exact mean of each feature given the observed columns, which keep their values.
 
     It needs no log Z, so a few holes in a model of any size are exact. The arguments are those of
@@ -171,7 +171,7 @@ def hidden_mean(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """The mean of each hidden feature given `v`. For a binary unit it is `sigmoid(c + φ(v)·W)`.
 
     With `observed` it is given the known columns alone. The arguments are those of `log_marginal`.
@@ -209,7 +209,7 @@ def covariance(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """The exact covariance of the visible features. The arguments are those of `moments`.
 
     Gaussian columns are in the data's own units. Enumeration takes a multiply-add for each state

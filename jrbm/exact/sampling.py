@@ -32,7 +32,7 @@ def sample(
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """Independent, exact draws of `v`, with no chain to mix. All are made in one pass.
 
     Draws have no gradient: `grad` takes them for constants. To differentiate a mean, use

@@ -123,7 +123,7 @@ def check_sample_weight(sample_weight: ArrayLike, shape: tuple[int, ...]) -> Arr
         )
     values = concrete(array)
     if values is None:
-        traced = array.astype(np.float64 if array.dtype == np.float64 else np.float32)
+        traced = jnp.asarray(array, np.float64 if array.dtype == np.float64 else np.float32)
         weights = nan_unless((traced >= 0).all(), traced / jax.lax.stop_gradient(traced.max()))
         return weights / weights.mean()
     values = values.astype(float)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.tree_util import Partial
@@ -33,7 +34,7 @@ class _Program:
 
     def __call__(self, constants: list[Array], argument: Array) -> Array:
         restored = [
-            words if kind is None else jax.random.wrap_key_data(words, impl=kind)
+            words if kind is None else jax.random.wrap_key_data(jnp.asarray(words), impl=kind)
             for words, kind in zip(constants, self.key_kinds, strict=True)
         ]
         (result,) = core.jaxpr_as_fun(core.ClosedJaxpr(self.jaxpr, restored))(argument)

@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast, overload
 import jax
 import jaxlib.version
 import numpy as np
-from jax.tree_util import Partial
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import to_host
@@ -100,7 +99,7 @@ def jit(function: Function, level: int = 1, is_heavy: bool = False, **options: A
     return cast(Function, call)
 
 
-def _apply(function: Partial, *args: Any) -> Any:
+def _apply(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
@@ -108,8 +107,8 @@ _apply_compiled = jit(_apply)
 _apply_compiled_heavy = jit(_apply, is_heavy=True)
 
 
-def call_compiled(function: Partial, *args: Any, is_heavy: bool = False) -> Any:
-    """Calls `function(*args)` as one program, which other arrays of the same shapes will reuse."""
+def call_compiled(function: Callable[..., Any], *args: Any, is_heavy: bool = False) -> Any:
+    """Calls a `Partial` as one program, which other arrays of the same shapes will reuse."""
     apply = _apply_compiled_heavy if is_heavy else _apply_compiled
     return apply(function, *args)
 

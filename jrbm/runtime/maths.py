@@ -85,7 +85,7 @@ sigmoid.defjvps(lambda tangent, mean, logits: tangent * (mean * sigmoid(-logits)
 @xp.custom_jvp
 def softplus(logits: Array) -> Array:
     """Returns `log(1 + exp(logits))`, with no overflow."""
-    return xp.maximum(logits, 0) + xp.log1p(xp.exp(-abs(logits)))
+    return xp.maximum(logits, 0) + xp.log1p(xp.exp(-xp.abs(logits)))
 
 
 # The slopes of max and abs would give 0 at 0.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import jaxlib
 import numpy as np
 
 from jrbm.runtime import xp
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import to_device
 from jrbm.runtime.machine import default_device
 
@@ -24,7 +25,11 @@ _FAULTY_JAXLIB = "0.10.2"
 _FUSION_OFF = "--xla_cpu_experimental_ynn_fusion_type="
 
 
-def public_function(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+@overload
+def public_function(function: Callable[Arguments, Array]) -> Callable[Arguments, jax.Array]: ...
+@overload
+def public_function(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]: ...
+def public_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a function that users call.
 
     The function runs on the device that its arguments are committed to, and returns JAX arrays.
@@ -32,7 +37,7 @@ def public_function(function: Callable[Arguments, Result]) -> Callable[Arguments
     """
 
     @functools.wraps(function)
-    def call(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+    def call(*args: Any, **options: Any) -> Any:
         leaves = jax.tree.leaves((args, options), is_leaf=_is_list)
         device = committed_device(leaves)
         # JAX runs a program after the call that starts it has returned, and on a CPU reads NumPy
@@ -40,7 +45,7 @@ def public_function(function: Callable[Arguments, Result]) -> Callable[Arguments
         has_buffers = any(_is_mutable_array(leaf) for leaf in leaves)
         is_traced = xp.has_tracers([leaf for leaf in leaves if not isinstance(leaf, list)])
         if has_buffers and is_traced:
-            args, options = _copy_buffers((args, options))  # type: ignore[assignment]
+            args, options = _copy_buffers((args, options))
         with on_device(device), np.errstate(all="ignore"):
             _check_compiler()
             if _needs_auto_axes(leaves) and options.get("mesh") is None:

@@ -60,6 +60,7 @@ class EnumerationSolver:
 
     def log_z_and_gradient(self) -> tuple[Array, RBM]:
         log_z, gradient = sums.log_z_and_gradient(self.with_listed_as_hidden(), self.options)
+        assert isinstance(gradient, RBM)
         return log_z, self.swap_if_visible_is_listed(gradient)
 
     def log_z_and_slope(self, direction: RBM) -> tuple[Array, Array]:

@@ -3,23 +3,31 @@
 import jax
 import jax.numpy as jnp
 
-from jrbm.exact.enumeration import tiles
 from jrbm.exact.enumeration.kernels.choice import make_plan
+from jrbm.exact.enumeration.kernels.split import SplitPlan
 from jrbm.exact.options import Options
-from jrbm.exact.preparation import prepare
+from jrbm.exact.preparation import check_and_centre
 from jrbm.exact.solver import enumerating_solver
 
 
-def kernel_of(params, *, is_traced=False, method="auto", num_devices=1):
-    """The name of its plan, or those of the parts that are no fallback."""
-    model = enumerating_solver(prepare(params, None).params, Options()).with_listed_as_hidden()
+def plan_of(params, *, is_traced=False, method="auto", num_devices=1):
+    """Returns a model's plan on a CPU, under any `JRBM_TILES`. A traced one has no values."""
+    options = Options().for_platform("cpu")
+    centred = check_and_centre(params, None).params
+    model = enumerating_solver(centred, options).with_listed_as_hidden()
 
     def plan_for(model):
-        return make_plan(model, method, tiles.CPU, num_devices)
+        return make_plan(model, method, options.limits, num_devices)
 
     if is_traced:
-        plan = jax.eval_shape(plan_for, jax.tree.map(jnp.asarray, model))
-    else:
-        plan = plan_for(model)
-    names = {type(part).__name__ for part in getattr(plan, "parts", [plan])}
-    return " ".join(sorted(names - {"Leftovers"}))
+        return jax.eval_shape(plan_for, jax.tree.map(jnp.asarray, model))
+    return plan_for(model)
+
+
+def kernel_of(params, **options):
+    """Returns `"Direct"`, `"Quadratic"`, or the names of a split plan's kernels, less fallbacks."""
+    plan = plan_of(params, **options)
+    if not isinstance(plan, SplitPlan):
+        return type(plan).__module__.rpartition(".")[2].capitalize()
+    names = {type(kernel).__name__.removesuffix("Kernel") for kernel in plan.kernels}
+    return " ".join(sorted(names - {"OutOfRange"}))

@@ -1,4 +1,4 @@
-"""What only huge sums would show, tested on the tiler's parts."""
+"""What only huge sums would show, tested on single tiles and on plans."""
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,18 @@ from scipy.special import logsumexp
 
 import jrbm
 from jrbm.exact.enumeration import sums, tiles
+from jrbm.exact.enumeration.kernels.binary import IN_PAIRS, IN_RUNS, NO_FACTORS
 from jrbm.exact.enumeration.kernels.choice import make_plan
 from jrbm.exact.enumeration.running_sum import RunningSum
 from tests import oracle
+from tests.kernels import kernel_of, plan_of
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.slow
 
 
 def plan_for(params, limits=tiles.CPU):
+    """Returns the plan for a model as it stands, with no centring."""
     return make_plan(params, "auto", limits, 1)
 
 
@@ -40,37 +43,45 @@ def test_tiles_at_the_far_end_of_a_huge_range(num_units):
     total, expected = RunningSum.empty(np.float32), []
     for tile in (tiling.num_tiles // 2 + 1, tiling.num_tiles - 1):
         numbers = tile * size + np.arange(size, dtype=np.int64)
-        h = (numbers[:, None] >> np.asarray(plan.listed_places)) & 1
+        h = (numbers[:, None] >> np.asarray(plan.unit_places)) & 1
         expected.append(h @ c + np.logaddexp(0, b + h @ w.T).sum(1))
         total = jax.jit(sums.add_weight)(plan, jnp.int32(tile), total)
     assert_close(total.scale + np.log(total.sums[0]), logsumexp(expected), rtol=2e-6)
 
 
 def work_for(params):
-    """The kernel, and how many units it leaves to the slow one."""
-    kept, *leftovers = plan_for(params).parts
-    return kept.kernel + 0, sum((part.places < len(params.weights)).sum() for part in leftovers)
+    """Returns the form of the factored kernel, and how many units it leaves to the slower one."""
+    factored, *slower = plan_for(params).kernels
+    num_left_out = sum((kernel.places < len(params.weights)).sum() for kernel in slower)
+    return factored.form + 0, num_left_out
 
 
 def test_the_work_rises_in_steps_with_the_weights():
     models = [oracle.random_model(131, 14, scale) for scale in (1, 4, 7, 300)]
-    kernels, left_out = np.transpose([work_for(params) for params in models])
-    assert kernels.tolist() == [0, 1, 1, 2]
+    forms, left_out = np.transpose([work_for(params) for params in models])
+    assert forms.tolist() == [IN_RUNS, IN_PAIRS, IN_PAIRS, NO_FACTORS]
     assert left_out[0] == left_out[1] == 0 < left_out[2] < 65 < left_out[3]
     batch = jax.tree.map(lambda *leaves: np.stack(leaves), *models)
-    kernel, each = jax.vmap(work_for, out_axes=(None, 0))(batch)
-    assert (kernel, each.tolist()) == (1, left_out.tolist())
+    form_of_batch, left_out_in_batch = jax.vmap(work_for, out_axes=(None, 0))(batch)
+    assert form_of_batch == IN_PAIRS
+    assert left_out_in_batch.tolist() == left_out.tolist()
 
 
 def test_the_stiff_reference_model_takes_the_fastest_kernel(reference):
-    assert work_for(jrbm.load(reference / "mnist_784x20_stiff.safetensors")) == (0, 0)
+    params = jrbm.load(reference / "mnist_784x20_stiff.safetensors")
+    assert work_for(params) == (IN_RUNS, 0)
+    (fused,) = plan_for(params, tiles.ACCELERATOR).kernels
+    assert fused.is_factored
 
 
-def test_the_tiles_of_accelerators_give_the_same_answers(monkeypatch):
-    shape = ",".join(f"{name}={value}" for name, value in tiles.ACCELERATOR._asdict().items())
+@pytest.mark.parametrize(("fused", "kernel"), [(0, "Factored"), (1, "Fused")])
+def test_the_tiles_of_accelerators_give_the_same_answers(fused, kernel, monkeypatch):
+    limits = tiles.ACCELERATOR._replace(fused=fused)
+    shape = ",".join(f"{name}={value}" for name, value in limits._asdict().items())
     monkeypatch.setenv("JRBM_TILES", shape)
     params = oracle.random_model(131, 14, 0.5)
-    assert plan_for(params, tiles.ACCELERATOR).parts[0].inner.shape[0] == 128
+    assert kernel_of(params) == kernel
+    assert fused or plan_of(params).kernels[0].lanes == 128
     log_z, gradient = jax.value_and_grad(jrbm.log_partition)(params)
     expected, moments = oracle.summed(params)
     assert_close(log_z, expected, rtol=2e-6)

@@ -1,272 +1,312 @@
-"""The factored kernel: a multiply-add and a multiply in place of each softplus.
+"""The kernel for binary units on a CPU: a multiply-add and a multiply in place of each softplus.
 
 A visible unit's input is `a + l`, where `l ≥ 0` comes from the low bits of the hidden state and `a`
 from the rest. Then
 
-    1 + exp(a + l) = (1 + exp(a)) · (1 + sigmoid(a) · expm1(l))
+    softplus(a + l) = softplus(a) + log(1 + sigmoid(a) · expm1(l))
 
-`expm1(l)` is one table for the whole sum, and the terms in `a` are computed once for each high
-state. The factors of many units are multiplied before one log is taken.
+The argument of the log is the unit's *factor*. `expm1(l)` is one table for the whole sum, and the
+terms in `a` are computed once for each high state. A *run* of factors is multiplied as plain
+floats, and the runs of a *block* of units share one log.
 
-The layouts suit XLA's CPU backend in JAX 0.10 to 0.12. Read the optimised HLO after any change:
-each hot loop must stay a single elementwise fusion.
+A factor is at most `exp(span)`, where a unit's *span* is its largest `l`. As the weights grow, runs
+of eight would overflow and become pairs. Then the units of largest span are summed apart.
 
-- Its innermost axis is one vector wide, which keeps its operands adjacent. Rows of 1,024 floats
-  collide in the cache, and run two to three times slower.
-- XLA's log costs more than 16 factors, hence the integer exponents.
-- JAX 0.12 runs a loop that holds only elementwise work on one thread. So groups of units are an
-  axis of the fusion, and not a `scan`.
-- Compilation costs tens of milliseconds for each fusion, however small.
+This file chooses those runs and makes the tables. The loops over a tile are in `binary_loops.py`.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jrbm.exact.enumeration.kernels import fractions
-from jrbm.exact.enumeration.kernels.columns import (
-    NOWHERE,
-    Columns,
-    make_leftovers,
-    plain_normalisers,
-)
-from jrbm.exact.enumeration.kernels.floats import (
-    log1p,
-    log_of_product,
-    reduce,
-    rise_and_tail,
-    slices,
-    sum_of_fusion,
-)
-from jrbm.exact.enumeration.kernels.plan import for_every_model
+from jrbm.exact.enumeration.kernels import binary_loops, floats, plain
+from jrbm.exact.enumeration.kernels.batching import for_every_model
+from jrbm.exact.enumeration.kernels.binary_loops import RUN_LENGTH
+from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKernel, Halves
 from jrbm.exact.enumeration.tiles import all_states
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import dot, sigmoid, softplus
-from jrbm.runtime.trees import static_if_known
+from jrbm.runtime.trees import StaticInt, static_if_known
 
-# How many factors are multiplied as plain floats: the fast choice, then one for larger weights.
-RUN_LENGTHS = (8, 2)
-# Longer hot loops run faster, until they no longer fit in one fusion, but take longer to compile.
-# So only a sum with many terms gets a long one. A traced sum may be run many times over.
-_MOST_UNITS_PER_LOG, _MOST_IN_A_SHORT_SUM, _MOST_IN_A_BRIEF_SUM = 112, 56, 16
-_LONG_SUM, _BRIEF_SUM = 2**28, 2**23
+# The forms that the loop over the factors can take. The last is for a kernel with no unit left.
+IN_RUNS = 0
+IN_PAIRS = 1
+NO_FACTORS = 2
+
+# A longer block runs faster, until it no longer fits in one fusion, but takes longer to compile. So
+# the most units in one depend on the terms in the sum.
+_LONG_SUM = 2**28
+_SHORT_SUM = 2**23
+_MOST_UNITS_IN_A_LONG_SUM = 112
+_MOST_UNITS_IN_A_MEDIUM_SUM = 56
+_MOST_UNITS_IN_A_SHORT_SUM = 16
 # What a log, and storing it, cost in factors.
 _COST_OF_A_LOG = 27
-# With more units for each nat of log Z, rounding each factor near 1 would show.
-_UNITS_PER_NAT = 50
+# With more units for each nat of log Z, the rounding of each factor near 1 would show in it.
+_MOST_UNITS_PER_NAT = 50
 
 
-def _layout(width: int, terms: int, is_traced: bool) -> tuple[int, int]:
-    """The cheapest number of logs for each state, and of units for each log.
+class FactoredKernel(NamedTuple):
+    """A `GroupKernel` for the binary units that are in range.
 
-    A state takes at least two logs. With one, XLA drops the sum that ends the hot loop's fusion,
-    and the loop runs up to four times slower.
+    Attributes:
+        columns: Those units, in the order of their runs, with padding to fill the blocks.
+        places: Which of the group's units each of its own is.
+        form: `IN_RUNS`, `IN_PAIRS` or `NO_FACTORS`.
+        least_low_input: The least that the low bits add to each unit's input. It counts as part of
+            `a`, which makes `l ≥ 0`.
+        lane_table: `expm1` of the part of `l` from the lowest few bits, whose states are the lanes
+            of a vector. It is shaped `(lanes, units)`.
+        vector_table: The same for the other low bits, shaped `(vectors, units)`.
+        table: `expm1(l)`, shaped `(vectors, blocks, units per block, lanes)`.
     """
-    most = _MOST_UNITS_PER_LOG if terms >= _LONG_SUM else _MOST_IN_A_SHORT_SUM
-    most = most if is_traced or terms > _BRIEF_SUM else _MOST_IN_A_BRIEF_SUM
-    sizes = range(RUN_LENGTHS[0], most + 1, RUN_LENGTHS[0])
-    layouts = [(max(2, math.ceil(width / size)), size) for size in sizes]
-    return min(layouts, key=lambda layout: layout[0] * (layout[1] + _COST_OF_A_LOG))
 
-
-def _dealt_ranks(count: int) -> np.ndarray:
-    """An order of ranks that gives each run of factors a like share of large spans."""
-    ranks = np.arange(count, dtype=np.int32)
-    pairs = np.stack([ranks, ranks[::-1]], axis=1)[: count // 2]
-    return pairs.reshape(RUN_LENGTHS[0] // 2, -1, 2).transpose(1, 0, 2).ravel()
-
-
-def _join(first: Array, second: Array) -> Array:
-    """(1 + first)·(1 + second) - 1, with no rounding near 1."""
-    return first + second + first * second
-
-
-def _excess(rise_and_fall: Array, lanes: int) -> tuple[Array, Array]:
-    """expm1(l) as two small tables to `_join`: for the bits within a lane, and for the others."""
-    count = rise_and_fall.shape[1] // 2
-    low, in_lane = all_states((2,) * count, rise_and_fall.dtype), 2 ** np.arange(count) < lanes
-    parts = [(low[:lanes], in_lane), (low[::lanes], ~in_lane)]
-    chosen = np.vstack([np.hstack([bits * own, (1 - bits) * own]) for bits, own in parts])
-    table = xp.expm1(dot(chosen, rise_and_fall.T))
-    return table[:lanes], table[lanes:]
-
-
-class Factored(NamedTuple):
-    columns: Columns
+    columns: ColumnGroup
     places: Array
-    kernel: Any  # an index into RUN_LENGTHS, or one past it if every unit is left out
-    least: Array  # the least that the low bits can add to each unit's input
-    inner: Array
-    outer: Array
-    packed: Array  # expm1(l), as (low / lanes, V / units per log, units per log, lanes)
+    form: jax.Array | StaticInt
+    least_low_input: Array
+    lane_table: Array
+    vector_table: Array
+    table: Array
 
-    def inputs(self, high: Array) -> Array:
-        """`a`, shaped `(high, V)`."""
-        return self.columns.from_high(high) + self.least[None]
+    @property
+    def lanes(self) -> int:
+        return len(self.lane_table)
 
-    def growth(self) -> Array:
-        """exp(l), shaped `(low, V)`."""
-        return ((1 + self.outer[:, None]) * (1 + self.inner[None])).reshape(-1, len(self.least))
-
-    def log_normalisers(self, high: Array, total: Array) -> Array:
-        return total + _log_normalisers(self, high)
+    def add_normalisers(self, high: Array, total: Array) -> Array:
+        return total + _sum_softplus(self, high)
 
     def sums(self, high: Array, weights: Array) -> Array:
-        return self.columns.sums(high, *_weighted_means(self, high, weights))
+        return self.columns.gradient(high, _weighted_means(self, high, weights))
+
+    def exp_low_inputs(self) -> Array:
+        """Returns `exp(l)`, shaped `(low states, units)`."""
+        products = (1 + self.vector_table[:, None]) * (1 + self.lane_table[None])
+        return products.reshape(-1, len(self.places))
+
+    def high_inputs(self, high: Array) -> Array:
+        """Returns `a`, shaped `(high states, units)`."""
+        return self.columns.high_inputs(high) + self.least_low_input[None]
 
 
-def _count_out_of_range(spans: Array, limit: float) -> tuple[Array, Array]:
-    """How many of the largest must go so that the rest fit in pairs, and how many can be on."""
-    # A factor is at most exp(span). sigmoid(a) underflows near -limit, where exp(a + l) must still
-    # be negligible.
-    most = 0.69 * limit
-    edges = np.array([-0.5, limit - most, limit / 2, most], spans.dtype)
-    live, unfit, large, huge = (spans[None] > edges[:, None]).sum(1)
-    return xp.where(large - huge <= len(spans) - unfit + huge, huge, large), live
-
-
-def make_parts(columns: Columns, listed_bias: Array) -> list[Any]:
-    width, tiling, info = len(columns.bias), columns.tiling, np.finfo(columns.bias.dtype)
-    fixed, limit = xp.stop_gradient(columns), math.log(info.max) - 2
-    never_on = fixed.bias < -(float(info.max) ** 0.5)
-    spans = xp.where(never_on, -1, abs(fixed.weights[:, : tiling.low]).sum(1))
-    ranked = xp.argsort(-spans, stable=True).astype(np.int32)
-    count, live = _count_out_of_range(spans, limit)
-    if width > _UNITS_PER_NAT:
-        # Each factor is rounded near 1, which tells only if many add up to a log Z near 0.
-        is_exact = live.astype(spans.dtype) <= _UNITS_PER_NAT * (
-            1 + _least_log_z(fixed, xp.stop_gradient(listed_bias))
-        )
-        count = xp.where(for_every_model(is_exact), count, live)
-    leftovers = make_leftovers(columns, ranked, count, _at_any_scale)
-
-    layout = _layout(width, width << len(listed_bias), not xp.is_host(columns))
-    ranks = _dealt_ranks(math.prod(layout)) + count.astype(np.int32)
-    kept, places = columns.taken(xp.where(ranks < live, xp.rows_at(ranked, ranks), NOWHERE))
-    low_weights = xp.stop_gradient(kept.weights[:, : tiling.low])
-    both = xp.maximum(xp.concatenate([low_weights, -low_weights], axis=1), 0)
-    # The largest sum of l over a run has a closed form.
-    runs = both.reshape(-1, RUN_LENGTHS[0], 2, tiling.low).sum(1).max(1).sum(1)
-    fits, is_empty = for_every_model(xp.stack([runs.max() < limit, count == live]))
-    kernel = static_if_known(xp.where(is_empty, 2, xp.where(fits, 0, 1)))
-
-    inner, outer = _excess(both, min(tiling.limits.lanes, 2**tiling.low))
-    packed = _join(outer.reshape(-1, *layout, 1), inner.T.reshape(1, *layout, len(inner)))
-    least = -both[:, tiling.low :].sum(1)
-    return [Factored(kept, places, kernel, least, inner, outer, packed), *leftovers]
-
-
-def _least_log_z(columns: Columns, own: Array) -> Array:
-    """Two lower bounds: the state h = 0, and Jensen's with h drawn from its own biases."""
-    pulls = dot(columns.weights, sigmoid(own))
-    inputs = [
-        xp.pad(columns.bias, (0, len(own)), constant_values=-np.inf),
-        xp.append(columns.bias + pulls, own),
-    ]
-    return softplus(xp.stack(inputs)).sum(1).max()
-
-
-def _log_of_runs(runs: list[Array]) -> Array:
-    """log Π runs, for finite runs ≥ 1, whose product may overflow.
-
-    Two runs fit in a float if one is first moved to the bottom of its range.
-    """
-    dtype = runs[0].dtype
-    info, integer = jnp.finfo(dtype), np.dtype(f"int{8 * dtype.itemsize}").type
-    lowering, pairs = integer(-info.minexp << info.nmant), zip(runs[::2], runs[1::2], strict=False)
-    products = [
-        lax.mul(lax.sub(one.view(integer), lowering).view(dtype), other) for one, other in pairs
-    ]
-    return log_of_product(products + runs[2 * len(products) :], -info.minexp * len(products))
-
-
-def _log_factors(packed: Array, means: Array, run_length: int) -> Array:
-    """Σ_i log(1 + sigmoid(a_i)·expm1(l_i)) for a tile, shaped `(low / lanes, high, lanes)`."""
-    means, excess = means[None, :, :, :, None], packed[:, :, None]
-    if run_length != RUN_LENGTHS[0]:
-        # The rarely used kernel is kept short, because every traced program holds it.
-        _, _, high, size, _ = means.shape
-        size //= 2 if size > _MOST_IN_A_SHORT_SUM else 1
-        means = means.reshape(means.shape[1], high, -1, size).transpose(0, 2, 1, 3)
-        means = means.reshape(1, -1, high, size, 1)
-        excess = excess.reshape(len(excess), -1, 1, size, excess.shape[4])
-    one = means.dtype.type(1)
-    pairs = zip(slices(means), slices(excess), strict=True)
-    factors = [lax.add(lax.mul(mean, rise), one) for mean, rise in pairs]
-    starts = range(0, len(factors), run_length)
-    runs = [reduce(lax.mul, factors[start : start + run_length]) for start in starts]
-    return sum_of_fusion(_log_of_runs(runs))
+# The arithmetic of a tile, and its derivatives.
 
 
 @jax.custom_jvp
-def _log_normalisers(part: Factored, high: Array) -> Array:
-    # A product for each group gives the hot loop's layout with no transpose, which would be slow.
-    columns, groups = part.columns, part.packed.shape[1]
-    weights = columns.weights[:, columns.tiling.low :].reshape(groups, -1, high.shape[1])
-    inputs = dot(jnp.tile(high, (groups, 1, 1)), weights.mT)
-    inputs += (columns.bias + part.least).reshape(groups, 1, -1)
-    rises, tails = rise_and_tail(inputs)
-    means = jnp.where(inputs > 0, 1, tails) / (1 + tails)
-    kernels = [partial(_log_factors, part.packed, means, length) for length in RUN_LENGTHS]
-    shape = len(part.outer), len(high), len(part.inner)
-    logs = xp.switch(part.kernel, [*kernels, lambda: jnp.zeros_like(means, shape=shape)])
-    return (rises + log1p(tails)).sum(2).sum(0)[:, None] + logs.transpose(1, 0, 2).reshape(
-        len(high), -1
-    )
+def _sum_softplus(kernel: FactoredKernel, high: Array) -> Array:
+    """Returns `Σ softplus(a + l)` over the units, shaped `(high states, low states)`."""
+    columns = kernel.columns
+    num_vectors, num_blocks, block_size, lanes = kernel.table.shape
+    # A product for each block gives `a` in the loop's layout. A transpose would be slow.
+    weights = columns.high_weights.reshape(num_blocks, block_size, -1)
+    inputs = dot(jnp.tile(high, (num_blocks, 1, 1)), weights.mT)
+    inputs += (columns.bias + kernel.least_low_input).reshape(num_blocks, 1, block_size)
+    ramps, tails = floats.ramp_and_tail(inputs)
+    sigmoids = jnp.where(inputs > 0, 1, tails) / (1 + tails)
+
+    forms: list[Callable[[], Array]] = [
+        partial(binary_loops.log_factors_in_runs, kernel.table, sigmoids),
+        partial(binary_loops.log_factors_in_pairs, kernel.table, sigmoids),
+        partial(jnp.zeros_like, sigmoids, shape=(num_vectors, len(high), lanes)),
+    ]
+    log_factors = xp.switch(kernel.form, forms)
+    high_terms = (ramps + floats.log1p(tails)).sum(2).sum(0)
+    return high_terms[:, None] + binary_loops.as_rows(log_factors)
 
 
-def _changes(part: Factored, change: Factored, high: Array) -> tuple[Array, Array]:
-    """Those of `l` and `a`. The tables follow from the columns, whose halves are linear."""
-    return part.columns._replace(weights=change.columns.weights, bias=change.columns.bias).halves(
-        high
-    )
-
-
-@_log_normalisers.defjvp
-def _log_normalisers_jvp(primals: tuple[Factored, Array], tangents: Any) -> Any:
-    (part, high), changes = primals, _changes(primals[0], tangents[0], primals[1])
-    slope = fractions.change_of_normalisers(
-        part.growth(), part.inputs(high), changes, len(part.inner)
-    )
-    return _log_normalisers(part, high), slope
+@_sum_softplus.defjvp
+def _sum_softplus_jvp(
+    primals: tuple[FactoredKernel, Array], tangents: tuple[FactoredKernel, Array]
+) -> tuple[Array, Array]:
+    kernel, high = primals
+    kernel_change, _ = tangents
+    # The tables follow from the weights and the bias, in which the inputs are linear.
+    input_changes = kernel_change.columns.inputs(high)
+    odds = binary_loops.odds(kernel.exp_low_inputs(), kernel.high_inputs(high))
+    change = binary_loops.change_of_softplus(odds, input_changes, kernel.lanes)
+    return _sum_softplus(kernel, high), change
 
 
 @jax.custom_jvp
-def _weighted_means(part: Factored, high: Array, weights: Array) -> tuple[Array, Array]:
-    return fractions.weighted_means(part.growth(), part.inputs(high), weights, len(part.inner))
+def _weighted_means(kernel: FactoredKernel, high: Array, weights: Array) -> Halves:
+    """Returns `Σ weight · sigmoid(a + l)` for each low state, and for each high one."""
+    return binary_loops.weighted_means(
+        kernel.exp_low_inputs(), kernel.high_inputs(high), weights, kernel.lanes
+    )
 
 
 @_weighted_means.defjvp
-def _weighted_means_jvp(primals: tuple[Factored, Array, Array], tangents: Any) -> Any:
-    part, high, weights = primals
-    changes = *_changes(part, tangents[0], high), tangents[2]
-    slopes = fractions.change_of_means(
-        part.growth(), part.inputs(high), weights, changes, len(part.inner)
+def _weighted_means_jvp(
+    primals: tuple[FactoredKernel, Array, Array], tangents: tuple[FactoredKernel, Array, Array]
+) -> tuple[Halves, Halves]:
+    kernel, high, weights = primals
+    kernel_change, _, weight_changes = tangents
+    input_changes = kernel_change.columns.inputs(high)
+    odds = binary_loops.odds(kernel.exp_low_inputs(), kernel.high_inputs(high))
+    change = binary_loops.change_of_weighted_means(
+        odds, input_changes, weights, weight_changes, kernel.lanes
     )
-    return _weighted_means(*primals), slopes
+    return _weighted_means(kernel, high, weights), change
 
 
 @jax.custom_jvp
-def _at_any_scale(columns: Columns, high: Array) -> Array:
-    """softplus(x) = max(x, 0) + log(1 + exp(-|x|)), with one log for many units."""
-    from_low, from_high = columns.halves(high)
-    lanes = min(columns.tiling.limits.lanes, len(from_low))
-    # The axes are: block of low states, half of the units, high state, unit, lane.
-    lows = from_low.reshape(len(from_low) // lanes, lanes, 2, 1, -1).transpose(0, 2, 3, 4, 1)
-    highs = from_high.reshape(1, len(high), 2, -1, 1).transpose(0, 2, 1, 3, 4)
-    pairs = zip(slices(lows), slices(highs), strict=True)
-    rises, tails = zip(*(rise_and_tail(lax.add(*pair)) for pair in pairs), strict=True)
-    logs = reduce(lax.add, rises) + jnp.log1p(reduce(_join, tails))
-    return sum_of_fusion(logs).transpose(1, 0, 2).reshape(len(high), -1)
+def _sum_softplus_at_any_scale(columns: ColumnGroup, high: Array) -> Array:
+    """Returns the same as `plain.normalisers`, with one log for many units."""
+    return binary_loops.softplus_at_any_scale(columns.inputs(high), columns.tiling.limits.lanes)
 
 
-@_at_any_scale.defjvp
-def _at_any_scale_jvp(primals: Any, tangents: Any) -> Any:
-    # max and abs have the wrong slopes at 0.
-    return jax.jvp(plain_normalisers, primals, tangents)
+@_sum_softplus_at_any_scale.defjvp
+def _sum_softplus_at_any_scale_jvp(
+    primals: tuple[ColumnGroup, Array], tangents: tuple[ColumnGroup, Array]
+) -> tuple[Array, Array]:
+    # The loop's max and abs would have the wrong slopes at 0.
+    return jax.jvp(plain.normalisers, primals, tangents)
+
+
+# The choice of runs, and the tables.
+
+
+def make_kernels(columns: ColumnGroup, hidden_bias: Array) -> list[GroupKernel]:
+    """Returns this kernel, and a slower one for any units whose weights are out of its range."""
+    num_units = len(columns.bias)
+    constants = xp.stop_gradient(columns)
+    # A unit that is never on adds nothing, so neither kernel takes it. It is ranked last.
+    is_never_on = constants.bias < -math.sqrt(np.finfo(columns.bias.dtype).max)
+    spans = xp.where(is_never_on, -1, xp.abs(constants.low_weights).sum(1))
+    ranked = xp.argsort(-spans, stable=True).astype(np.int32)
+    num_left_out, num_live = _count_out_of_range(spans)
+    if num_units > _MOST_UNITS_PER_NAT:
+        least_log_z = _least_log_z(constants, xp.stop_gradient(hidden_bias))
+        is_precise = num_live.astype(spans.dtype) <= _MOST_UNITS_PER_NAT * (1 + least_log_z)
+        num_left_out = xp.where(for_every_model(is_precise), num_left_out, num_live)
+    slower_kernels = plain.kernels_for_out_of_range(
+        columns, ranked, num_left_out, _sum_softplus_at_any_scale
+    )
+
+    num_blocks, block_size = _choose_blocks(columns)
+    ranks = _deal_into_runs(num_blocks * block_size) + num_left_out.astype(np.int32)
+    chosen = xp.where(ranks < num_live, xp.rows_at(ranked, ranks), PADDING)
+    kernel = _factored_kernel(columns, chosen, num_blocks, is_empty=num_left_out == num_live)
+    return [kernel, *slower_kernels]
+
+
+def largest_log_product(dtype: np.dtype) -> float:
+    """Returns the most that the `l` of one run may add up to, with a margin for rounding."""
+    return math.log(np.finfo(dtype).max) - 2
+
+
+def largest_span(dtype: np.dtype) -> float:
+    """Returns the largest `l` at which `exp(a + l)` is negligible if `sigmoid(a)` underflows."""
+    return 0.69 * largest_log_product(dtype)
+
+
+def _count_out_of_range(spans: Array) -> tuple[Array, Array]:
+    """Returns how many of the largest spans must go so that the rest fit in pairs.
+
+    It also returns how many units are live. The others, which are never on, have a span of -1.
+    """
+    most_for_two = largest_log_product(spans.dtype)
+    most_for_one = largest_span(spans.dtype)
+    # A *small* span fits beside any other, a *large* one only beside a small one, and a *huge* one
+    # nowhere. All are counted in one comparison, which is one fusion to compile.
+    edges = np.array([-0.5, most_for_two - most_for_one, most_for_two / 2, most_for_one])
+    counts = (spans[None] > edges.astype(spans.dtype)[:, None]).sum(1)
+    num_live, num_not_small, num_large_or_huge, num_huge = counts
+    # Each huge unit that goes leaves padding, which is small.
+    num_partners = len(spans) - num_not_small + num_huge
+    has_partners = num_large_or_huge - num_huge <= num_partners
+    return xp.where(has_partners, num_huge, num_large_or_huge), num_live
+
+
+def _least_log_z(columns: ColumnGroup, hidden_bias: Array) -> Array:
+    """Returns the better of two lower bounds on log Z, each of which is a sum of softplus.
+
+    One is the state `h = 0`. The other is Jensen's, with `h` drawn from its own biases.
+    """
+    at_zero = xp.pad(columns.bias, (0, len(hidden_bias)), constant_values=-np.inf)
+    mean_inputs = columns.bias + dot(columns.weights, sigmoid(hidden_bias))
+    at_mean = xp.append(mean_inputs, hidden_bias)
+    return softplus(xp.stack([at_zero, at_mean])).sum(1).max()
+
+
+def _choose_blocks(columns: ColumnGroup) -> tuple[int, int]:
+    """Returns the cheapest number of blocks, and of units in each."""
+    num_units, num_listed = columns.weights.shape
+    num_terms = num_units * 2**num_listed
+    if num_terms >= _LONG_SUM:
+        most_units = _MOST_UNITS_IN_A_LONG_SUM
+    elif num_terms > _SHORT_SUM or not xp.is_host(columns):
+        # A traced sum may be run many times over, so it never counts as short.
+        most_units = _MOST_UNITS_IN_A_MEDIUM_SUM
+    else:
+        most_units = _MOST_UNITS_IN_A_SHORT_SUM
+
+    def num_blocks(block_size: int) -> int:
+        # With one block, XLA drops the sum that ends the fusion, which is up to four times slower.
+        return max(2, math.ceil(num_units / block_size))
+
+    sizes = range(RUN_LENGTH, most_units + 1, RUN_LENGTH)
+    best_size = min(sizes, key=lambda size: num_blocks(size) * (size + _COST_OF_A_LOG))
+    return num_blocks(best_size), best_size
+
+
+def _deal_into_runs(count: int) -> np.ndarray:
+    """Returns an order of `count` ranks that gives each pair, and each run, a like sum of spans."""
+    ranks = np.arange(count, dtype=np.int32)
+    largest_with_smallest = np.stack([ranks, ranks[::-1]], axis=1)[: count // 2]
+    return largest_with_smallest.reshape(RUN_LENGTH // 2, -1, 2).transpose(1, 0, 2).ravel()
+
+
+def _factored_kernel(
+    group: ColumnGroup, chosen: Array, num_blocks: int, is_empty: Array
+) -> FactoredKernel:
+    """Returns the kernel for the `chosen` units, which are in the order of their runs."""
+    columns, places = group.select(chosen)
+    num_low = columns.tiling.low
+    # A bit adds to `l` when it is on if its weight is positive, and when it is off if negative.
+    low_weights = xp.stop_gradient(columns.low_weights)
+    gains = xp.maximum(xp.concatenate([low_weights, -low_weights], axis=1), 0)
+
+    # The largest sum of `l` over a run has each bit on or off, whichever adds more.
+    run_gains = gains.reshape(-1, RUN_LENGTH, 2, num_low).sum(1)
+    runs_fit = run_gains.max(1).sum(1).max() < largest_log_product(gains.dtype)
+    runs_fit, is_empty = for_every_model(xp.stack([runs_fit, is_empty]))
+    form = xp.where(runs_fit, IN_RUNS, IN_PAIRS)
+    form = xp.where(is_empty, NO_FACTORS, form)
+
+    lanes = min(columns.tiling.limits.lanes, 2**num_low)
+    lane_table, vector_table = _small_tables(gains, lanes)
+    table = floats.multiply_excesses(
+        vector_table.reshape(len(vector_table), num_blocks, -1, 1),
+        lane_table.T.reshape(1, num_blocks, -1, lanes),
+    )
+    return FactoredKernel(
+        columns=columns,
+        places=places,
+        form=static_if_known(form),
+        least_low_input=-gains[:, num_low:].sum(1),
+        lane_table=lane_table,
+        vector_table=vector_table,
+        table=table,
+    )
+
+
+def _small_tables(gains: Array, lanes: int) -> tuple[Array, Array]:
+    """Returns a kernel's `lane_table` and `vector_table`, which take few exponentials.
+
+    `gains` has a row for each unit: what each low bit adds to `l` when on, and then when off.
+    """
+    num_low = gains.shape[1] // 2
+    states = all_states((2,) * num_low, gains.dtype)
+    on_and_off = np.hstack([states, 1 - states])
+    is_lane_bit = np.tile(2 ** np.arange(num_low) < lanes, 2)
+    lane_states = np.where(is_lane_bit, on_and_off[:lanes], 0)
+    vector_states = np.where(is_lane_bit, 0, on_and_off[::lanes])
+    tables = xp.expm1(dot(np.vstack([lane_states, vector_states]), gains.T))
+    return tables[:lanes], tables[lanes:]

@@ -1,89 +1,120 @@
-"""The categorical kernel: a matrix product in place of each logsumexp.
+"""The kernel for categorical columns: a matrix product in place of each logsumexp.
 
-A column's inputs are `a + l`, where `l` comes from the low bits of the hidden state and `a` from
-the rest. Then
+A column has an input `a + l` for each category, where `l` comes from the low bits of the hidden
+state and `a` from the rest. Then
 
-    Σ_k exp(a_k + l_k) = exp(logsumexp(a) + max(l)) · (softmax(a) @ exp(l - max(l)))
+    logsumexp(a + l) = logsumexp(a) + max(l) + log( softmax(a) · exp(l - max(l)) )
 
-The last factor is a product as deep as there are categories, over the whole tile. The factors of
-several columns share one log.
+The argument of the log is the column's *factor*. For a whole tile, the factors are one matrix
+product, as deep as there are categories. Columns are taken in blocks, and on a CPU the factors of a
+block share one log.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jrbm.exact.enumeration.kernels.columns import (
-    NOWHERE,
-    Columns,
-    make_leftovers,
-    plain_normalisers,
-)
-from jrbm.exact.enumeration.kernels.floats import log_of_product, quotient
+from jrbm.exact.enumeration.kernels import floats, plain
+from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKernel, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import dot
 
-# With fewer the logs tell, and with more the factors fall out of the cache.
-_MOST_COLUMNS_PER_LOG = 8
+# With fewer, the logs take a noticeable share of the time. With more, the factors leave the cache.
+_MOST_COLUMNS_PER_BLOCK = 8
+
+
+class CategoricalKernel(NamedTuple):
+    """A `GroupKernel` for the columns whose factors cannot underflow.
+
+    Attributes:
+        columns: The group, with padding in place of the other columns, and to fill the last block.
+        places: Which of the group's features each of its own is.
+        table: `exp(l - max(l))`, shaped `(blocks, columns per block, categories, low states)`.
+        low_terms: `Σ max(l)` over the columns, for each low state.
+    """
+
+    columns: ColumnGroup
+    places: Array
+    table: Array
+    low_terms: Array
+
+    def add_normalisers(self, high: Array, total: Array) -> Array:
+        def add_block(logs: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            probabilities, table = block
+            factors = dot(probabilities, table)
+            if self.columns.tiling.limits.fused:
+                return logs + jnp.log(factors).sum(0), None
+            return logs + _sum_with_one_log(factors), None
+
+        high_inputs = self.columns.high_inputs(high)
+        blocks = (self._softmax_in_blocks(high_inputs), self.table)
+        high_terms = self.columns.layer.normaliser(high_inputs).sum(1, keepdims=True)
+        separate_terms = high_terms + self.low_terms[None]
+        logs, _ = lax.scan(add_block, xp.zeros_like(separate_terms), blocks)
+        return total + separate_terms + logs
+
+    def sums(self, high: Array, weights: Array) -> Array:
+        def sum_block(block: tuple[Array, Array]) -> tuple[Array, Array]:
+            # A category's mean is its own term of the factor, over the whole factor.
+            probabilities, table = block
+            ratios = floats.quotient(weights[None], dot(probabilities, table))
+            return table * dot(probabilities.mT, ratios), probabilities * dot(ratios, table.mT)
+
+        blocks = (self._softmax_in_blocks(self.columns.high_inputs(high)), self.table)
+        by_low, by_high = lax.map(sum_block, blocks)
+        num_high, num_low = weights.shape
+        weighted_means = Halves(
+            low=by_low.reshape(-1, num_low).T,
+            high=by_high.transpose(2, 0, 1, 3).reshape(num_high, -1),
+        )
+        return self.columns.gradient(high, weighted_means)
+
+    def _softmax_in_blocks(self, high_inputs: Array) -> Array:
+        """Returns `softmax(a)`, shaped `(blocks, columns per block, high states, categories)`."""
+        num_blocks, block_size, num_categories, _ = self.table.shape
+        probabilities = self.columns.layer.mean(high_inputs)
+        probabilities = probabilities.reshape(-1, num_blocks, block_size, num_categories)
+        return probabilities.transpose(1, 2, 0, 3)
 
 
 @jax.custom_jvp
-def _sum_of_logs(factors: Array) -> Array:
-    return log_of_product(list(factors))
+def _sum_with_one_log(factors: Array) -> Array:
+    """Returns `log(factors).sum(0)`."""
+    return floats.log_of_product(list(factors))
 
 
-_sum_of_logs.defjvps(lambda changes, _, factors: (changes / factors).sum(0))
+_sum_with_one_log.defjvps(lambda changes, _, factors: (changes / factors).sum(0))
 
 
-class Products(NamedTuple):
-    columns: Columns
-    places: Array
-    table: Array  # exp(l - max(l)), as (groups, columns per log, categories, low)
-    from_low: Array  # Σ max(l)
+def make_kernels(columns: ColumnGroup) -> list[GroupKernel]:
+    """Returns this kernel, and a plain one for any columns whose weights are out of its range."""
+    num_columns = columns.layer.num_columns
+    num_categories = len(columns.bias) // num_columns
+    inputs = columns.low_inputs().T.reshape(num_columns, num_categories, -1)
+    tops = xp.stop_gradient(inputs).max(1)
 
-    def _high(self, high: Array) -> tuple[Array, Array]:
-        """softmax(a) as `(groups, columns per log, high, categories)`, and Σ logsumexp(a)."""
-        inputs, layer = self.columns.from_high(high), self.columns.layer
-        shares = layer.mean(inputs).reshape(len(high), *self.table.shape[:3])
-        return shares.transpose(1, 2, 0, 3), layer.normaliser(inputs).sum(1, keepdims=True)
+    # A factor is at least the least entry of its table. The entries of softmax(a) that underflow
+    # must be lost in the rounding of that.
+    info = np.finfo(inputs.dtype)
+    most_spread = -math.log(num_categories * float(info.tiny) / float(info.eps))
+    is_out_of_range = (tops - inputs.min(1)).max(1) > most_spread
 
-    def log_normalisers(self, high: Array, total: Array) -> Array:
-        def add(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + _sum_of_logs(dot(*group)), None
-
-        shares, from_high = self._high(high)
-        outer = from_high + self.from_low[None]
-        return total + outer + lax.scan(add, xp.zeros_like(outer), (shares, self.table))[0]
-
-    def sums(self, high: Array, weights: Array) -> Array:
-        def sums(group: tuple[Array, Array]) -> tuple[Array, Array]:
-            shares, table = group
-            ratios = quotient(weights[None], dot(shares, table))
-            return table * dot(shares.mT, ratios), shares * dot(ratios, table.mT)
-
-        by_low, by_high = lax.map(sums, (self._high(high)[0], self.table))
-        by_high = by_high.transpose(2, 0, 1, 3).reshape(len(high), -1)
-        return self.columns.sums(high, by_low.reshape(-1, weights.shape[1]).T, by_high)
-
-
-def make_parts(columns: Columns, listed_bias: Array) -> list[Any]:
-    count, size, info = columns.layer.num_columns, len(columns.bias), np.finfo(columns.bias.dtype)
-    # A factor is at least its table's least entry. A share that underflows must not show in it.
-    limit = -math.log(float(info.tiny) / float(info.eps) * size / count)
-    inputs = columns.from_low().T.reshape(count, size // count, -1)
-    tops = xp.stop_gradient(inputs).max(1, keepdims=True)
-    left_out = (tops[:, 0] - inputs.min(1)).max(1) > limit
-
-    groups = math.ceil(count / _MOST_COLUMNS_PER_LOG)
-    ranks = np.arange(groups * math.ceil(count / groups), dtype=np.int32)
-    chosen = xp.where(xp.rows_at(left_out, ranks, True), NOWHERE, ranks)
-    table = xp.exp(xp.rows_at(inputs - tops, chosen, 0)).reshape(groups, -1, *inputs.shape[1:])
-    kept = Products(
-        *columns.taken(chosen), table, xp.where(left_out[:, None], 0, tops[:, 0]).sum(0)
+    num_blocks = math.ceil(num_columns / _MOST_COLUMNS_PER_BLOCK)
+    block_size = math.ceil(num_columns / num_blocks)
+    numbers = np.arange(num_blocks * block_size, dtype=np.int32)
+    chosen = xp.where(xp.rows_at(is_out_of_range, numbers, fill=True), PADDING, numbers)
+    in_range, places = columns.select(chosen)
+    table = xp.exp(xp.rows_at(inputs - tops[:, None], chosen, fill=0))
+    kernel = CategoricalKernel(
+        columns=in_range,
+        places=places,
+        table=table.reshape(num_blocks, block_size, num_categories, -1),
+        low_terms=xp.where(is_out_of_range[:, None], 0, tops).sum(0),
     )
-    ranked = xp.argsort(~left_out, stable=True).astype(np.int32)
-    return [kept, *make_leftovers(columns, ranked, left_out.sum(), plain_normalisers)]
+    ranked = xp.argsort(~is_out_of_range, stable=True).astype(np.int32)
+    return [kernel, *plain.kernels_for_out_of_range(columns, ranked, is_out_of_range.sum())]

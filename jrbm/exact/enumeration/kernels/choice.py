@@ -1,31 +1,62 @@
-"""A tile's log weights and their gradient, by the fastest kernel that is exact for the model."""
+"""The choice of the fastest kernel for a model, whose hidden layer is the one to be listed.
 
-from typing import Any, TypeAlias
+| Plan | Lists | Sums out |
+|---|---|---|
+| `quadratic.py` | binary units | Gaussian columns alone, or nothing for a `QuadraticForm` |
+| `split.py` | binary units | any mix of binary, categorical and Gaussian columns |
+| `direct.py` | any discrete layer | any layer |
+
+The choice depends on shapes and kinds of layer alone. So a model has the same tiles whether it is
+concrete or traced, and `jit` changes no draw.
+"""
+
+from typing import TypeAlias, cast
 
 from jrbm.exact.enumeration.kernels import direct, quadratic, split
+from jrbm.exact.enumeration.kernels.plan import Plan
 from jrbm.exact.enumeration.tiles import Limits
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.compiling import host_or_jit
 
-# What a plan can be made for. An RBM has its hidden layer listed.
 Model: TypeAlias = RBM | quadratic.QuadraticForm
 
-# A smaller sum is done before a tuned kernel has made its tables.
-_LEAST_TERMS, _LEAST_UNITS = 2**18, 9
+# A smaller sum is done before a fast kernel has made its tables.
+_LEAST_TERMS = 2**18
+_LEAST_UNITS = 9
 
 
 @host_or_jit(static_argnums=(1, 2, 3))
-def make_plan(model: Model, method: str, limits: Limits, num_devices: int) -> Any:
-    """`method` is a user's, or `"states"` for the fastest plan that weighs each state alone."""
-    if isinstance(model, quadratic.QuadraticForm):
-        return quadratic.make_plan(model, limits, num_devices)
-    (width, count), plain = model.weights.shape, direct.make_plan(model, limits, num_devices)
-    is_large = count >= _LEAST_UNITS and width << count >= _LEAST_TERMS
-    if method == "direct" or not is_large or not model.hidden_layer.layout.is_binary:
-        return plain
-    if method == "auto" and model.layer.layout.is_linear:
-        return quadratic.make_plan(model, limits, num_devices)
-    if xp.is_host(model) and num_devices == 1 and plain.suits_host():
-        return plain
-    return split.make_plan(model, limits, num_devices) or plain
+def make_plan(model: Model, method: str, limits: Limits, num_devices: int) -> Plan:
+    """Returns the plan for a sum over a model's hidden states.
+
+    Args:
+        model: A checked and centred model, with finite biases.
+        method: `"auto"` takes the fastest plan, `"states"` the fastest that gives each state a
+            weight of its own, and `"direct"` the plain formula.
+        limits: The shape of tile that suits the platform.
+        num_devices: How many will share the tiles.
+    """
+    if isinstance(model, quadratic.QuadraticForm) or _suits_quadratic(model, method):
+        # It lacks the two methods that only a caller with `method="states"` may use.
+        return cast(Plan, quadratic.make_plan(model, limits, num_devices))
+
+    direct_plan = direct.make_plan(model, limits, num_devices)
+    if method == "direct" or not _repays_tables(model):
+        return direct_plan
+    tiling = split.choose_tiling(model, limits, num_devices)
+    if tiling is None:
+        return direct_plan
+    in_numpy = xp.is_host(model) and num_devices == 1 and direct_plan.suits_host()
+    return split.make_plan(model, tiling, is_plain=in_numpy)
+
+
+def _suits_quadratic(model: RBM, method: str) -> bool:
+    return method == "auto" and model.layer.layout.is_linear and _repays_tables(model)
+
+
+def _repays_tables(model: RBM) -> bool:
+    """Whether the listed units are binary, and the sum is long enough for a fast kernel."""
+    num_features, num_units = model.weights.shape
+    is_long = num_units >= _LEAST_UNITS and num_features * 2**num_units >= _LEAST_TERMS
+    return is_long and model.hidden_layer.layout.is_binary

@@ -1,131 +1,124 @@
-"""Columns of one kind, the two halves of their inputs, and the plain way to join those."""
+"""A group of summed-out columns of one kind, and what `split.py` asks of the kernel for one.
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+Throughout, `high` is a tile's high states, shaped `(high states, units that are not low)`, and
+`weights` has an entry for each state of the tile, shaped `(high states, low states)`.
+"""
 
-import jax
+from typing import NamedTuple, Protocol
+
 import numpy as np
-from jax import lax
-from jax.tree_util import Partial
 
-from jrbm.exact.enumeration.kernels.plan import model_by_model
 from jrbm.exact.enumeration.tiles import Tiling
 from jrbm.layers.base import Layer
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import dot
 
-# A block's inputs for a whole tile are a few megabytes.
-_FEATURES_PER_BLOCK = 32
-# As a feature's place, it marks padding.
-NOWHERE = 2**30
+# As the number of a column or a feature, it stands for none: it lies past the end of any layer.
+PADDING = 2**30
 
 
-class Columns(NamedTuple):
-    layer: Layer  # with no leaves
+class Halves(NamedTuple):
+    """Two tables that stand for one with an entry for each state of a tile and each feature.
+
+    Attributes:
+        low: Shaped `(low states, features)`.
+        high: Shaped `(high states, features)`.
+    """
+
+    low: Array
+    high: Array
+
+    def added(self) -> Array:
+        """Returns the sum of every pair of rows, shaped `(high states, low states, features)`."""
+        return self.high[:, None] + self.low[None]
+
+
+class ColumnGroup(NamedTuple):
+    """Summed-out columns of one kind and width, with their part of the model.
+
+    Attributes:
+        layer: The columns, as a layer that has no parameters of its own.
+        weights: Their rows of `W`, shaped `(features, listed units)`, with the low units first.
+        bias: Their entries of `b`.
+        tiling: It says how many of the listed units are low.
+    """
+
+    layer: Layer
     weights: Array
     bias: Array
     tiling: Tiling
 
-    def from_low(self) -> Array:
-        """The low bits' part of b + W·h, with a row for each low state."""
-        return dot(self.tiling.low_states(self.bias.dtype), self.weights[:, : self.tiling.low].T)
+    @property
+    def low_weights(self) -> Array:
+        return self.weights[:, : self.tiling.low]
 
-    def from_high(self, high: Array) -> Array:
-        """The rest, with a row for each high state."""
-        return self.bias[None] + dot(high, self.weights[:, self.tiling.low :].T)
+    @property
+    def high_weights(self) -> Array:
+        return self.weights[:, self.tiling.low :]
 
-    def halves(self, high: Array) -> tuple[Array, Array]:
-        return self.from_low(), self.from_high(high)
+    @property
+    def low_states(self) -> np.ndarray:
+        return self.tiling.low_states(self.bias.dtype)
 
-    def taken(self, chosen: Array) -> tuple["Columns", Array]:
-        """Those columns, and the places of their features. One that is `NOWHERE` adds nothing."""
-        (run,) = self.layer.segments
-        layer = run._replace(num_columns=len(chosen)).layer()
-        places = (chosen[:, None] * run.width + np.arange(run.width, dtype=np.int32)[None]).ravel()
-        is_blank = layer.layout.spread(chosen == NOWHERE)
-        places, blank = (
-            xp.where(is_blank, NOWHERE, places),
-            layer.layout.blank_bias(self.bias.dtype),
-        )
-        bias = xp.where(is_blank, blank, xp.rows_at(self.bias, places))
-        return Columns(layer, xp.rows_at(self.weights, places, 0), bias, self.tiling), places
+    @property
+    def all_places(self) -> np.ndarray:
+        """The `places` of a kernel that takes all the features, in their own order."""
+        return np.arange(len(self.bias), dtype=np.int32)
 
-    def sums(self, high: Array, by_low: Array, by_high: Array) -> Array:
-        """From sums of weight × mean for each low state and each high one, the gradient's rows.
+    def low_inputs(self) -> Array:
+        """Returns the low bits' part of `b + W·h`, shaped `(low states, features)`."""
+        return dot(self.low_states, self.low_weights.T)
 
-        There is one for each listed unit's weights, and a last one for the bias.
+    def high_inputs(self, high: Array) -> Array:
+        """Returns the rest of `b + W·h`, shaped `(high states, features)`."""
+        return self.bias[None] + dot(high, self.high_weights.T)
+
+    def inputs(self, high: Array) -> Halves:
+        """Returns both halves of `b + W·h`."""
+        return Halves(self.low_inputs(), self.high_inputs(high))
+
+    def layer_of(self, num_columns: int) -> Layer:
+        """Returns a layer of the same kind and width, with another number of columns."""
+        (segment,) = self.layer.segments
+        return segment._replace(num_columns=num_columns).layer()
+
+    def select(self, chosen: Array) -> tuple["ColumnGroup", Array]:
+        """Returns the columns with the `chosen` numbers, and the places of their features.
+
+        In place of a `PADDING` stands a column whose normaliser is 0.
         """
-        low = self.tiling.low_states(high.dtype)
-        return xp.vstack([dot(low.T, by_low), dot(high.T, by_high), by_high.sum(0)])
+        (segment,) = self.layer.segments
+        layer = self.layer_of(len(chosen))
+        offsets = np.arange(segment.width, dtype=np.int32)
+        places = (chosen[:, None] * segment.width + offsets[None]).ravel()
+        is_padding = layer.layout.spread(chosen == PADDING)
+        places = xp.where(is_padding, PADDING, places)
+        blank_bias = layer.layout.blank_bias(self.bias.dtype)
+        bias = xp.where(is_padding, blank_bias, xp.rows_at(self.bias, places))
+        weights = xp.rows_at(self.weights, places, fill=0)
+        return ColumnGroup(layer, weights, bias, self.tiling), places
+
+    def gradient(self, high: Array, weighted_means: Halves) -> Array:
+        """Returns the gradient in `[W, b]`, transposed: shaped `(listed units + 1, features)`.
+
+        `weighted_means` holds `Σ weight · mean features` over the states of a tile that share each
+        low state, and over those that share each high one.
+        """
+        of_low_weights = dot(self.low_states.T, weighted_means.low)
+        of_high_weights = dot(high.T, weighted_means.high)
+        return xp.vstack([of_low_weights, of_high_weights, weighted_means.high.sum(0)])
 
 
-def plain_normalisers(columns: Columns, high: Array) -> Array:
-    from_low, from_high = columns.halves(high)
-    return columns.layer.normaliser(from_high[:, None] + from_low[None]).sum(2)
+class GroupKernel(Protocol):
+    """The arithmetic of one tile, for some or all of a group's columns. It is a pytree."""
 
+    @property
+    def places(self) -> Array:
+        """Which of the group's features each of its own is, or `PADDING`."""
 
-class Leftovers(NamedTuple):
-    """The part for columns whose weights are too large for their kind's kernel.
-
-    They are taken a block at a time, in a loop that is as long as their number needs. So time
-    rises smoothly with the weights.
-    """
-
-    columns: Columns
-    places: Array
-    num_blocks: Array  # a float, for `jvp`
-    kernel: Partial  # as `plain_normalisers`
-
-    def log_normalisers(self, high: Array, total: Array) -> Array:
-        add = partial(_add_normalisers, self.kernel)
-        return model_by_model(add, self.columns, self.num_blocks, high, total)
+    def add_normalisers(self, high: Array, total: Array) -> Array:
+        """Adds `Σ normaliser(b + W·h)` over its columns to each state's entry of `total`."""
 
     def sums(self, high: Array, weights: Array) -> Array:
-        return model_by_model(_sums, self.columns, self.num_blocks, high, weights)
-
-
-def _block_size(columns: Columns) -> int:
-    return max(1, _FEATURES_PER_BLOCK // columns.layer.segments[0].width)
-
-
-def _over_blocks(columns: Columns, count: Array, step: Callable[..., Any], start: Array) -> Array:
-    layer = columns.layer.segments[0]._replace(num_columns=_block_size(columns)).layer()
-
-    def body(index: Array, total: Array) -> Array:
-        first, size = index * layer.num_features, layer.num_features
-        weights, bias = (
-            lax.dynamic_slice_in_dim(x, first, size) for x in (columns.weights, columns.bias)
-        )
-        return step(Columns(layer, weights, bias, columns.tiling), first, total)
-
-    return xp.loop(np.int32(0), count.astype(np.int32), body, start)
-
-
-def _add_normalisers(
-    kernel: Partial, columns: Columns, count: Array, high: Array, total: Array
-) -> Array:
-    return _over_blocks(columns, count, lambda block, _, total: total + kernel(block, high), total)
-
-
-def _sums(columns: Columns, count: Array, high: Array, weights: Array) -> Array:
-    def put(block: Columns, first: Array, sums: Array) -> Array:
-        from_low, from_high = block.halves(high)
-        terms = weights[:, :, None] * block.layer.mean(from_high[:, None] + from_low[None])
-        own = block.sums(high, terms.sum(0), terms.sum(1))
-        return lax.dynamic_update_slice_in_dim(sums, own, first, 1)
-
-    shape = columns.weights.shape[1] + 1, len(columns.bias)
-    return _over_blocks(columns, count, put, jax.numpy.zeros_like(weights, shape=shape))
-
-
-def make_leftovers(columns: Columns, ranked: Array, count: Array, kernel: Any) -> list[Leftovers]:
-    """For the first `count` of the ranked columns. A model known to have none compiles nothing."""
-    if xp.is_host(count) and count == 0:
-        return []
-    size = _block_size(columns)
-    # XLA would move a lone block's work out of the loop, and do it even when that has no turns.
-    ranks = np.arange(max(2, -(-len(ranked) // size)) * size, dtype=np.int32)
-    taken = columns.taken(xp.where(ranks < count, xp.rows_at(ranked, ranks), NOWHERE))
-    return [Leftovers(*taken, xp.ceil(count.astype(columns.bias.dtype) / size), Partial(kernel))]
+        """Returns the gradient of `Σ weights · normalisers`, shaped as `ColumnGroup.gradient`."""

@@ -1,4 +1,11 @@
-"""Arithmetic for hot loops: one log for many factors, by adding their exponents as integers."""
+"""Logs, exponentials and quotients for hot loops, which work near the ends of a float's range.
+
+On a CPU, XLA's own log and exp spend half their time on cases that cannot occur in a kernel. Those
+here read a float's *word*, which is its bits as an integer, and use a short polynomial. A TPU
+cannot read the word of a float64, so they are not for the kernels of accelerators.
+
+Hot loops call `lax` and not Python's operators, which take several times as long to trace.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,111 +16,151 @@ import numpy as np
 from jax import lax
 
 from jrbm.runtime import xp
+from jrbm.runtime.arrays import Array
+
+_MANTISSA_BITS = 23
+_ALL_BUT_THE_SIGN = np.int32(2**31 - 1)
+# exp(-86) is near the least normal float32.
+_LARGEST_EXPONENT = np.float32(86)
+# A float32 of this size has no fraction, so adding it rounds to a whole number. That number can
+# then be read from the low bits of the word.
+_ROUNDER = np.float32(3 * 2**22)
 
 
-def _series(
-    function: Callable[..., np.ndarray], degree: int, low: float, high: float
+def _fit_polynomial(
+    function: Callable[[np.ndarray], np.ndarray], degree: int, start: float, stop: float
 ) -> np.ndarray:
-    fitted = np.polynomial.Chebyshev.interpolate(function, degree, [low, high])
-    return fitted.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32)
+    """Returns the coefficients, lowest first, of a polynomial close to `function` on a range."""
+    chebyshev = np.polynomial.Chebyshev.interpolate(function, degree, [start, stop])
+    return chebyshev.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32)
 
 
-# XLA's own log and exp spend half their time on cases that cannot occur in a kernel. These degrees
-# are exact to the rounding of float32.
-_LOG_SERIES = _series(lambda x: np.log1p(x) / x, 8, 0.5**0.5 - 1, 2**0.5 - 1)
-_LOG1P_SERIES = _series(lambda x: np.log1p(x) / x, 9, 0, 1)
-_EXP2_SERIES = _series(np.exp2, 5, -0.5, 0.5)
+# These degrees are exact to the rounding of float32.
+_LOG1P_OVER_X_NEAR_0 = _fit_polynomial(lambda x: np.log1p(x) / x, 8, 0.5**0.5 - 1, 2**0.5 - 1)
+_LOG1P_OVER_X_UP_TO_1 = _fit_polynomial(lambda x: np.log1p(x) / x, 9, 0, 1)
+_EXP2_NEAR_0 = _fit_polynomial(np.exp2, 5, -0.5, 0.5)
 
 
-def _polynomial(coefficients: np.ndarray, x: jax.Array) -> jax.Array:
-    """By Estrin's scheme: a hot loop is too long for the processor to hide a chain of steps."""
+def _polynomial(coefficients: np.ndarray, x: Array) -> Array:
+    """Evaluates by Estrin's scheme, as a hot loop is too long to hide a chain of steps in."""
     terms = list(coefficients)
     while len(terms) > 1:
+        unpaired = terms[-1:] if len(terms) % 2 else []
         pairs = zip(terms[::2], terms[1::2], strict=False)
-        terms = [lax.add(lax.mul(x, odd), even) for even, odd in pairs] + terms[
-            len(terms) // 2 * 2 :
-        ]
+        terms = [lax.add(lax.mul(x, odd), even) for even, odd in pairs] + unpaired
         x = lax.mul(x, x)
     return terms[0]
 
 
-def log1p(x: jax.Array) -> jax.Array:
-    """For x from 0 to 1."""
-    return x * _polynomial(_LOG1P_SERIES, x) if x.dtype == np.float32 else jnp.log1p(x)
-
-
-def rise_and_tail(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """max(x, 0) and exp(-|x|), for x that is not NaN. Integers compare in one instruction."""
-    if x.dtype != np.float32:
-        return lax.max(x, x.dtype.type(0)), lax.exp(-lax.abs(x))
-    word, integer = x.view(np.int32), np.int32
-    size = lax.min(lax.bitwise_and(word, integer(2**31 - 1)), np.float32(86).view(integer))
-    power = lax.mul(size.view(np.float32), np.float32(-1 / math.log(2)))
-    # Adding a large number rounds. Clearing the sign stops XLA from cancelling it again.
-    large = np.float32(3 * 2**22)
-    rounded = lax.bitwise_and(lax.add(power, large).view(integer), integer(2**31 - 1))
-    fraction = lax.sub(power, lax.sub(rounded.view(np.float32), large))
-    tail = lax.add(
-        _polynomial(_EXP2_SERIES, fraction).view(integer), lax.shift_left(rounded, integer(23))
-    )
-    return lax.max(word, integer(0)).view(np.float32), tail.view(np.float32)
-
-
-def reduce(combine: Callable[..., jax.Array], terms: Sequence[jax.Array]) -> jax.Array:
-    """Combines terms as a tree, whose branches a processor can overlap."""
+def tree_reduce(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
+    """Combines terms as a balanced tree, whose branches a processor can overlap."""
     if len(terms) == 1:
         return terms[0]
     half = len(terms) // 2
-    return combine(reduce(combine, terms[:half]), reduce(combine, terms[half:]))
+    return combine(tree_reduce(combine, terms[:half]), tree_reduce(combine, terms[half:]))
 
 
-def slices(array: jax.Array) -> Sequence[jax.Array]:
-    """The entries along axis 3, which a hot loop unrolls. Each keeps that axis, with length 1."""
-    return lax.split(array, [1] * array.shape[3], axis=3)
+def multiply_excesses(first: Array, second: Array) -> Array:
+    """Returns `(1 + first)·(1 + second) - 1`, with no rounding near 1."""
+    return first + second + first * second
 
 
-def sum_of_fusion(terms: jax.Array) -> jax.Array:
-    """Sums a hot loop's result over axis 1, and drops the unrolled axis.
+def log1p(x: Array) -> Array:
+    """Returns `log(1 + x)`, for `x` from 0 to 1."""
+    if x.dtype != np.float32:
+        return jnp.log1p(x)
+    return x * _polynomial(_LOG1P_OVER_X_UP_TO_1, x)
 
-    The select changes no value that matters. Without it XLA's CPU backend pulls the end of the hot
-    loop into the reduction, and computes the rest once for each operand: five times slower.
+
+def ramp_and_tail(x: Array) -> tuple[Array, Array]:
+    """Returns `max(x, 0)` and `exp(-|x|)`, for `x` that is not NaN.
+
+    They make up `softplus(x) = ramp + log(1 + tail)`.
     """
-    return jnp.where(terms > jnp.finfo(terms.dtype).min, terms, jnp.nan)[:, :, :, 0].sum(1)
+    if x.dtype != np.float32:
+        return lax.max(x, x.dtype.type(0)), lax.exp(-lax.abs(x))
+    # Words are in the order of their floats, and compare in one instruction.
+    word = x.view(np.int32)
+    magnitude = lax.min(lax.bitwise_and(word, _ALL_BUT_THE_SIGN), _LARGEST_EXPONENT.view(np.int32))
+    power_of_2 = lax.mul(magnitude.view(np.float32), np.float32(-1 / math.log(2)))
+    # The sign is clear already. Clearing it stops XLA from cancelling the rounder again.
+    whole = lax.bitwise_and(lax.add(power_of_2, _ROUNDER).view(np.int32), _ALL_BUT_THE_SIGN)
+    fraction = lax.sub(power_of_2, lax.sub(whole.view(np.float32), _ROUNDER))
+    mantissa = _polynomial(_EXP2_NEAR_0, fraction).view(np.int32)
+    tail = lax.add(mantissa, lax.shift_left(whole, np.int32(_MANTISSA_BITS)))
+    ramp = lax.max(word, np.int32(0))
+    return ramp.view(np.float32), tail.view(np.float32)
 
 
-def _log(values: jax.Array, exponent: jax.Array) -> jax.Array:
-    """log(values · 2**exponent)"""
+def _word_type(dtype: np.dtype) -> type[np.signedinteger]:
+    return np.int32 if dtype == np.float32 else np.int64
+
+
+def log_of_product(factors: Sequence[Array], extra_exponent: int = 0) -> Array:
+    """Returns `log(2**extra_exponent · Π factors)`, for positive, normal floats.
+
+    The product may be out of range: mantissas are multiplied, and exponents added as integers.
+    """
+    dtype = factors[0].dtype
+    info = jnp.finfo(dtype)
+    word_type = _word_type(dtype)
+    exponent_bias = info.maxexp - 1
+    mantissa_mask = word_type((1 << info.nmant) - 1)
+    word_of_one = word_type(exponent_bias << info.nmant)
+
+    words = [factor.view(word_type) for factor in factors]
+    exponents = [lax.shift_right_logical(word, word_type(info.nmant)) for word in words]
+    mantissas = [
+        lax.bitwise_or(lax.bitwise_and(word, mantissa_mask), word_of_one).view(dtype)
+        for word in words
+    ]
+    mantissa = tree_reduce(lax.mul, mantissas)
+    exponent = tree_reduce(lax.add, exponents) + (extra_exponent - len(words) * exponent_bias)
+    return _log_of_scaled(mantissa, exponent)
+
+
+def log_of_large_product(factors: Sequence[Array]) -> Array:
+    """Returns `log(Π factors)` for finite factors of at least 1, sooner than `log_of_product`.
+
+    The product of two such factors is in range, once one is moved to the bottom of the range.
+    """
+    dtype = factors[0].dtype
+    info = jnp.finfo(dtype)
+    word_type = _word_type(dtype)
+    shift = -info.minexp
+    products: list[Array] = []
+    for first, second in zip(factors[::2], factors[1::2], strict=False):
+        lowered = lax.sub(first.view(word_type), word_type(shift << info.nmant)).view(dtype)
+        products.append(lax.mul(lowered, second))
+    unpaired = factors[2 * len(products) :]
+    return log_of_product([*products, *unpaired], extra_exponent=shift * len(products))
+
+
+def _log_of_scaled(values: Array, exponent: Array) -> Array:
+    """Returns `log(values · 2**exponent)`."""
     if values.dtype != np.float32:
         return jnp.log(values) + exponent.astype(values.dtype) * math.log(2)
-    start = np.float32(0.5**0.5).view(np.int32)
-    word = lax.sub(values.view(np.int32), start)
-    x = lax.add(lax.bitwise_and(word, np.int32(2**23 - 1)), start).view(np.float32) - np.float32(1)
-    exponent += lax.shift_right_arithmetic(word, np.int32(23))
-    return x * _polynomial(_LOG_SERIES, x) + exponent.astype(np.float32) * math.log(2)
-
-
-def log_of_product(factors: Sequence[jax.Array], shift: int = 0) -> jax.Array:
-    """log(2**shift · Π factors), for positive normal floats whose product may be out of range."""
-    dtype = factors[0].dtype
-    info, integer = jnp.finfo(dtype), np.dtype(f"int{8 * dtype.itemsize}").type
-    bias, words = info.maxexp - 1, [factor.view(integer) for factor in factors]
-    exponents = [lax.shift_right_logical(word, integer(info.nmant)) for word in words]
-    fraction, one = integer((1 << info.nmant) - 1), integer(bias << info.nmant)
-    mantissas = [lax.bitwise_or(lax.bitwise_and(word, fraction), one).view(dtype) for word in words]
-    return _log(
-        reduce(lax.mul, mantissas), reduce(lax.add, exponents) + (shift - len(words) * bias)
-    )
+    # Each value is written as a power of 2, times a mantissa from √½ to √2.
+    least_mantissa = np.float32(0.5**0.5).view(np.int32)
+    word = lax.sub(values.view(np.int32), least_mantissa)
+    mantissa = lax.add(lax.bitwise_and(word, np.int32(2**_MANTISSA_BITS - 1)), least_mantissa)
+    excess = mantissa.view(np.float32) - np.float32(1)
+    exponent = exponent + lax.shift_right_arithmetic(word, np.int32(_MANTISSA_BITS))
+    log_mantissa = excess * _polynomial(_LOG1P_OVER_X_NEAR_0, excess)
+    return log_mantissa + exponent.astype(np.float32) * math.log(2)
 
 
 @xp.custom_jvp
-def quotient(above: jax.Array, below: jax.Array) -> jax.Array:
-    return above / below
+def quotient(numerator: Array, denominator: Array) -> Array:
+    """Divides. JAX's own derivative would square the denominator, which may leave the range."""
+    return numerator / denominator
 
 
 @quotient.defjvp
 def _quotient_jvp(
-    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
-) -> tuple[jax.Array, jax.Array]:
-    # The stock rule squares the denominator, which may be near the end of its range.
-    value = quotient(*primals)
-    return value, (tangents[0] - value * tangents[1]) / primals[1]
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[Array, Array]:
+    numerator, denominator = primals
+    numerator_change, denominator_change = tangents
+    value = quotient(numerator, denominator)
+    return value, (numerator_change - value * denominator_change) / denominator

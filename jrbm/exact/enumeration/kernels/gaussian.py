@@ -1,33 +1,42 @@
-"""The part for Gaussian columns beside others."""
+"""The kernel for Gaussian columns, where each state needs a weight of its own.
+
+With `l` the low bits' half of an input and `a` the rest, the normalisers add up to
+
+    Σ (a + l)² / 2 = Σ a² / 2 + Σ l² / 2 + a·l
+
+and the last term is a matrix product. A layer that is all Gaussian mostly takes `quadratic.py`,
+which is faster, but sums many states into each entry of a tile.
+"""
 
 from typing import NamedTuple
 
-import numpy as np
-
-from jrbm.exact.enumeration.kernels.columns import Columns
+from jrbm.exact.enumeration.kernels.columns import ColumnGroup, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import dot
 
 
-class Quadratic(NamedTuple):
-    """The part for Gaussian columns beside others, where each state needs a weight of its own."""
+class GaussianKernel(NamedTuple):
+    """A `GroupKernel` that takes any weights."""
 
-    columns: Columns
-    places: Array
+    columns: ColumnGroup
 
-    def log_normalisers(self, high: Array, total: Array) -> Array:
-        tiling, (from_low, from_high) = self.columns.tiling, self.columns.halves(high)
-        pulls = dot(from_high, self.columns.weights[:, : tiling.low])
-        own = xp.square(from_high).sum(1)[:, None] + xp.square(from_low).sum(1)[None]
-        return total + own / 2 + dot(pulls, tiling.low_states(high.dtype).T)
+    @property
+    def places(self) -> Array:
+        return self.columns.all_places
+
+    def add_normalisers(self, high: Array, total: Array) -> Array:
+        inputs = self.columns.inputs(high)
+        squares = xp.square(inputs.high).sum(1)[:, None] + xp.square(inputs.low).sum(1)[None]
+        # By way of the low bits, the product is as deep as those, however many columns there are.
+        fields = dot(inputs.high, self.columns.low_weights)
+        return total + squares / 2 + dot(fields, self.columns.low_states.T)
 
     def sums(self, high: Array, weights: Array) -> Array:
-        from_low, from_high = self.columns.halves(high)
-        by_low = weights.sum(0)[:, None] * from_low + dot(weights.T, from_high)
-        by_high = weights.sum(1)[:, None] * from_high + dot(weights, from_low)
-        return self.columns.sums(high, by_low, by_high)
-
-
-def make_parts(columns: Columns, listed_bias: Array) -> list[Quadratic]:
-    return [Quadratic(columns, np.arange(len(columns.bias), dtype=np.int32))]
+        # A column's mean is its input, a + l.
+        inputs = self.columns.inputs(high)
+        weighted_means = Halves(
+            low=weights.sum(0)[:, None] * inputs.low + dot(weights.T, inputs.high),
+            high=weights.sum(1)[:, None] * inputs.high + dot(weights, inputs.low),
+        )
+        return self.columns.gradient(high, weighted_means)

@@ -1,87 +1,66 @@
-"""What every kernel takes and gives, and how it chooses under `vmap`."""
+"""What the loop over tiles asks of a kernel. `choice.py` chooses which one a model gets."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Protocol
 
-import jax
-from jax.custom_batching import custom_vmap, sequential_vmap
+import numpy as np
 
+from jrbm.exact.enumeration.kernels.batching import model_by_model  # noqa: F401  # MOVED
 from jrbm.exact.enumeration.tiles import Tiling
 from jrbm.model.rbm import RBM
-from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 
 
 class Plan(Protocol):
-    """A pytree of what all tiles of one sum share.
+    """A kernel that is ready for one model: a pytree of the tables that all its tiles share.
 
-    One with middle bits has no `states` or `sibling`, so `method="states"` never makes one.
+    A `tile` is a tile's number, and `tiles.py` says which states it holds. The weight of a listed
+    state is its unnormalised probability, with the other layer summed out.
+
+    The quadratic kernel sums several states into each entry of a tile, so it has no `states` and no
+    `sibling`. A caller that needs those asks for `method="states"`, which never gives that kernel.
     """
 
     @property
-    def tiling(self) -> Tiling: ...
+    def tiling(self) -> Tiling:
+        """How the states are cut into tiles."""
 
     @property
-    def dtype(self) -> Any: ...
+    def dtype(self) -> np.dtype:
+        """The working dtype."""
 
     @property
     def is_heavy(self) -> bool:
-        """Whether its loop repays the slower code generator."""
+        """Whether its loop repays XLA's slower code generator."""
 
     def suits_host(self, extra_terms: float = 0) -> bool:
-        """Whether NumPy can take it, and is done soon, with so much more work for each tile."""
+        """Whether NumPy can run it, and is soon done, with so much more work for each tile."""
 
     def log_z(self, tile: Array) -> Array:
-        """The log of a tile's total weight."""
+        """Returns the log of a tile's total weight."""
 
     def log_weights(self, tile: Array) -> Array:
-        """A table of them, shaped `(high, low)`."""
+        """Returns the log weight of each entry of a tile, shaped `(high, low)`."""
 
     def sums(self, tile: Array, weights: Array) -> Any:
-        """The gradient of `(weights * log_weights(tile)).sum()`, in any form that can be added."""
+        """Returns the gradient of `(weights * log_weights(tile)).sum()`, in the plan's own form.
+
+        That is a pytree, which can be scaled and added leaf by leaf. No weight may exceed 1.
+        """
 
     def no_sums(self) -> Any:
-        """Zeros in that form."""
+        """Returns zeros in the form of `sums`."""
 
     def gradient(self, sums: Any) -> list[Array]:
-        """Those sums, as the model's leaves."""
+        """Turns `sums` into one array for each leaf of the model."""
 
     def states(self, tile: Array) -> tuple[Array, Array]:
-        """A row for each low state, and for each high one. Their sum is the listed state."""
+        """Returns `(low, high)`, such that entry `[i, j]` of a tile is `high[i] + low[j]`."""
 
     def sibling(self, model: RBM) -> "Plan":
-        """A plan for another model of this shape, with the same tiles."""
+        """Returns a plan for another model of this shape, whose tiles hold the same states."""
 
     def states_at(self, seeds: Array, tiles: Array, places: Array) -> Array:
-        """The listed layer's states, for places in the tiles' flattened tables."""
+        """Returns a listed state for each tile's number and place in that tile's flattened table.
 
-
-@custom_vmap
-def _all_models(usable: Array) -> Array:
-    return usable
-
-
-@_all_models.def_vmap
-def _reduce_over_models(_: int, batched: list[bool], usable: Array) -> tuple[Array, bool]:
-    return _all_models(usable.all(0) if batched[0] else usable), False
-
-
-def for_every_model(usable: Array) -> Array:
-    """The choice that suits all models, since a batched `cond` would run every branch."""
-    return _all_models(usable) if xp.has_tracers(usable) else usable
-
-
-def model_by_model(function: Callable[..., Any], *floats: Any) -> Any:
-    """`function(*floats)`, in a loop under `vmap`, so that each model does only its own work."""
-    return _in_turn(function, *floats) if xp.has_tracers(floats) else function(*floats)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _in_turn(function: Callable[..., Any], *floats: Any) -> Any:
-    return sequential_vmap(function)(*floats)
-
-
-@_in_turn.defjvp
-def _in_turn_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    return _in_turn(partial(jax.jvp, function), primals, tangents)
+        Where an entry holds several states, one is drawn with the seed.
+        """

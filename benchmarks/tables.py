@@ -66,9 +66,13 @@ def _best_mixture(train, valid):
 
 
 def _warped_mixture(train, valid, test):
-    schema = jrbm.Schema.infer(train, warp=True)
-    train, valid, warped = (schema.encode(rows)[0] for rows in (train, valid, test))
-    return _best_mixture(train, valid).score(warped) + schema.log_jacobian(test).mean()
+    """Returns the test score of a mixture on warped columns, in the table's own units."""
+    schema = jrbm.Schema.infer(train, support=False)
+    mixture = _best_mixture(schema.encode(train)[0], schema.encode(valid)[0])
+    # Each column has its own warp, so one central difference gives all of their slopes.
+    step = 1e-6
+    slopes = (schema.encode(test + step)[0] - schema.encode(test - step)[0]) / (2 * step)
+    return mixture.score(schema.encode(test)[0]) + np.log(slopes).sum(axis=1).mean()
 
 
 def scores():
@@ -122,7 +126,7 @@ def samples():
 def small_modes():
     """horse_colic.csv, 20 seeds: each column's mean within half a deviation, and no warning."""
     table = _horses()
-    schema = jrbm.Schema.infer(table, warp=True)
+    schema = jrbm.Schema.infer(table, support=False)  # Plain ranges are the harder case.
     v, observed = schema.encode(table)
 
     def by_estimator(seed):

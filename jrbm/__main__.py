@@ -1,4 +1,4 @@
-"""The command line: parses, calls the public API, prints."""
+"""The command line: it reads a model and any data, and prints log Z and the mean log p."""
 
 import argparse
 import contextlib
@@ -9,22 +9,38 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import jrbm
-from jrbm.exact.solver import choose_graph
-from jrbm.layers.standardisation import CastStates, to_features, to_states
+from jrbm.exact.solver import count_terms
 from jrbm.runtime.writing import write_atomically
-from jrbm.tables import schema as schemas
-from jrbm.tables.table import Table, read_table
+from jrbm.tables import encoding, scoring
+from jrbm.tables.csv import CsvOptions, FileRows, read_csv
+from jrbm.tables.npy import read_npy, seems_encoded
 
-# Past these, an array is more likely to be encoded than in its table's units.
-_MOST_DISTANCE, _MOST_STRAYS = 1.2, 0.05
+# The figures to print, by their names in the JSON output.
+Report = dict[str, Any]
 
 
-def _parser() -> argparse.ArgumentParser:
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
+    options = _make_parser().parse_intermixed_args(arguments)
+    try:
+        _check_options(options)
+        report = _run_example() if options.model is None else _run(options)
+    except (OSError, ValueError) as error:
+        print("jrbm:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    print(_as_json(report) if options.json else _as_text(report))
+    return 0
+
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m jrbm",
         description="Prints a model's log Z and the mean log p(v) of some data. "
@@ -32,15 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("model", nargs="?", type=Path, help="a .safetensors file")
-    add(
-        "data",
-        nargs="?",
-        type=Path,
-        help="a .npy, CSV or TSV file; an empty cell is a missing unit",
-    )
-    add(
-        "--estimate", action="store_true", help="estimate log Z, for a model too large to enumerate"
-    )
+    add("data", nargs="?", type=Path, help="a .npy, CSV or TSV file; an empty cell is missing")
+    add("--estimate", action="store_true", help="estimate log Z, for a model too large to sum")
     add("--sweeps", type=int, default=1_000_000, metavar="N", help="the estimate's Gibbs sweeps")
     add("--seed", type=int, default=0, metavar="N", help="the estimate's random seed")
     add("--max-units", type=int, default=32, metavar="N", help="enumerate up to 2^N states")
@@ -55,179 +64,181 @@ def _parser() -> argparse.ArgumentParser:
         help="whether a .npy file holds states from Schema.encode, where that is in doubt",
     )
     add("--empty-rows", choices=["skip", "keep"], help="what to do with a row of empty cells")
+    add(
+        "--handle-unknown",
+        choices=encoding.UNKNOWN_CHOICES,
+        default="rare",
+        help="what a label that the model never saw gets: a low score (the default), the score of "
+        "an empty cell, or an error",
+    )
     add("--output", type=Path, metavar="FILE", help="write each row's log p to this CSV file")
     add("--json", action="store_true", help="print the summary as JSON")
     return parser
 
 
-def _example() -> dict:
+def _check_options(options: argparse.Namespace) -> None:
+    """Refuses flags that cannot work, before any long sum."""
+    if options.estimate and options.model is None:
+        raise ValueError("--estimate needs a model file.")
+    if options.encoded and options.data is not None and not _is_array(options.data):
+        raise ValueError("--encoded describes a .npy file. A text file holds labels and own units.")
+    output = options.output
+    if output is None:
+        return
+    if options.data is None:
+        raise ValueError("--output writes the log p of each row, so it needs a data file.")
+    if output.is_dir() or not output.parent.is_dir():
+        raise ValueError(f"Cannot write {output}. Name a file in a folder that exists.")
+    if output.exists() and (output.samefile(options.model) or output.samefile(options.data)):
+        raise ValueError(f"--output would replace the input {output}. Choose another name.")
+
+
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _run_example() -> Report:
     params = jrbm.init(jax.random.key(0), 12, 8, scale=1.0)
     log_z = jrbm.log_partition(params)
     states = np.array(list(itertools.product([0, 1], repeat=12)))
     log_p = np.asarray(jrbm.log_marginal(params, states, log_z=log_z), float)
     total = np.exp(log_p).sum()
     if not abs(total - 1) < 1e-4:
-        raise ValueError(
-            f"The example's probabilities sum to {total}. Please report this as a bug."
-        )
+        raise ValueError(f"The example's probabilities sum to {total}. Please report this bug.")
     return {"log_z": float(log_z), "mean_log_p": log_p.mean(), "total_probability": total}
 
 
-def _check_output(options: argparse.Namespace) -> None:
-    output = options.output
+def _run(options: argparse.Namespace) -> Report:
+    params = _with_useful_connections(jrbm.load(options.model), options.max_units)
+    if options.encoded:
+        params = params.replace(schema=None)
     if options.data is None:
-        raise ValueError("--output writes the log p of each row, so it needs a data file.")
-    if output.is_dir() or not output.parent.is_dir():
-        raise ValueError(f"Cannot write {output}. Name a file in a folder that exists.")
-    if output.exists() and any(map(output.samefile, (options.model, options.data))):
-        raise ValueError(f"--output would replace the input {output}. Choose another name.")
+        return _find_log_z(params, None, options)
+
+    rows = _read_data(params, options)
+    states = rows.readings
+    if params.schema is not None:
+        states = encoding.encode(params.schema.columns, rows.readings)
+    _check_holes(params, states, rows.numbers, options)
+    report = _find_log_z(params, states, options)
+    log_z = report["log_z"] if options.estimate else scoring.precise_or_none(report["log_z"])
+    log_p = _score(params, rows.readings, log_z, options.max_units)
+
+    if options.output is not None:
+        lines = [f"{number},{value!s}\n" for number, value in zip(rows.numbers, log_p, strict=True)]
+        write_atomically(options.output, "".join(["row,log_p\n", *lines]).encode())
+    for note in rows.notes:
+        print(f"jrbm: {options.data}: {note}", file=sys.stderr)
+    return report | {
+        "mean_log_p": float(log_p.mean(dtype=float)),
+        "rows": len(log_p),
+        "missing_cells": int(np.isnan(rows.readings).sum()),
+    }
 
 
-def _connections(params: jrbm.RBM, max_units: int) -> np.ndarray | None:
-    """Those of a model that is mostly zeros, if it is quicker to sum along them."""
-    mask = np.asarray(params.weights) != 0
-    return (
-        mask
-        if mask.mean() < 0.5 and choose_graph(params.replace(connections=mask), max_units, None)
-        else None
-    )
+def _with_useful_connections(params: jrbm.RBM, max_units: int) -> jrbm.RBM:
+    """Gives a model that is mostly zeros its connections, if it has none and they shorten sums."""
+    is_nonzero = np.asarray(params.weights) != 0
+    if params.connections is not None or is_nonzero.mean() >= 0.5:
+        return params
+    connected = params.replace(connections=is_nonzero)
+    is_quicker = count_terms(connected, max_units) < count_terms(params, max_units)
+    return connected if is_quicker else params
 
 
-def _check_sizes(params: jrbm.RBM, table: Table | None, options: argparse.Namespace) -> None:
-    """Refuses what the library would, but at once and in the command line's terms."""
-    layer, hidden, limit = params.layer, params.hidden_layer, options.max_units
-    if hidden.layout.num_bits <= limit:
-        return
-    if not options.estimate and layer.layout.num_bits > limit:
-        raise ValueError(
-            f"A {layer.num_columns}×{hidden.num_columns} model is too large to sum exactly with "
-            f"--max-units {limit}. Pass --estimate, or raise that limit (each unit doubles the "
-            "time)."
-        )
-    if (
-        table is not None
-        and (bits := layer.layout.missing_bits(~np.isnan(table.rows))).max() > limit
-    ):
-        count = np.isnan(table.rows[bits.argmax()]).sum()
-        raise ValueError(
-            f"{options.data}: row {table.numbers[bits.argmax()]} has {count} missing "
-            f"units, too many for --max-units {limit}. Fill in some, or raise that limit."
-        )
+def _read_data(params: jrbm.RBM, options: argparse.Namespace) -> FileRows:
+    path = options.data
+    try:
+        if _is_array(path):
+            rows = read_npy(path, params)
+        else:
+            csv_options = CsvOptions(options.header, options.empty_rows, options.handle_unknown)
+            rows = read_csv(path, params, csv_options)
+        if not len(rows.readings):
+            raise ValueError("it is empty: there are no rows of data.")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
-
-def _check_units(params: jrbm.RBM, table: Table, states: np.ndarray, path: Path) -> None:
-    """Refuses an array that suits the model far better as it stands than through the schema."""
-
-    def distance(rows: np.ndarray) -> float:
-        with np.errstate(all="ignore"):
-            features = to_features(layer, CastStates(np.where(np.isnan(rows), usual, rows)))
-        return np.square(features[:, layer.layout.spread(layer.layout.real)]).sum() + 1
-
-    layer = jax.tree.map(np.asarray, params.layer)
-    if table.rows.shape != states.shape or layer.layout.is_discrete:
-        return
-    usual = to_states(layer, np.zeros(layer.num_features))
-    are_states = (layer.is_valid(table.rows) | np.isnan(table.rows)).all()
-    has_strays = np.isnan(states).mean() > np.isnan(table.rows).mean() + _MOST_STRAYS
-    if are_states and (has_strays or distance(states) > _MOST_DISTANCE * distance(table.rows)):
+    may_be_encoded = _is_array(path) and options.encoded is None
+    schema = params.schema
+    if may_be_encoded and schema and seems_encoded(params, schema.columns, rows.readings):
         raise ValueError(
             f"{path} seems to hold states from Schema.encode, but a .npy file is read in the "
             "table's own units. Pass --encoded, or --no-encoded if it is in those."
         )
+    return rows
 
 
-def _read(params: jrbm.RBM, options: argparse.Namespace) -> tuple[Table, Table, jrbm.Schema | None]:
-    """The file's rows, the same as states, and the schema that leads from one to the other."""
-    is_array = options.data.suffix.lower() == ".npy"
-    if options.encoded and not is_array:
-        raise ValueError("--encoded describes a .npy file. A text file holds labels and own units.")
-    schema = None if options.encoded else jrbm.load_schema(options.model)
-    table = read_table(
-        options.data, params.layer, schema, header=options.header, empty_rows=options.empty_rows
-    )
-    if schema is None:
-        return table, table, None
-    states = schemas.encode(schema, table.rows).states
-    if is_array and options.encoded is None:
-        _check_units(params, table, states, options.data)
-    return table, table._replace(rows=states), schema
+def _check_holes(
+    params: jrbm.RBM, states: np.ndarray, row_numbers: np.ndarray, options: argparse.Namespace
+) -> None:
+    """Refuses a row with too many holes, before a long estimate and by its number in the file."""
+    limit = options.max_units
+    if not options.estimate or count_terms(params, limit) < math.inf:
+        return
+    holes = np.isnan(states)
+    bits = params.layer.layout.missing_bits(~holes)
+    worst = bits.argmax()
+    if bits[worst] > limit:
+        raise ValueError(
+            f"{options.data}: row {row_numbers[worst]} has {holes[worst].sum()} missing units, too "
+            f"many for --max-units {limit}. Fill in some, or raise that limit."
+        )
 
 
-def _run(options: argparse.Namespace) -> dict:
-    params = jrbm.load(options.model)
-    given, table, schema = (None, None, None) if options.data is None else _read(params, options)
-    sums: dict = {"max_units": options.max_units}
-    if params.connections is None:
-        params = params.replace(connections=_connections(params, options.max_units))
-    if params.connections is None:
-        _check_sizes(params, table, options)
-
-    report: dict
+def _find_log_z(params: jrbm.RBM, states: np.ndarray | None, options: argparse.Namespace) -> Report:
+    """Sums or estimates log Z. Any states help the estimate."""
     if options.estimate:
-        rows = None if table is None else table.rows
         estimate = jrbm.estimate_log_partition(
             jax.random.key(options.seed),
             params,
-            data=rows,
-            observed=None if rows is None else ~np.isnan(rows),
+            data=states,
+            observed=None if states is None else ~np.isnan(states),
             num_sweeps=options.sweeps,
         )
-        report = {"log_z": float(estimate.log_z), "stderr": float(estimate.stderr)}
-        report |= {"reliable": bool(estimate.reliable), "verdict": str(estimate)}
-    else:
-        report = {"log_z": float(jrbm.log_partition(params, **sums))}
-    if table is None or given is None:
-        return report
-
-    precise = options.estimate or abs(report["log_z"]) < schemas.LARGEST_PRECISE_LOG_Z
-    sums["log_z"], holes = report["log_z"] if precise else None, np.isnan(given.rows)
-    if schema is not None:
-        log_p = schemas.score(schema, params, given.rows, **sums)
-    else:
-        log_p = np.asarray(
-            jrbm.log_marginal(params, table.rows, observed=~holes if holes.any() else None, **sums)
+        return {
+            "log_z": float(estimate.log_z),
+            "stderr": float(estimate.stderr),
+            "reliable": bool(estimate.reliable),
+            "verdict": str(estimate),
+        }
+    if count_terms(params, options.max_units) == math.inf:
+        raise ValueError(
+            f"A {params.layer.num_columns}×{params.hidden_layer.num_columns} model is too large to "
+            f"sum exactly with --max-units {options.max_units}. Pass --estimate, or raise that "
+            "limit (each unit doubles the time)."
         )
-    if options.output is not None:
-        lines = (
-            f"{number},{value!s}\n" for number, value in zip(table.numbers, log_p, strict=True)
-        )
-        write_atomically(options.output, ("row,log_p\n" + "".join(lines)).encode())
-    for note in table.notes:
-        print(f"jrbm: {options.data}: {note}", file=sys.stderr)
-    counts = {"rows": len(log_p), "missing_cells": int(holes.sum())}
-    return report | {"mean_log_p": float(log_p.mean(dtype=float))} | counts
+    return {"log_z": float(jrbm.log_partition(params, max_units=options.max_units))}
 
 
-def _as_text(report: dict) -> str:
+def _score(
+    params: jrbm.RBM, readings: np.ndarray, log_z: float | None, max_units: int
+) -> np.ndarray:
+    if params.schema is not None:
+        columns = params.schema.columns
+        return scoring.score(columns, params, readings, log_z=log_z, max_units=max_units)
+    observed = encoding.observed_mask(readings)
+    return np.asarray(
+        jrbm.log_marginal(params, readings, observed=observed, log_z=log_z, max_units=max_units)
+    )
+
+
+def _as_json(report: Report) -> str:
+    if report.get("mean_log_p") == -math.inf:  # JSON has no such number.
+        report = report | {"mean_log_p": "-Infinity"}
+    return json.dumps(report)
+
+
+def _as_text(report: Report) -> str:
     lines = [report.get("verdict", f"log Z = {report['log_z']:.4f}")]
     if "mean_log_p" in report:
         lines.append(f"mean log p(v) = {report['mean_log_p']:.4f}")
     if "rows" in report:
         lines.append(f"rows = {report['rows']}, missing cells = {report['missing_cells']}")
     if "total_probability" in report:
-        lines.append(
-            f"sum of p(v) = {report['total_probability']:.4f}, over all states of an example"
-        )
+        total = report["total_probability"]
+        lines.append(f"sum of p(v) = {total:.4f}, over all states of an example")
     return "\n".join(lines)
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_intermixed_args(arguments)
-    try:
-        if options.output is not None:
-            _check_output(options)
-        if options.model is None and options.estimate:
-            raise ValueError("--estimate needs a model file.")
-        report = _example() if options.model is None else _run(options)
-    except (OSError, ValueError) as error:
-        print("jrbm:", *str(error).splitlines(), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    if options.json and report.get("mean_log_p") == -math.inf:
-        report["mean_log_p"] = "-Infinity"  # JSON has no such number.
-    print(json.dumps(report) if options.json else _as_text(report))
-    return 0
 
 
 def _keep_compiled_programs() -> None:
@@ -236,9 +247,8 @@ def _keep_compiled_programs() -> None:
         return
     folder = jax.config.values["jax_compilation_cache_dir"]
     if not folder:
-        folder = os.path.join(
-            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jrbm"
-        )
+        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        folder = os.path.join(caches, "jrbm")
         with contextlib.suppress(OSError):
             os.makedirs(folder, mode=0o700, exist_ok=True)  # It holds code that will be run.
         if not os.access(folder, os.W_OK | os.X_OK):

@@ -1,12 +1,11 @@
-"""Models on disk. docs/file-format.md describes the format."""
+"""Models on disk, as safetensors files. docs/file-format.md describes the format."""
 
 import contextlib
 import json
-import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,87 +17,47 @@ from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.layers.mixed import describe, from_description
 from jrbm.model.checks import check_params, check_shapes
-from jrbm.model.rbm import LAYER_FIELDS, PARAMETER_FIELDS, RBM
+from jrbm.model.rbm import RBM
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import to_device
 from jrbm.runtime.writing import write_atomically
-from jrbm.tables.columns import Column
-from jrbm.tables.schema import Schema, check_schema
-from jrbm.tables.support import Support
-from jrbm.tables.warps import Warp
+from jrbm.tables.schema import Schema, check_schema, check_schema_of, describe_schema, schema_from
 
-_VERSION_KEY, _SCHEMA_KEY, _VERSIONS = "jrbm_format_version", "jrbm_schema", ("1", "2", "3")
+FilePath = str | os.PathLike[str]
 
-
-def _stored_as(array: Any) -> Any:
-    """Narrower types, such as float8, could not be read back. float32 holds them exactly."""
-    return (
-        array.dtype
-        if array.dtype.type.__module__ == "numpy" or array.dtype == jnp.bfloat16
-        else np.float32
-    )
+_VERSION_KEY = "jrbm_format_version"
+_SCHEMA_KEY = "jrbm_schema"
+_NEWEST_VERSION = 4
+# What stands before the name of a layer's leaf, in the name of its tensor.
+_TENSOR_PREFIXES = {"visible": "", "hidden": "hidden_"}
 
 
-def _tensor_name(path: Any) -> str:
-    return "hidden_" * (path[0].name == "hidden") + path[-1].name
+class Contents(NamedTuple):
+    """What a safetensors file holds.
+
+    Attributes:
+        tensors: The arrays, by name.
+        metadata: Texts, by name.
+    """
+
+    tensors: dict[str, np.ndarray]
+    metadata: dict[str, str]
+
+    def write(self, path: FilePath) -> None:
+        """Writes the file whole, or not at all."""
+        tensors = {name: _as_stored(tensor) for name, tensor in self.tensors.items()}
+        write_atomically(path, safetensors.numpy.save(tensors, self.metadata))
 
 
-def _schema_to_json(schema: Schema) -> str:
-    for column in schema._columns:
-        for label in (column.name, *column.labels):
-            if not isinstance(label, str | int | float):
-                raise ValueError(
-                    f"Column {column.name!r} has the name or label {label!r}, which a file cannot "
-                    "hold. Convert it to text before Schema.infer."
-                )
-    columns = []
-    for column in schema._columns:
-        entry = {name: getattr(column, name) for name in ("name", "kind", "dtype", "labels")}
-        if column.support is None:
-            columns.append(entry | {"centre": column.warp.centre, "width": column.warp.width})
-        else:
-            columns.append(entry | column.warp._asdict() | {"support": column.support._asdict()})
-    return json.dumps({"library": schema._library, "columns": columns})
+def save(path: FilePath, params: RBM, *, schema: Schema | None = None) -> None:
+    """Writes a model as a safetensors file, atomically, with its connections and its schema.
 
+    Each array keeps its dtype.
 
-def _column_from(entry: dict[str, Any]) -> Column:
-    warp, support = Warp(float(entry["centre"]), entry["width"]), entry.get("support")
-    if support is not None:
-        warp = warp._replace(**{name: entry[name] for name in ("lower", "upper", "softness")})
-        support = Support(**support | {"spikes": tuple(map(float, support["spikes"]))})
-    column = Column(
-        entry["name"], entry["kind"], str(entry["dtype"]), tuple(entry["labels"]), warp, support
-    )
-    expected = {"binary": 2, "gaussian": 0, "categorical": len(column.codes)}[column.kind]
-    is_monotone = (
-        math.isfinite(warp.centre) and (warp.width is None or warp.width > 0) and warp.softness > 0
-    )
-    is_ordered = support is None or (
-        support.floor <= support.ceiling and support.nodes in range(1025)
-    )
-    if len(column.labels) != expected or not is_monotone or not is_ordered:
-        raise ValueError(f"column {column.name!r} contradicts itself")
-    return column
-
-
-def _schema_from_json(text: str) -> Schema:
-    try:
-        stored = json.loads(text)
-        # It is imported by this name.
-        if stored["library"] not in ("numpy", "pandas", "polars"):
-            raise ValueError(f"the library {stored['library']!r} is unknown")
-        return Schema(tuple(map(_column_from, stored["columns"])), stored["library"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"its schema cannot be read ({error!r}). Upgrade jrbm, or write it again with "
-            "jrbm.save."
-        ) from None
-
-
-def save(path: str | os.PathLike[str], params: RBM, *, schema: Schema | None = None) -> None:
-    """Writes a model as a safetensors file, atomically. Each array keeps its dtype.
-
-    With a `schema`, the file also names its columns and their labels. A model does not hold its
-    schema, so `save(path, load(path))` drops it: pass `schema=load_schema(path)` to keep it.
+    Args:
+        path: The file to write.
+        params: The model.
+        schema: The schema of a model that holds none. If it holds another, that is an error.
 
     Example:
         >>> import tempfile, jrbm
@@ -110,86 +69,179 @@ def save(path: str | os.PathLike[str], params: RBM, *, schema: Schema | None = N
     """
     if isinstance(path, RBM):
         raise ValueError("The path comes first: call save(path, params).")
-    check_params(params)
-    params = check_shapes(params)
-    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
-    leaves = jax.tree.leaves_with_path(params)
-    tensors = {_tensor_name(path): np.ascontiguousarray(x, _stored_as(x)) for path, x in leaves}
-    layers = dict(zip(LAYER_FIELDS, (params.layer, params.hidden_layer), strict=True))
-    metadata = {
-        f"jrbm_{side}": json.dumps(describe(x))
-        for side, x in layers.items()
-        if not x.layout.is_binary
-    }
-    is_third = "jrbm_hidden" in metadata or standardisation.triangle(params.layer) is not None
-    # The oldest version that can hold the model, so that older releases open all that they can.
-    metadata[_VERSION_KEY] = "2" if metadata else "1"
     if schema is not None:
-        metadata[_SCHEMA_KEY] = _schema_to_json(check_schema(schema, params.layer))
-        is_third |= any(column.support for column in schema._columns)
-    if is_third:
-        metadata[_VERSION_KEY] = "3"
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+        params = params.replace(schema=check_schema_of(check_shapes(params), schema))
+    contents_of(params).write(path)
 
 
-def _read_layer(
-    text: str | None, side: str, size: int, tensor: Callable[[str], np.ndarray], names: Any
-) -> Layer:
-    try:
-        layer = from_description(json.loads(text), size)  # type: ignore[arg-type]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"its jrbm_{side} does not describe a layer ({error!r}). Upgrade jrbm, or write it "
-            "again with jrbm.save."
-        ) from None
-    prefix = "hidden_" * (side == "hidden")
-    layer = jax.tree.map_with_path(lambda path, _: tensor(prefix + path[-1].name), layer)
-    return (
-        standardisation.with_units(layer, shear=tensor(f"{prefix}shear"))
-        if f"{prefix}shear" in names
-        else layer
-    )
+def load(path: FilePath) -> RBM:
+    """Reads a model from `save`, or any safetensors file with the three arrays of a binary `RBM`.
+
+    The model has the file's connections and schema, if there are any. With 64-bit mode off, float64
+    arrays stay in NumPy, so they keep their digits although JAX computes in float32.
+
+    Raises:
+        OSError: The file cannot be opened.
+        ValueError: It is damaged, holds no valid model, or comes from a newer jrbm.
+    """
+    with open_model_file(path) as file:
+        return file.read_model()
 
 
-def _read(metadata: dict[str, str], tensor: Callable[[str], np.ndarray], names: list[str]) -> RBM:
-    if (version := metadata.get(_VERSION_KEY, "1")) not in _VERSIONS:
-        raise ValueError(
-            f"it has format version {version}, but this jrbm reads versions 1 to 3. Upgrade jrbm."
+def load_schema(path: FilePath) -> Schema | None:
+    """Returns `load(path).schema`, which is None if the model was saved with none."""
+    return load(path).schema
+
+
+# Writing.
+
+
+def contents_of(params: RBM) -> Contents:
+    """Returns the tensors and the metadata that stand for a model, after checking it."""
+    check_params(params)
+    params = check_shapes(params)  # Unlike `check_params`, it keeps each array's dtype.
+    tensors = {
+        "weights": np.asarray(params.weights),
+        "visible_bias": np.asarray(params.visible_bias),
+        "hidden_bias": np.asarray(params.hidden_bias),
+    }
+    metadata = {_VERSION_KEY: str(_oldest_version_for(params))}
+    for side, layer in [("visible", params.layer), ("hidden", params.hidden_layer)]:
+        if not layer.layout.is_binary:
+            metadata[f"jrbm_{side}"] = json.dumps(describe(layer))
+        for leaf_path, leaf in jax.tree.leaves_with_path(layer):
+            tensors[_TENSOR_PREFIXES[side] + leaf_path[-1].name] = np.asarray(leaf)
+    if params.connections is not None:
+        tensors["connections"] = params.connections
+    if params.schema is not None:
+        metadata[_SCHEMA_KEY] = _schema_to_json(check_schema(params.schema, params.layer))
+    return Contents(tensors, metadata)
+
+
+def _oldest_version_for(params: RBM) -> int:
+    """Older releases then open every file that they would read rightly, and refuse the others."""
+    if params.connections is not None:
+        return 4
+    has_shear = standardisation.triangle(params.layer) is not None
+    columns = () if params.schema is None else params.schema.columns
+    has_supports = any(column.support is not None for column in columns)
+    if has_shear or has_supports or not params.hidden_layer.layout.is_binary:
+        return 3
+    return 1 if params.layer.layout.is_binary else 2
+
+
+def _as_stored(array: np.ndarray) -> np.ndarray:
+    # NumPy could not read a narrower type, such as float8, back. float32 holds it exactly.
+    is_readable = array.dtype.type.__module__ == "numpy" or array.dtype == jnp.bfloat16
+    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
+    return np.asarray(array, array.dtype if is_readable else np.float32, order="C")
+
+
+def _schema_to_json(schema: Schema) -> str:
+    for column in schema.columns:
+        for label in (column.name, *column.labels):
+            if not isinstance(label, str | int | float):
+                raise ValueError(
+                    f"Column {column.name!r} has the name or label {label!r}, which a file cannot "
+                    "hold. Convert it to text before Schema.infer."
+                )
+    return json.dumps(describe_schema(schema))
+
+
+# Reading.
+
+
+class ModelFile:
+    """An open file. Its tensors are read only when they are asked for.
+
+    Attributes:
+        metadata: Its texts, by name.
+        tensor_names: The names of its tensors.
+    """
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.metadata: dict[str, str] = handle.metadata() or {}
+        self.tensor_names: list[str] = handle.keys()
+
+    def read_tensor(self, name: str) -> np.ndarray:
+        if name not in self.tensor_names:
+            raise ValueError(
+                f"it has no tensor named {name} (it holds {self.tensor_names[:8]}). "
+                "Build a jrbm.RBM from its arrays, and write that with jrbm.save."
+            )
+        dtype = self._handle.get_slice(name).get_dtype()
+        if dtype.startswith(("F8_", "F6_", "F4")):
+            raise ValueError(
+                f"its {name} has the type {dtype}, which NumPy cannot read. "
+                "Convert it to float32 in the framework that wrote it."
+            )
+        return self._handle.get_tensor(name)
+
+    def read_model(self) -> RBM:
+        """Returns the checked model, on the device as far as JAX can hold its dtypes."""
+        version = self._read_version()
+        params = RBM(
+            weights=self.read_tensor("weights"),
+            visible_bias=self.read_tensor("visible_bias"),
+            hidden_bias=self.read_tensor("hidden_bias"),
         )
-    params = check_shapes(RBM(**{name: tensor(name) for name in PARAMETER_FIELDS}))  # type: ignore[arg-type]
-    sides = {"1": [], "2": ["visible"]}.get(
-        version, [x for x in LAYER_FIELDS if f"jrbm_{x}" in metadata]
-    )
-    sizes, extras = (
-        dict(zip(LAYER_FIELDS, params.weights.shape, strict=True)),
-        names * (version == "3"),
-    )
-    layers = {x: _read_layer(metadata.get(f"jrbm_{x}"), x, sizes[x], tensor, extras) for x in sides}
-    return params.replace(**layers)
+        num_visible, num_hidden = check_shapes(params).weights.shape
+        if version == 2 or (version > 2 and "jrbm_visible" in self.metadata):
+            params = params.replace(visible=self._read_layer("visible", num_visible, version))
+        if version > 2 and "jrbm_hidden" in self.metadata:
+            params = params.replace(hidden=self._read_layer("hidden", num_hidden, version))
+        if version >= 4 and "connections" in self.tensor_names:
+            params = params.replace(connections=self.read_tensor("connections"))
+        check_params(params)
+        if _SCHEMA_KEY in self.metadata:
+            params = params.replace(schema=check_schema(self._read_schema(), params.layer))
+        return jax.tree.map(_to_device_unless_rounded, params)
+
+    def _read_version(self) -> int:
+        version = self.metadata.get(_VERSION_KEY, "1")
+        if version not in map(str, range(1, _NEWEST_VERSION + 1)):
+            raise ValueError(
+                f"it has format version {version}, but this jrbm reads versions 1 to "
+                f"{_NEWEST_VERSION}. Upgrade jrbm."
+            )
+        return int(version)
+
+    def _read_layer(self, side: str, num_features: int, version: int) -> Layer:
+        try:
+            layer = from_description(json.loads(self.metadata[f"jrbm_{side}"]), num_features)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"its jrbm_{side} does not describe a layer ({error!r}). Upgrade jrbm, or write it "
+                "again with jrbm.save."
+            ) from None
+        prefix = _TENSOR_PREFIXES[side]
+        layer = jax.tree.map_with_path(
+            lambda leaf_path, _: self.read_tensor(prefix + leaf_path[-1].name), layer
+        )
+        # A shear is the one leaf that a layer may lack.
+        if version > 2 and f"{prefix}shear" in self.tensor_names:
+            return standardisation.with_units(layer, shear=self.read_tensor(f"{prefix}shear"))
+        return layer
+
+    def _read_schema(self) -> Schema:
+        try:
+            return schema_from(json.loads(self.metadata[_SCHEMA_KEY]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"its schema cannot be read ({error!r}). Upgrade jrbm, or write it again with "
+                "jrbm.save."
+            ) from None
 
 
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, str], RBM]]:
-    # For the usual OSError, with the file's name, which safetensors does not give.
+def open_model_file(path: FilePath) -> Iterator[ModelFile]:
+    """Opens a file, and adds its path to any ValueError that is raised while it is open."""
+    # For the usual OSError with the file's name, which safetensors does not give.
     Path(path).open("rb").close()
     try:
-        with safetensors.safe_open(os.fspath(path), framework="numpy") as file:
-
-            def tensor(name: str) -> np.ndarray:
-                if name not in (names := file.keys()):
-                    raise ValueError(
-                        f"it has no tensor named {name} (it holds {names[:8]}). "
-                        "Build a jrbm.RBM from its arrays, and write that with jrbm.save."
-                    )
-                if (dtype := file.get_slice(name).get_dtype()).startswith(("F8_", "F6_", "F4")):
-                    raise ValueError(
-                        f"its {name} has the type {dtype}, which NumPy cannot read. "
-                        "Convert it to float32 in the framework that wrote it."
-                    )
-                return file.get_tensor(name)
-
-            metadata = file.metadata() or {}
-            yield metadata, _read(metadata, tensor, file.keys())
+        with safetensors.safe_open(os.fspath(path), framework="numpy") as handle:
+            yield ModelFile(handle)
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, or is not a safetensors file ({error}). "
@@ -199,23 +251,6 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, str], RBM]
         raise ValueError(f"Cannot load {path}: {error}") from None
 
 
-def load(path: str | os.PathLike[str]) -> RBM:
-    """Reads a model from `save`, or any safetensors file with the three arrays of a binary `RBM`.
-
-    As elsewhere in JAX, float64 arrays become float32 unless 64-bit mode is on.
-
-    Raises:
-        OSError: The file cannot be opened.
-        ValueError: It is damaged, holds no valid model, or comes from a newer jrbm.
-    """
-    with _opened(path) as (_, params):
-        check_params(params)
-    return to_device(params)
-
-
-def load_schema(path: str | os.PathLike[str]) -> Schema | None:
-    """The schema that was saved with a model, or None if there was none. It raises as `load`."""
-    with _opened(path) as (metadata, params):
-        if _SCHEMA_KEY not in metadata:
-            return None
-        return check_schema(_schema_from_json(metadata[_SCHEMA_KEY]), params.layer)
+def _to_device_unless_rounded(array: np.ndarray) -> Array:
+    is_held = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    return to_device(array) if is_held else array

@@ -1,21 +1,31 @@
-"""A scikit-learn estimator over the library's functions. It needs the `sklearn` extra."""
+"""`RBMDensity`: a scikit-learn estimator over the library's functions.
+
+It needs the `sklearn` extra.
+"""
 
 import copy
+import dataclasses
+import json
+import math
+import numbers
 import warnings
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 import jrbm
+from jrbm import files, pickles
+from jrbm.exact.solver import count_terms
 from jrbm.layers.standardisation import to_states
 from jrbm.runtime import checks, labels
-from jrbm.runtime.arrays import as_array, dense, is_sparse
+from jrbm.runtime.arrays import Array, ArrayLike, as_array, dense, is_sparse
 from jrbm.runtime.checks import import_extra
-from jrbm.tables import frames, weighted
-from jrbm.tables import schema as schemas
-from jrbm.train import held_out
+from jrbm.tables import encoding, frames, scoring, weighted
+from jrbm.tables.frames import Table
+from jrbm.tables.inference import MOST_RELATED_COLUMNS, ColumnChoice
+from jrbm.train.held_out import fit_with_held_out, hold_out, weight_decay_for
 
 import_extra("sklearn", "sklearn")
 
@@ -24,17 +34,32 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 
 __all__ = ["RBMDensity"]
 
+RandomState = int | np.random.RandomState | None
+
+# Where samples cannot be exact, chains from training run so long with the given values.
 _BURN_IN_SWEEPS = 1000
-# A shear has a parameter for each pair of columns.
-_MOST_CORRELATED = 500
+# In a model file: the estimator's options and log Z, and the prefix of its tensors.
+_FILE_KEY = "jrbm_estimator"
+_CHAINS_TENSOR = "estimator_chains"
+_ESTIMATE_PREFIX = "estimate_"
 
 
-def _seed(random_state: Any) -> int:
-    return utils.check_random_state(random_state).randint(2**31 - 1)
+class _TrainingRows(NamedTuple):
+    """A table as `fit` takes it.
 
+    Attributes:
+        states: Its encoded rows, with NaN at the holes. They may be sparse.
+        observed: The mask that is False there, or None if there are no holes.
+        weights: The weight of each row.
+        held_out: The part of that weight which only shows when to stop.
+        weight_decay: One that suits the number of rows, or None for the default.
+    """
 
-def _with_mask(v: Any) -> tuple[Any, np.ndarray | None]:
-    return v, None if is_sparse(v) or not np.isnan(v).any() else ~np.isnan(v)
+    states: Table
+    observed: np.ndarray | None
+    weights: np.ndarray
+    held_out: np.ndarray
+    weight_decay: float | None
 
 
 class RBMDensity(
@@ -60,73 +85,65 @@ class RBMDensity(
         warp: As in `Schema.infer`. Scores are in the table's own units either way.
         max_units: Above 2^max_units states, log Z is estimated and samples come from chains.
         num_sweeps: The budget of that estimate.
-        handle_unknown: `"error"` refuses a label that training never saw. `"missing"` takes its
-            cell for a hole, which `impute` leaves as it is.
+        handle_unknown: What a label that training never saw gets. `"rare"` is a low, finite score,
+            `"missing"` scores its cell as a hole, and `"error"` refuses it. With the first two it
+            is no evidence about its row, and `impute` leaves it as it is.
 
     Attributes:
-        params_: The model.
+        params_: The model, which holds the schema.
         schema_: Its columns.
-        history_: The record of its training.
+        history_: The record of its training, or None if it was loaded from a file.
         log_z_: Its log Z.
         estimate_: The `Estimate` that `log_z_` comes from, or None if that is exact.
     """
 
-    handle_unknown = "error"  # for pickles that have none
+    params_: jrbm.RBM
+    schema_: jrbm.Schema
+    history_: jrbm.History | None
+    log_z_: float
+    estimate_: jrbm.Estimate | None
+    _by_name_: bool  # whether it was fitted on a frame
+    _chains_: Array | None  # the visible features at which training left its chains
 
     def __init__(
         self,
         n_components: int = 16,
         *,
-        random_state: Any = None,
+        random_state: RandomState = None,
         num_steps: int = 3000,
         gibbs_steps: int | None = 3,
-        categorical: Any = (),
-        ignore: Any = (),
-        real: Any = (),
+        categorical: ColumnChoice = (),
+        ignore: ColumnChoice = (),
+        real: ColumnChoice = (),
         warp: bool = True,
         max_units: int = 30,
         num_sweeps: int = 1_000_000,
-        handle_unknown: str = "error",
+        handle_unknown: str = "rare",
     ) -> None:
-        self.n_components, self.random_state = n_components, random_state
-        self.num_steps, self.gibbs_steps = num_steps, gibbs_steps
-        self.categorical, self.ignore, self.real, self.warp = categorical, ignore, real, warp
-        self.max_units, self.num_sweeps, self.handle_unknown = max_units, num_sweeps, handle_unknown
+        self.n_components = n_components
+        self.random_state = random_state
+        self.num_steps = num_steps
+        self.gibbs_steps = gibbs_steps
+        self.categorical = categorical
+        self.ignore = ignore
+        self.real = real
+        self.warp = warp
+        self.max_units = max_units
+        self.num_sweeps = num_sweeps
+        self.handle_unknown = handle_unknown
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
         return tags
 
-    def _table(self, X: Any, reset: bool = False) -> Any:
-        """A frame as it is, if it is matched by name. Otherwise a checked array."""
-        if not reset:
-            check_is_fitted(self)
-        if hasattr(X, "columns") and (reset or self._by_name_):
-            return validate_data(self, X, skip_check_array=True) if reset else X
-        if not reset and self._by_name_:
-            raise ValueError(
-                "The model was fitted on a data frame, and matches columns by name. Pass a frame "
-                f"with the columns {list(self.schema_.names[:20])}."
-            )
-        X = validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite="allow-nan")
-        return X.toarray() if is_sparse(X) and np.isnan(X.data).any() else X
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pickles.upgrade_estimator(state))
 
-    def _read(self, table: Any, without: tuple[Any, ...] = ()) -> Any:
-        checks.check_choice(self.handle_unknown, "handle_unknown", ("error", "missing"))
-        return schemas.read(self.schema_, table, without, self.handle_unknown == "missing")
+    # Training.
 
-    def _encode(self, table: Any, without: tuple[Any, ...] = ()) -> tuple[Any, np.ndarray | None]:
-        if schemas.stays_sparse(self.schema_, table) and not without:
-            return table, None
-        return _with_mask(schemas.encode(self.schema_, self._read(table, without)).states)
-
-    def _means(self, v: np.ndarray) -> np.ndarray:
-        return np.asarray(
-            jrbm.impute(self.params_, v, ~np.isnan(v), max_units=self.max_units), float
-        )
-
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Table, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
         """Trains on the rows of `X`, holes and all. `y` is ignored.
 
         A whole `sample_weight` acts as so many copies of its row. If it fails, nothing has changed.
@@ -136,59 +153,105 @@ class RBMDensity(
         self.__dict__ = dict(vars(trial))
         return self
 
-    def _fit(self, X: Any, sample_weight: Any) -> None:
-        table, seed = self._table(X, reset=True), _seed(self.random_state)
-        random, self._by_name_ = np.random.default_rng(seed), hasattr(table, "columns")
-        size = self._n_features_out = checks.check_count(self.n_components, "n_components")
-        num_steps = checks.check_count(self.num_steps, "num_steps", minimum=0)
-        steps: dict[str, Any] = {"num_steps": num_steps, "gibbs_steps": self.gibbs_steps}
-        weights, examples = np.ones(table.shape[0]), table
+    def _fit(self, X: Table, sample_weight: ArrayLike | None) -> None:
+        self._by_name_ = frames.is_frame(X)
+        if self._by_name_:
+            table = validate_data(self, X, skip_check_array=True)
+        else:
+            table = self._check_array(X, reset=True)
+        seed = _draw_seed(self.random_state)
+        self._n_features_out = checks.check_count(self.n_components, "n_components")
+        checks.check_count(self.num_steps, "num_steps", minimum=0)
+        checks.check_choice(self.handle_unknown, "handle_unknown", encoding.UNKNOWN_CHOICES)
+
+        weights = np.ones(table.shape[0])
+        examples = table
         if sample_weight is not None:
-            labels.check_rows(X=X, sample_weight=sample_weight)
-            checks.check_sample_weight(sample_weight, weights.shape)
-            weights = np.asarray(as_array(sample_weight, "sample_weight"), float)
+            weights = _check_weights(X, sample_weight, table.shape[0])
             examples = frames.take_rows(table, weighted.repeated_rows(weights))
-            table, weights = frames.take_rows(table, np.flatnonzero(weights)), weights[weights > 0]
-        kinds = {"categorical": self.categorical, "ignore": self.ignore, "real": self.real}
-        is_dense = not is_sparse(table)
+            table = frames.take_rows(table, np.flatnonzero(weights))
+            weights = weights[weights > 0]
         self.schema_ = jrbm.Schema.infer(
-            examples, warp=self.warp and is_dense, support=is_dense, **kinds
+            examples,
+            categorical=self.categorical,
+            ignore=self.ignore,
+            real=self.real,
+            warp=self.warp,
         )
-        stays_sparse, layer = schemas.stays_sparse(self.schema_, table), self.schema_.layer
+
+        rows = self._training_rows(table, weights, np.random.default_rng(seed))
+        result = self._train(rows, seed, may_correlate=not is_sparse(table))
+        self.params_ = result.params.replace(schema=self.schema_)
+        self.history_ = result.history
+        self._chains_ = result.state.chains
+        self._find_log_z(seed, data=rows.states, observed=rows.observed, sample_weight=rows.weights)
+
+    def _training_rows(
+        self, table: Table, weights: np.ndarray, random: np.random.Generator
+    ) -> _TrainingRows:
+        columns = self.schema_.columns
+        stays_sparse = encoding.are_sparse_states(columns, table)
         rows, weights = weighted.distinct_rows(
             table if stays_sparse else self._read(table), weights
         )
-        held = held_out.hold_out(random, weights)
-        steps["weight_decay"] = held_out.weight_decay_for(layer.num_features, weights)
+        # A row is held out before it is copied, so that no copy of it is trained on.
+        held_out = hold_out(random, weights)
+        if stays_sparse:
+            copies = weighted.Copies(rows, np.arange(len(weights)))
+        else:
+            copies = weighted.training_copies(random, columns, rows, weights)
+        return _TrainingRows(
+            states=copies.states,
+            observed=encoding.observed_mask(copies.states),
+            weights=copies.share(weights),
+            held_out=copies.share(held_out),
+            weight_decay=weight_decay_for(self.schema_.layer.num_features, weights),
+        )
 
-        shares, sources = np.ones(len(weights)), np.arange(len(weights))
-        if schemas.num_nodes(self.schema_):
-            rows, sources = weighted.spread_over_cells(random, self.schema_, rows, weights)
-            shares = 1 / np.bincount(sources)
-        elif not stays_sparse:
-            rows = schemas.encode(self.schema_, rows).states
-        weights, held = ((x * shares)[sources] for x in (weights, held))
-        (v, observed), keys = _with_mask(rows), [jax.random.key(seed ^ n) for n in (0, 2**30)]
-        correlated = is_dense and 1 < layer.layout.real.sum() <= _MOST_CORRELATED
-        data = {"data": v, "observed": observed}
+    def _train(self, rows: _TrainingRows, seed: int, may_correlate: bool) -> jrbm.FitResult:
+        layer = encoding.layer_of(self.schema_.columns)
+        # A shear has a parameter for each pair of columns.
+        is_correlated = may_correlate and 1 < layer.layout.real.sum() <= MOST_RELATED_COLUMNS
 
-        def start_for(own: np.ndarray) -> jrbm.RBM:
-            return jrbm.init(keys[0], layer, size, correlated=correlated, sample_weight=own, **data)
+        def initial_model(weights: np.ndarray) -> jrbm.RBM:
+            return jrbm.init(
+                jax.random.key(seed),
+                layer,
+                self.n_components,
+                data=rows.states,
+                observed=rows.observed,
+                sample_weight=weights,
+                correlated=is_correlated,
+            )
 
-        result = held_out.fit_with_held_out(keys[1], start_for, v, observed, weights, held, **steps)
-        self.params_, self.history_ = result.params, result.history
-        self._chains_, self.estimate_ = result.state.chains, None
-        if min(size, layer.layout.num_bits) <= self.max_units:
-            self.log_z_ = float(jrbm.log_partition(self.params_, max_units=self.max_units))
+        return fit_with_held_out(
+            jax.random.key(seed ^ 2**30),  # Another key, which costs no compiled `split`.
+            initial_model,
+            rows.states,
+            rows.observed,
+            rows.weights,
+            rows.held_out,
+            num_steps=int(self.num_steps),
+            gibbs_steps=self.gibbs_steps,
+            weight_decay=rows.weight_decay,
+        )
+
+    def _find_log_z(self, seed: int, **data: Any) -> None:
+        """Sums log Z if that is within `max_units`, and otherwise estimates it with any data."""
+        if count_terms(self._model, self.max_units) < math.inf:
+            self.estimate_ = None
+            self.log_z_ = float(jrbm.log_partition(self._model, max_units=self.max_units))
         else:
             self.estimate_ = jrbm.estimate_log_partition(
-                keys[0], self.params_, num_sweeps=self.num_sweeps, sample_weight=weights, **data
+                jax.random.key(seed), self._model, num_sweeps=self.num_sweeps, **data
             )
             self.log_z_ = float(self.estimate_.log_z)
 
-    def score_samples(self, X: Any) -> np.ndarray:
-        """The log-likelihood of each row's known cells. It warns if log Z is in doubt."""
-        table = self._table(X)
+    # Questions.
+
+    def score_samples(self, X: Table) -> np.ndarray:
+        """Returns the log-likelihood of each row's known cells. It warns if log Z is in doubt."""
+        table = self._check_table(X)
         if self.estimate_ is not None and not self.estimate_.reliable:
             warnings.warn(
                 f"These scores rest on an unreliable estimate: {self.estimate_}. Raise num_sweeps, "
@@ -196,81 +259,251 @@ class RBMDensity(
                 RuntimeWarning,
                 stacklevel=2,
             )
-        sums: Any = {"log_z": self.log_z_, "max_units": self.max_units}
-        if schemas.stays_sparse(self.schema_, table):
-            return np.asarray(jrbm.log_marginal(self.params_, table, **sums), float)
-        return schemas.score(self.schema_, self.params_, self._read(table), **sums)
+        columns = self.schema_.columns
+        log_z = scoring.precise_or_none(self.log_z_) if self.estimate_ is None else self.log_z_
+        if encoding.are_sparse_states(columns, table):
+            log_p = jrbm.log_marginal(self._model, table, log_z=log_z, max_units=self.max_units)
+            return np.asarray(log_p, float)
+        readings = self._read(table)
+        return scoring.score(columns, self._model, readings, log_z=log_z, max_units=self.max_units)
 
-    def score(self, X: Any, y: Any = None) -> float:
-        """The mean of `score_samples`."""
-        return float(self.score_samples(X).mean())
+    def score(self, X: Table, y: object = None, sample_weight: ArrayLike | None = None) -> float:
+        """Returns the mean of `score_samples`, weighted by any `sample_weight`."""
+        scores = self.score_samples(X)
+        if sample_weight is None:
+            return float(scores.mean())
+        weights = _check_weights(X, sample_weight, len(scores))
+        return float(np.average(scores[weights > 0], weights=weights[weights > 0]))
 
-    def transform(self, X: Any) -> np.ndarray:
-        """The mean of each hidden unit, given each row's known cells."""
-        v, observed = self._encode(self._table(X))
-        means = jrbm.hidden_mean(self.params_, v, observed=observed, max_units=self.max_units)
+    def transform(self, X: Table) -> np.ndarray:
+        """Returns the mean of each hidden unit, given each row's known cells."""
+        table = self._check_table(X)
+        stays_sparse = encoding.are_sparse_states(self.schema_.columns, table)
+        states = table if stays_sparse else self._encode(table)
+        observed = encoding.observed_mask(states)
+        means = jrbm.hidden_mean(self._model, states, observed=observed, max_units=self.max_units)
         return np.asarray(means, float)
 
     def sample(
         self,
         n_samples: int = 1,
-        random_state: Any = None,
+        random_state: RandomState = None,
         *,
-        given: Mapping[Any, Any] | None = None,
-    ) -> Any:
-        """New rows, in a table like the one it was fitted on. The default seed is the estimator's.
+        given: Mapping[Hashable, Any] | None = None,
+    ) -> Table:
+        """Returns new rows, in a table like the one that it was fitted on.
 
-        They may be `given` the values of some columns, as in `{"species": "Gentoo"}`. Where log Z
-        is exact, so are they. Otherwise they are Gibbs chains that go on from training.
+        Where log Z is exact, so are they. Otherwise they are Gibbs chains that go on from training.
+
+        Args:
+            n_samples: The number of rows.
+            random_state: A seed. The default is the estimator's.
+            given: The values of some columns, as in `{"species": "Gentoo"}`.
         """
         check_is_fitted(self)
-        key = jax.random.key(_seed(self.random_state if random_state is None else random_state))
+        seed = _draw_seed(self.random_state if random_state is None else random_state)
         count = checks.check_count(n_samples, "n_samples")
-        v, fixed = schemas.encode_given(self.schema_, {} if given is None else given)
-        if self.estimate_ is None:
-            evidence = {"v": v, "observed": ~np.isnan(v)} if fixed else {}
-            drawn = jrbm.sample(key, self.params_, count, max_units=self.max_units, **evidence)
-        else:
-            chains = to_states(*jax.tree.map(np.asarray, (self.params_.layer, self._chains_)))
-            starts = np.where(np.isnan(v), chains[np.arange(count) % len(chains)], v)
-            drawn = jrbm.gibbs(
-                key, self.params_, starts, num_steps=_BURN_IN_SWEEPS, observed=~np.isnan(v)
-            )
-        return schemas.build(self.schema_, np.asarray(drawn, float), fixed)
+        columns = self.schema_.columns
+        evidence, given_cells = encoding.encode_given(columns, {} if given is None else given)
+        states = self._draw(jax.random.key(seed), count, evidence)
+        cells = encoding.decode(columns, np.asarray(states, float))
+        for name, value in given_cells.items():
+            cells[name] = cells[name]._replace(values=[value] * count)
+        return frames.make_table(self.schema_.library, cells)
 
-    def impute(self, X: Any) -> Any:
-        """A copy of `X` with its holes filled, each by its likeliest label or its exact mean.
+    def _draw(self, key: jax.Array, count: int, evidence: np.ndarray) -> jax.Array:
+        """Returns states that agree with one row of evidence, in which NaN is a free column."""
+        model = self._model
+        observed = ~np.isnan(evidence)
+        if self.estimate_ is None and not observed.any():
+            return jrbm.sample(key, model, count, max_units=self.max_units)
+        if self.estimate_ is None:
+            return jrbm.sample(
+                key, model, count, v=evidence, observed=observed, max_units=self.max_units
+            )
+        layer = jax.tree.map(np.asarray, model.layer)
+        features = np.zeros((1, layer.num_features)) if self._chains_ is None else self._chains_
+        chains = np.asarray(to_states(layer, np.asarray(features)))
+        starts = np.where(observed, evidence, chains[np.arange(count) % len(chains)])
+        return jrbm.gibbs(key, model, starts, num_steps=_BURN_IN_SWEEPS, observed=observed)
+
+    def impute(self, X: Table) -> Table:
+        """Returns a copy of `X` with each hole filled by its likeliest label or its exact mean.
 
         The mean of a warped column is taken on its warped scale, as a geometric mean is. A column
         takes a value that it often has exactly if that is likelier than not.
         """
-        table = dense(self._table(X))
-        v = self._encode(table)[0]
-        states = schemas.as_states(self.schema_, self._means(v))
-        # The mean of a column with spikes is the one that it has apart from them.
-        flags = np.array(
-            [x.start for x in schemas.places(self.schema_).values() if x.stop - x.start > 1], int
-        )
-        if len(rows := np.flatnonzero(np.isnan(v[:, flags]).any(1))):
-            v[:, flags] = np.nan_to_num(v[:, flags])
-            apart = schemas.as_states(self.schema_, self._means(v[rows]))
-            states[rows[:, None], flags + 1] = apart[:, flags + 1]
-        filled = schemas.fill(self.schema_, table, states)
-        return filled if self._by_name_ else frames.like(X, filled)
+        table = dense(self._check_table(X))
+        columns = self.schema_.columns
+        layer = self.schema_.layer
+        evidence = self._encode(table)
+        states = encoding.check_states_or_means(layer, self._means(evidence))
 
-    def predict_column(self, X: Any, column: Any) -> np.ndarray:
-        """The probability of each of `schema_.labels(column)`, given each row's other cells.
+        # If a hole is not filled with a spike, its number is the mean given that it is none.
+        slices = zip(columns, encoding.state_slices(columns), strict=True)
+        flags = np.array([parts.start for column, parts in slices if column.spikes], int)
+        rows = np.flatnonzero(np.isnan(evidence[:, flags]).any(axis=1))
+        if len(rows):
+            evidence[:, flags] = np.nan_to_num(evidence[:, flags])
+            without_spikes = encoding.check_states_or_means(layer, self._means(evidence[rows]))
+            states[np.ix_(rows, flags + 1)] = without_spikes[:, flags + 1]
+
+        filled = encoding.fill_holes(columns, table, states)
+        return filled if self._by_name_ else frames.label_like(X, filled)
+
+    def predict_column(self, X: Table, column: Hashable) -> np.ndarray:
+        """Returns the probability of each of `schema_.labels(column)`, given the rest of each row.
 
         The column's own values are ignored, and a frame need not have it.
         """
-        table = self._table(X)
-        if not (classes := self.schema_.labels(column)):
+        table = self._check_table(X)
+        classes = self.schema_.labels(column)
+        if not classes:
             raise ValueError(
                 f"Column {column!r} is a measurement, and has no classes. Use impute for its mean, "
                 "or name it in categorical=."
             )
-        means = self._means(self._encode(table, (column,))[0])
-        parts = np.split(means, np.cumsum(self.schema_.layer.layout.widths), axis=1)
-        means = parts[schemas.places(self.schema_)[column].start]
-        shares = means if means.shape[1] == len(classes) else np.hstack([1 - means, means])
-        return shares.clip(0) / shares.clip(0).sum(1, keepdims=True)
+        columns = self.schema_.columns
+        place = encoding.state_slices(columns)[encoding.place_of(columns, column)].start
+        means = self._means(self._encode(table, left_out=[column]))
+        shares = encoding.split_features(self.schema_.layer, means)[place]
+        if shares.shape[1] < len(classes):  # A binary column has only the mean of its second label.
+            shares = np.hstack([1 - shares, shares])
+        shares = shares.clip(0)
+        return shares / shares.sum(axis=1, keepdims=True)
+
+    # Files.
+
+    def save(self, path: files.FilePath) -> None:
+        """Writes a model file, which `jrbm.load` and the command line read too.
+
+        It also holds the options and log Z, so `RBMDensity.load` gives the same answers at once.
+        """
+        check_is_fitted(self)
+        contents = files.contents_of(self.params_.replace(schema=self.schema_))
+        feature_names = getattr(self, "feature_names_in_", None)
+        record = {
+            "options": {name: _as_json(value) for name, value in self.get_params().items()},
+            "log_z": self.log_z_,
+            "num_features": self.n_features_in_,
+            "feature_names": _as_json(feature_names),
+        }
+        contents.metadata[_FILE_KEY] = json.dumps(record)
+        if self.estimate_ is not None:
+            for field in dataclasses.fields(self.estimate_):
+                value = getattr(self.estimate_, field.name)
+                contents.tensors[_ESTIMATE_PREFIX + field.name] = np.asarray(value)
+            if self._chains_ is not None:
+                contents.tensors[_CHAINS_TENSOR] = np.asarray(self._chains_)
+        contents.write(path)
+
+    @classmethod
+    def load(cls, path: files.FilePath) -> Self:
+        """Returns a fitted estimator from `save`, or from any model file that has a schema.
+
+        For the latter it has the default options, and sums or estimates log Z as `fit` does.
+        """
+        with files.open_model_file(path) as file:
+            params = file.read_model()
+            if params.schema is None:
+                raise ValueError(
+                    "it has no schema, so its columns are unknown. Use jrbm.load, or write it "
+                    "again with jrbm.save(path, params, schema=schema)."
+                )
+            estimator = cls(params.hidden_layer.num_columns)
+            estimator._adopt(params, params.schema)
+            if _FILE_KEY in file.metadata:
+                estimator._restore(file)
+                return estimator
+        estimator._find_log_z(seed=0)
+        return estimator
+
+    def _adopt(self, params: jrbm.RBM, schema: jrbm.Schema) -> None:
+        """Sets the attributes that follow from a model alone."""
+        self.params_ = params
+        self.schema_ = schema
+        self.history_ = None
+        self.estimate_ = None
+        self._chains_ = None
+        self._by_name_ = schema.library != "numpy"
+        self._n_features_out = params.hidden_layer.num_features
+        names: Any = schema.names
+        self.n_features_in_ = len(names) if self._by_name_ else max(names) + 1
+        if all(isinstance(name, str) for name in names):
+            self.feature_names_in_ = np.array(names, object)
+
+    def _restore(self, file: files.ModelFile) -> None:
+        """Sets the attributes that `save` wrote beside the model."""
+        try:
+            record = json.loads(file.metadata[_FILE_KEY])
+            self.set_params(**record["options"])
+            self.log_z_ = float(record["log_z"])
+            self.n_features_in_ = int(record["num_features"])
+            if record["feature_names"] is not None:
+                self.feature_names_in_ = np.array(record["feature_names"], object)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"its {_FILE_KEY} cannot be read ({error!r}). Upgrade jrbm, or use jrbm.load."
+            ) from None
+        if f"{_ESTIMATE_PREFIX}log_z" in file.tensor_names:
+            names = [field.name for field in dataclasses.fields(jrbm.Estimate)]
+            fields: dict[str, Any] = {x: file.read_tensor(_ESTIMATE_PREFIX + x) for x in names}
+            self.estimate_ = jrbm.Estimate(**fields)
+        if _CHAINS_TENSOR in file.tensor_names:
+            self._chains_ = file.read_tensor(_CHAINS_TENSOR)
+
+    # From tables to states.
+
+    @property
+    def _model(self) -> jrbm.RBM:
+        """The model without its schema, so that the folds of a search share compiled programs."""
+        return self.params_.replace(schema=None)
+
+    def _check_table(self, X: Table) -> Table:
+        """Returns a frame as it is, if columns are matched by name, and otherwise an array."""
+        check_is_fitted(self)
+        if not self._by_name_:
+            return self._check_array(X, reset=False)
+        if not frames.is_frame(X):
+            raise ValueError(
+                "The model was fitted on a data frame, and matches columns by name. Pass a frame "
+                f"with the columns {list(self.schema_.names[:20])}."
+            )
+        return X
+
+    def _check_array(self, X: Table, reset: bool) -> Table:
+        X = validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite="allow-nan")
+        return X.toarray() if is_sparse(X) and np.isnan(X.data).any() else X
+
+    def _read(self, table: Table, left_out: Iterable[Hashable] = ()) -> np.ndarray:
+        return encoding.read(self.schema_.columns, table, self.handle_unknown, list(left_out))
+
+    def _encode(self, table: Table, left_out: Iterable[Hashable] = ()) -> np.ndarray:
+        return encoding.encode(self.schema_.columns, self._read(table, left_out))
+
+    def _means(self, states: np.ndarray) -> np.ndarray:
+        """Returns the mean of each feature, given the states that are not NaN."""
+        means = jrbm.impute(self._model, states, ~np.isnan(states), max_units=self.max_units)
+        return np.asarray(means, float)
+
+
+def _draw_seed(random_state: RandomState) -> int:
+    return utils.check_random_state(random_state).randint(2**31 - 1)
+
+
+def _check_weights(X: Table, sample_weight: ArrayLike, num_rows: int) -> np.ndarray:
+    """Returns the weights as they were given, in float64."""
+    labels.check_rows(X=X, sample_weight=sample_weight)
+    checks.check_sample_weight(sample_weight, (num_rows,))
+    return np.asarray(as_array(sample_weight, "sample_weight"), float)
+
+
+def _as_json(option: Any) -> Any:
+    """Returns an option as JSON can hold it. A `RandomState` is not kept, and becomes None."""
+    if isinstance(option, np.generic):
+        return option.item()
+    if isinstance(option, str | numbers.Real):
+        return option
+    if isinstance(option, Iterable):
+        return [_as_json(entry) for entry in option]
+    return None

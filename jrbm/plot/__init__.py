@@ -285,7 +285,7 @@ def _named_columns(layer: Layer, schema: Schema | None) -> list[NamedColumn]:
     def add(name: str, labels: Sequence[object]) -> None:
         columns.append(NamedColumn(name, tuple(map(str, labels)), widths[len(columns)]))
 
-    for column in check_schema(schema, layer)._columns:
+    for column in check_schema(schema, layer).columns:
         if column.spikes:
             # The layer has one more column, which says whether the value is one of the spikes.
             spikes = [f"= {spike:g}" for spike in column.spikes]

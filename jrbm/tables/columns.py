@@ -1,198 +1,299 @@
-"""One named column of a table: how its values become states, and come back."""
+"""One named column of a table: how its cells become a model's states, and come back.
+
+    cells --read--> readings --encode--> states --decode--> cells
+
+A reading is a label's code, or in a column of numbers the number itself. NaN is a hole, and
+`UNKNOWN` is a label that training never saw. A column has one state in the model, or two if it has
+spikes: first a flag, which is 0 unless the cell is a spike, and then the warped number.
+"""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jrbm.tables.frames import Cells, Values
-from jrbm.tables.support import Support, around, few_values, find, infer_range
-from jrbm.tables.text import loosely, number_in
-from jrbm.tables.warps import Warp, choose_warp
+from jrbm.tables.frames import Cells, NewCells
+from jrbm.tables.support import (
+    RARE_SHARE,
+    Interval,
+    Support,
+    find,
+    find_reach,
+    find_usual_range,
+    log_odd_share,
+)
+from jrbm.tables.text import normalise_label, parse_number
+from jrbm.tables.transforms import Warp
 
-# Text is taken for a name or a note when it has more values than this, in that share of its rows.
-_FEW_LABELS, _MOST_NEW = 10, 0.8
+Kind = Literal["binary", "categorical", "gaussian"]
+UNKNOWN = -1
 
 
 class Encoded(NamedTuple):
-    states: np.ndarray  # (rows, parts), with NaN at each hole
-    log_jacobian: np.ndarray  # for a stray, its whole log density
+    """Some rows as the model sees them.
 
+    Attributes:
+        states: Shaped `(rows, columns in the model)`, with NaN at each hole.
+        log_correction: What to add to each row's log p for a score in the table's own units: the
+            warps' log slopes, and the cost of any odd number or unknown label.
+    """
 
-def _in_single(label: Any) -> Any:
-    """A fraction as float32 would hold it, since a file has only its shortest digits."""
-    is_fraction = isinstance(label, float) and abs(label) < 2**24 and label % 1 != 0
-    return float(np.float32(label)) if is_fraction else label
+    states: np.ndarray
+    log_correction: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """Its readings are codes, or for a column of numbers the numbers. NaN is a hole."""
+    """How one column is modelled.
 
-    name: Any
-    kind: str  # "binary", "categorical" or "gaussian"
+    Attributes:
+        name: Its name in a frame, or its position in an array.
+        kind: The kind of unit that stands for it.
+        dtype: Its dtype, as its own library spells it.
+        labels: The label of each code. In a column of a few numbers, they are those numbers.
+        warp: The map from a Gaussian column's numbers to its states.
+        support: The values that a column of numbers keeps to, or None if it keeps to none.
+    """
+
+    name: Hashable
+    kind: Kind
     dtype: str
-    labels: tuple[Any, ...] = ()  # one for each code
+    labels: tuple[Any, ...] = ()
     warp: Warp = dataclasses.field(default_factory=Warp)
     support: Support | None = None
 
     @property
     def holds_numbers(self) -> bool:
+        """Whether its readings are numbers, and not codes."""
         return self.kind == "gaussian" or self.support is not None
 
     @property
     def spikes(self) -> tuple[float, ...]:
-        return self.support.spikes if self.support else ()
+        return () if self.support is None else self.support.spikes
 
     @property
-    def parts(self) -> list[tuple[str, int]]:
-        """The kind and the labels of each of its columns in a model. A first one flags spikes."""
-        flags = [("binary" if len(self.spikes) == 1 else "categorical", 1 + len(self.spikes))]
-        return flags * bool(self.spikes) + [(self.kind, len(self.labels))]
+    def num_nodes(self) -> int:
+        """The number of points at which a whole number's mass is summed, or 0 if it has none."""
+        return 0 if self.support is None else self.support.nodes
+
+    @property
+    def parts(self) -> list[tuple[Kind, int]]:
+        """The kind and the number of labels of each of its columns in the model."""
+        value = (self.kind, len(self.labels))
+        if not self.spikes:
+            return [value]
+        flag_kind: Kind = "binary" if len(self.spikes) == 1 else "categorical"
+        return [(flag_kind, 1 + len(self.spikes)), value]
+
+    @functools.cached_property
+    def reach(self) -> Interval:
+        """The numbers that the model itself scores. Any beyond them are odd."""
+        if self.support is None:
+            return Interval(-math.inf, math.inf)
+        if self.labels:
+            return Interval(self.support.low, self.support.high)
+        return find_reach(self.support, self.warp)
+
+    @functools.cached_property
+    def usual_range(self) -> Interval:
+        """The numbers that samples, fills and evidence keep to, apart from the spikes."""
+        return self.reach if self.support is None else find_usual_range(self.support, self.reach)
 
     def __str__(self) -> str:
-        if self.support is not None and self.labels:
-            listed = (
-                f"{self.labels[0]:g}"
-                if len(self.labels) == 1
-                else f"one of {len(self.labels)} values"
-            )
-            return (
-                "binary"
-                if self.labels == (0, 1)
-                else "constant " * (len(self.labels) == 1) + listed
-            )
-        is_whole, warp = self.support is not None and self.support.nodes > 0, self.warp
-        is_warped = bool(warp.width) or (not is_whole and (warp.lower, warp.upper) != (None, None))
-        words = ["warped"] * is_warped + ["whole" if is_whole else self.kind]
-        for word, end, side in ("from", warp.lower, 0.5), ("to", warp.upper, -0.5):
-            if end is not None and self.support is not None:
-                words.append(
-                    f"{word} {float(self.support.from_line(np.array(end + side * is_whole))):g}"
-                )
-        return " ".join(words + [f"or exactly {spike:g}" for spike in self.spikes])
+        if self.support is None:
+            return f"warped {self.kind}" if self.warp.width else self.kind
+        if self.labels == (0, 1):
+            return "binary"
+        if len(self.labels) == 1:
+            return f"constant {self.labels[0]:g}"
+        if self.labels:
+            return f"one of {len(self.labels)} values"
+        return _describe_range(self.support, self.warp)
 
-    @functools.cached_property
-    def codes(self) -> dict[Any, int]:
-        return {label: code for code, label in enumerate(self.labels)}
+    # From cells to readings.
 
-    @functools.cached_property
-    def loose_codes(self) -> dict[Any, int | None]:
-        """For a label in another case or notation. None is one that could be either of two."""
-        found: dict[Any, int | None] = {}
-        for label, code in self.codes.items():
-            key = _in_single(loosely(label))
-            found[key] = None if key in found else code
-        return found
-
-    def unknown(self, value: Any) -> str:
-        known = ", ".join(repr(label)[:30] for label in self.labels[:8])
-        remedy = "name the column in real=" if self.labels == (0, 1) else "include it"
-        return (
-            f"{repr(value)[:60]} is an unknown category of column {self.name!r}, which has {known}"
-            f"{', ...' * (len(self.labels) > 8)}. Correct it, make it a missing value, or train "
-            f"again and {remedy}."
-        )
-
-    def code_of(self, value: Any, *, is_text: bool = False) -> int | None:
-        """A reader turns "1" into 1, or 1 into "1", according to the other cells."""
-        code = self.codes.get(value)
-        if code is None and (
-            is_text or not (isinstance(value, str) and isinstance(self.labels[0], str))
-        ):
-            return self.loose_codes.get(_in_single(loosely(value)))
-        return code
-
-    def read(self, cells: Cells, allows_unknown: bool = False) -> np.ndarray:
-        """The readings. An unknown label may be taken for a hole."""
+    def read(self, cells: Cells) -> np.ndarray:
+        """Returns a reading for each cell."""
         if len(cells.known):
-            _check_kind(self.name, cells)
+            check_cell_kind(self.name, cells)
         if self.holds_numbers:
-            known = _numbers(self.name, cells, reads_text=bool(self.labels))
+            known = read_numbers(self.name, cells, parses_text=bool(self.labels))
         else:
-            values = cells.known.tolist()
-            codes = {value: self.code_of(value) for value in set(values)}
-            if None in codes.values() and not allows_unknown:
-                raise ValueError(self.unknown(next(x for x in values if codes[x] is None)))
-            known = np.array([codes[value] for value in values], float)
+            labels = cells.known.tolist()
+            codes = {label: self.code_of(label) for label in set(labels)}
+            known = np.array([codes[label] for label in labels], float)
         readings = np.full(len(cells.holes), math.nan, known.dtype)
         readings[~cells.holes] = known
         return readings
 
-    def is_doubtful(self, readings: np.ndarray) -> np.ndarray:
-        """Numbers that the model is asked about, though they lie past all that training saw."""
-        if self.support is None or self.labels:
-            return np.zeros(len(readings), bool)
-        is_past = (readings < self.support.low) | (readings > self.support.high)
-        return is_past & self.support.is_inside(readings) & (find(self.spikes, readings) < 0)
+    def code_of(self, label: Hashable, *, is_from_text: bool = False) -> int:
+        """Returns a label's code, or `UNKNOWN`.
 
-    def encode(self, readings: np.ndarray, offsets: Any = 0.0, doubts: bool = False) -> Encoded:
-        """`offsets` move whole numbers in their cells. With `doubts`, doubtful ones are strays."""
-        support, logs = self.support, np.zeros(len(readings))
+        A frame's reader turns "1" into 1, or 1 into "1", according to the other cells. So text and
+        numbers match in any notation. Two texts must be equal, unless `is_from_text` says that the
+        label comes from a text file, where case and spaces do not count either.
+        """
+        if label in self._codes:
+            return self._codes[label]
+        if isinstance(label, str) and isinstance(self.labels[0], str) and not is_from_text:
+            return UNKNOWN
+        return self._codes_by_key.get(_label_key(label), UNKNOWN)
+
+    def describe_unknown(self, label: Hashable) -> str:
+        """Returns the message for a label that the column does not have."""
+        known = [repr(known_label)[:30] for known_label in self.labels[:8]]
+        if len(self.labels) > 8:
+            known.append("...")
+        remedy = "name the column in real=" if self.labels == (0, 1) else "include it"
+        return (
+            f"{repr(label)[:60]} is an unknown category of column {self.name!r}, which has "
+            f"{', '.join(known)}. Correct it, make it a missing value, or train again and {remedy}."
+        )
+
+    @functools.cached_property
+    def _codes(self) -> dict[Hashable, int]:
+        return {label: code for code, label in enumerate(self.labels)}
+
+    @functools.cached_property
+    def _codes_by_key(self) -> dict[Hashable, int]:
+        """A key that two labels share stands for neither."""
+        codes: dict[Hashable, int] = {}
+        for code, label in enumerate(self.labels):
+            key = _label_key(label)
+            codes[key] = UNKNOWN if key in codes else code
+        return codes
+
+    # From readings to states.
+
+    def encode(self, readings: np.ndarray, offsets: np.ndarray | float = 0.0) -> np.ndarray:
+        """Returns states to train on or condition on, shaped `(rows, parts)`.
+
+        An odd number counts as the nearest one in the usual range, and an unknown label as a hole.
+        `offsets`, between -0.5 and 0.5, move whole numbers within their cells.
+        """
+        if self.spikes:
+            # A number that lies past an outer spike is nearest to that spike.
+            values = [*self.usual_range, *self.spikes]
+            readings = np.clip(readings, min(values), max(values))
+        return self._encode(readings, offsets, self.usual_range).states
+
+    def encode_for_score(self, readings: np.ndarray, offsets: np.ndarray | float = 0.0) -> Encoded:
+        """As `encode`, but numbers go as far as the reach, and the score's correction comes too."""
+        return self._encode(readings, offsets, self.reach)
+
+    def nearest(self, numbers: np.ndarray, limits: Interval) -> np.ndarray:
+        """Returns the nearest value that the column can hold, for each number."""
+        if self.support is None:
+            return numbers
+        if not self.labels:
+            return self.support.nearest(numbers, limits)
+        values = np.sort(np.array(self.labels, np.longdouble))
+        places = np.searchsorted(values[1:] / 2 + values[:-1] / 2, numbers)
+        is_kept = np.isnan(numbers) | (find(self.labels, numbers) >= 0)
+        return numbers if is_kept.all() else np.where(is_kept, numbers, values[places])
+
+    def _encode(
+        self, readings: np.ndarray, offsets: np.ndarray | float, limits: Interval
+    ) -> Encoded:
         if not self.holds_numbers:
-            return Encoded(readings.astype(float)[:, None], logs)
-        codes = find(self.labels or self.spikes, readings)
-        inside = (
-            ~np.isnan(readings) if support is None else support.is_inside(readings) & (codes < 0)
-        )
-        inside &= not self.labels and ~(doubts & self.is_doubtful(readings))
-        if support is not None:
-            strays = ~np.isnan(readings) & ~inside & (codes < 0)
-            logs[strays] = support.log_stray(readings[strays], bool(self.labels))
-            readings = support.on_line(readings) + (support.nodes > 0) * offsets
+            is_unknown = readings == UNKNOWN
+            codes = np.where(is_unknown, math.nan, readings).astype(float)
+            return Encoded(codes[:, None], np.where(is_unknown, math.log(RARE_SHARE), 0))
+
+        nearest = self.nearest(readings, limits)
+        distances = abs(readings - nearest)
+        is_odd = distances > 0
         if self.labels:
-            return Encoded(np.where(codes < 0, math.nan, codes)[:, None], logs)
-        states = np.full(len(readings), math.nan)
-        states[inside], logs[inside] = (
-            self.warp.apply(readings[inside]),
-            self.warp.log_slope(readings[inside]),
-        )
-        flags = [np.where(inside | (codes >= 0), codes + 1, math.nan)] * bool(self.spikes)
-        return Encoded(np.stack([*flags, states], axis=1), logs)
+            codes = np.where(np.isnan(readings), math.nan, find(self.labels, nearest))
+            encoded = Encoded(codes[:, None], np.zeros(len(readings)))
+        else:
+            encoded = self._encode_range(nearest, offsets, is_odd)
+        if is_odd.any():
+            encoded.log_correction[is_odd] += log_odd_share(distances[is_odd], self._odd_scale)
+        return encoded
 
-    def decode(self, states: np.ndarray) -> Values:
-        """From its parts' states. A flag that lies between two codes takes the nearer."""
+    def _encode_range(
+        self, numbers: np.ndarray, offsets: np.ndarray | float, is_odd: np.ndarray
+    ) -> Encoded:
+        """Encodes numbers that the column can hold. `is_odd` marks the stand-ins for others."""
+        support = self.support
+        is_hole = np.isnan(numbers)
+        flags = 1 + find(self.spikes, numbers)
+        is_warped = ~is_hole & (flags == 0)
+        if support is not None and support.is_whole:
+            numbers = support.close_gaps(numbers) + offsets
+
+        states = np.full(len(numbers), math.nan)
+        states[is_warped] = self.warp.apply(numbers[is_warped])
+        log_slopes = np.zeros(len(numbers))
+        log_slopes[is_warped] = self.warp.log_slope(numbers[is_warped])
+        if support is not None and not support.is_whole:
+            # Beside a bound the warp is steep without limit. An odd number gains nothing from that.
+            seen = np.clip(numbers[is_odd], support.low, support.high)
+            log_slopes[is_odd] = np.minimum(log_slopes[is_odd], self.warp.log_slope(seen))
+
+        if not self.spikes:
+            return Encoded(states[:, None], log_slopes)
+        return Encoded(np.stack([np.where(is_hole, math.nan, flags), states], axis=1), log_slopes)
+
+    @property
+    def _odd_scale(self) -> float:
+        """The unit of an odd number's distance. Where scores are masses, it is at most 1."""
+        span = 0 if self.support is None else self.support.high - self.support.low
+        if self.labels or self.num_nodes:
+            span = min(span, 1)
+        return span or 1
+
+    # From states to cells.
+
+    def decode(self, states: np.ndarray) -> NewCells:
+        """Returns the cells for states shaped `(rows, parts)`. Codes and flags are rounded."""
         if self.kind != "gaussian":
-            values = [None if x != x else self.labels[round(x)] for x in states[:, 0].tolist()]
-            return Values(values, self.dtype, self.labels)
-        with np.errstate(over="ignore"):
-            numbers = self.warp.undo(states[:, -1])
-        numbers = numbers if self.support is None else self.support.from_line(numbers)
-        for code, spike in enumerate(self.spikes, 1):
-            numbers[states[:, 0].round() == code] = spike
-        is_huge = (abs(numbers) > 2**53) & (abs(numbers) < 2**127)
-        values = [None if x != x else x for x in numbers.astype(float).tolist()]
-        for row in np.flatnonzero(is_huge):
+            codes = states[:, 0].tolist()
+            labels = [None if math.isnan(code) else self.labels[round(code)] for code in codes]
+            return NewCells(labels, self.dtype, self.labels)
+
+        numbers = self.warp.invert(states[:, -1])
+        if self.support is not None:
+            numbers = self.usual_range.clip(self.support.reopen_gaps(numbers))
+        for flag, spike in enumerate(self.spikes, 1):
+            numbers[states[:, 0].round() == flag] = spike
+        values = [None if math.isnan(value) else value for value in numbers.astype(float).tolist()]
+        # float64 would round these, and an integer dtype of up to 128 bits can hold them.
+        for row in np.flatnonzero((abs(numbers) > 2**53) & (abs(numbers) < 2**127)):
             values[row] = int(numbers[row])
-        return Values(values, self.dtype, ())
+        return NewCells(values, self.dtype, ())
 
 
-def _numbers(name: Any, cells: Cells, reads_text: bool = False) -> np.ndarray:
-    """The known cells, in float64 unless that would round whole numbers."""
-    known = cells.known
-    if known.dtype == object:
-        each: list[Any] = [number_in(x) if isinstance(x, str) and reads_text else x for x in known]
-        if bad := [x for x, own in zip(known, each, strict=True) if isinstance(own, str | None)]:
-            raise ValueError(
-                f"Column {name!r} holds {repr(bad[0])[:60]}, but was trained as numbers. Convert "
-                "it to a numeric dtype, with NaN or null for a hole."
-            )
-        known = np.array([x if isinstance(x, int) else float(x) for x in each], np.longdouble)
-    is_wide = known.dtype.kind != "f" or known.itemsize > 8
-    numbers = known.astype(float)
-    if np.isinf(numbers).any():
-        row = np.flatnonzero(~cells.holes)[np.isinf(numbers).argmax()]
-        raise ValueError(
-            f"Column {name!r} holds an infinity, in row {row}. Replace it with a number, or make "
-            "it a missing value."
-        )
-    return known.astype(np.longdouble) if is_wide and (abs(numbers) >= 2**53).any() else numbers
+def _describe_range(support: Support, warp: Warp) -> str:
+    """Returns words such as "warped gaussian from 0 or exactly 0"."""
+    has_bounds = warp.lower is not None or warp.upper is not None
+    words = ["whole" if support.is_whole else "gaussian"]
+    if warp.width or (has_bounds and not support.is_whole):
+        words.insert(0, "warped")
+    # A whole column's bounds lie half a cell outside its values.
+    inset = 0.5 if support.is_whole else 0
+    if warp.lower is not None:
+        words.append(f"from {float(support.reopen_gaps(np.array(warp.lower + inset))):g}")
+    if warp.upper is not None:
+        words.append(f"to {float(support.reopen_gaps(np.array(warp.upper - inset))):g}")
+    words.extend(f"or exactly {spike:g}" for spike in support.spikes)
+    return " ".join(words)
 
 
-def _check_kind(name: Any, cells: Cells) -> None:
+def _label_key(label: Hashable) -> Hashable:
+    """Normalises a label, and rounds a fraction to float32, as a file may hold no more digits."""
+    key = normalise_label(label)
+    if isinstance(key, float) and abs(key) < 2**24 and key % 1:
+        return float(np.float32(key))
+    return key
+
+
+def check_cell_kind(name: Hashable, cells: Cells) -> None:
+    """Raises unless the cells are numbers or labels."""
     if cells.kind not in ("number", "boolean", "text"):
         raise ValueError(
             f"Column {name!r} holds {cells.kind} values, which are neither numbers nor labels. "
@@ -201,65 +302,29 @@ def _check_kind(name: Any, cells: Cells) -> None:
         )
 
 
-def _check_text(name: Any, labels: Sequence[Any], count: int) -> None:
-    if len(labels) <= _FEW_LABELS:
-        return
-    leave = f"leave it out with ignore=[{name!r}], or insist with categorical=[{name!r}]."
-    words = [label for label in labels if isinstance(loosely(label), str)]
-    if 0 < len(words) <= len(labels) // _FEW_LABELS:
+def read_numbers(name: Hashable, cells: Cells, *, parses_text: bool = False) -> np.ndarray:
+    """Returns the known cells in float64, or in wider floats if that would round whole numbers."""
+    known = cells.known
+    if known.dtype == object:
+        known = np.array([_as_number(name, cell, parses_text) for cell in known], np.longdouble)
+    numbers = known.astype(float)
+    if np.isinf(numbers).any():
+        row = np.flatnonzero(~cells.holes)[np.isinf(numbers).argmax()]
         raise ValueError(
-            f"Column {name!r} is text, but holds numbers apart from {words[0]!r}. Read that as a "
-            f"missing value (na_values= in pandas, null_values= in polars), {leave}"
+            f"Column {name!r} holds an infinity, in row {row}. Replace it with a number, or make "
+            "it a missing value."
         )
-    if len(labels) > _MOST_NEW * count:
+    may_be_rounded = known.dtype.kind != "f" or known.itemsize > 8
+    if may_be_rounded and (abs(numbers) >= 2**53).any():
+        return known.astype(np.longdouble)
+    return numbers
+
+
+def _as_number(name: Hashable, cell: Any, parses_text: bool) -> float:
+    number = parse_number(cell) if parses_text and isinstance(cell, str) else cell
+    if number is None or isinstance(number, str):
         raise ValueError(
-            f"Column {name!r} has {len(labels)} different values in {count} rows, so it is a name "
-            f"or a note, and no category. Group its values, convert it to numbers, {leave}"
+            f"Column {name!r} holds {repr(cell)[:60]}, but was trained as numbers. Convert it to a "
+            "numeric dtype, with NaN or null for a hole."
         )
-
-
-def is_flags(cells: Cells) -> bool:
-    return cells.kind == "number" and bool(((cells.known == 0) | (cells.known == 1)).all())
-
-
-def flag_column(name: Any, dtype: str, with_support: bool) -> Column:
-    return Column(
-        name, "binary", dtype, (0, 1), support=around(np.arange(2)) if with_support else None
-    )
-
-
-def _column_of_numbers(
-    name: Any, cells: Cells, is_named: bool, may_bend: bool, with_support: bool
-) -> Column:
-    numbers = _numbers(name, cells)
-    if not is_named and is_flags(cells) and numbers.min() < numbers.max():
-        return flag_column(name, cells.dtype, with_support)
-    if not with_support:
-        return Column(name, "gaussian", cells.dtype, warp=choose_warp(numbers, may_bend))
-    if is_named or (values := few_values(numbers)) is None:
-        support, warp = infer_range(numbers, may_bend, is_named)
-        return Column(name, "gaussian", cells.dtype, warp=warp, support=support)
-    labels = tuple(int(x) if x == np.rint(x) and abs(x) < 2**127 else float(x) for x in values)
-    kind = "binary" if len(labels) == 2 else "categorical"
-    return Column(name, kind, cells.dtype, labels, support=around(values))
-
-
-def infer_column(
-    name: Any, cells: Cells, kind: str | None, may_bend: bool, with_support: bool
-) -> Column:
-    """`kind` is the one that was asked for, if any."""
-    _check_kind(name, cells)
-    if not len(cells.known):
-        raise ValueError(
-            f"Column {name!r} has no values. Fill it in, or leave it out with ignore=[{name!r}]."
-        )
-    if kind == "gaussian" or (kind is None and cells.kind == "number"):
-        return _column_of_numbers(name, cells, kind is not None, may_bend, with_support)
-    if kind is None and cells.kind == "boolean":
-        return Column(name, "binary", cells.dtype, (False, True))
-    labels = cells.categories
-    if labels is None:
-        labels = sorted(set(cells.known.tolist()), key=lambda x: (isinstance(x, str), x))
-        if kind is None:
-            _check_text(name, labels, len(cells.known))
-    return Column(name, "categorical", cells.dtype, tuple(labels))
+    return number if isinstance(number, int) else float(number)

@@ -1,50 +1,80 @@
-"""Columns out of, and into, pandas frames, polars frames and plain arrays.
+"""Takes columns out of pandas frames, polars frames and plain arrays, and puts values into them.
 
-A known cell stays in its own type, and in its own frame: only holes are ever written.
+narwhals gives both libraries one interface. A known cell stays in its own type and in its own
+frame: only holes are ever written.
 """
 
 import contextlib
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jrbm.runtime.arrays import as_table, dense, is_sparse
 from jrbm.runtime.checks import import_extra
-from jrbm.tables.text import loosely
+from jrbm.tables.text import normalise_label
+
+# The libraries are optional, so their types cannot be named.
+Table: TypeAlias = Any  # a pandas or polars frame, or an array, dense or sparse
+Series: TypeAlias = Any  # narwhals' wrapper of a column
+NativeSeries: TypeAlias = Any  # a column of pandas or polars
+Library = Literal["numpy", "pandas", "polars"]
 
 
 class Cells(NamedTuple):
-    """A column as its table holds it."""
+    """A column as its table holds it.
 
-    known: np.ndarray  # the cells that are no holes, in a dtype of NumPy's or as objects
+    Attributes:
+        known: The cells that are not holes, in a NumPy dtype or as objects.
+        holes: Whether each row has a hole.
+        kind: "number", "boolean", "text", or the name of a type that is none of those.
+        dtype: The dtype, as its own library spells it.
+        categories: The labels that the dtype declares, if it does.
+    """
+
+    known: np.ndarray
     holes: np.ndarray
-    kind: str  # "number", "boolean", "text", or the name of a type that is none of them
-    dtype: str  # as its own library spells it, for new tables alone
-    categories: Sequence[Any] | None = None  # those that the dtype declares
+    kind: str
+    dtype: str
+    categories: Sequence[Hashable] | None = None
 
 
-class Values(NamedTuple):
-    """What to write into a column, with None for a hole, and how a new one would hold it."""
+class NewCells(NamedTuple):
+    """What to write into a column.
+
+    Attributes:
+        values: Python values, with None for a hole.
+        dtype: The dtype of a column that is made for them.
+        labels: The categories of that dtype, if it has any.
+    """
 
     values: list[Any]
     dtype: str
-    labels: tuple[Any, ...]
+    labels: tuple[Hashable, ...]
 
 
-def _narwhals() -> Any:
+def is_frame(table: Table) -> bool:
+    return hasattr(table, "columns")
+
+
+def library_of(table: Table) -> Library:
+    if not is_frame(table):
+        return "numpy"
+    return "pandas" if _is_pandas(_wrap_frame(table).to_native()) else "polars"
+
+
+def _narwhals() -> ModuleType:
     return import_extra("narwhals", "frames")
 
 
-def library_of(table: Any) -> str:
-    if not hasattr(table, "columns"):
-        return "numpy"
-    return "pandas" if hasattr(_wrapped(table).to_native(), "iloc") else "polars"
+def _is_pandas(native: Table | NativeSeries) -> bool:
+    return hasattr(native, "iloc")
 
 
-def _wrapped(frame: Any) -> Any:
+def _wrap_frame(frame: Table) -> Table:
     narwhals = _narwhals()
     try:
         return narwhals.from_native(frame, eager_only=True)
@@ -55,208 +85,263 @@ def _wrapped(frame: Any) -> Any:
         ) from None
 
 
-def _as_given(frame: Any, table: Any) -> Any:
-    return frame if isinstance(table, type(frame)) else frame.to_native()
+def _wrap_series(native: NativeSeries) -> Series:
+    return _narwhals().from_native(native, series_only=True)
+
+
+def _unwrap_like(wrapped: Table, original: Table) -> Table:
+    """Takes narwhals' wrapper off, unless the user's own frame had one."""
+    return wrapped if isinstance(original, type(wrapped)) else wrapped.to_native()
+
+
+# Reading.
+
+
+class TableReader:
+    """Gives a table's columns by name. Those of an array are named by position.
+
+    Attributes:
+        names: The names of the columns, in order.
+        num_rows: The number of rows.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._is_frame = is_frame(table)
+        self._table: Table
+        if self._is_frame:
+            self._table = _wrap_frame(table)
+        elif is_sparse(table):
+            self._table = as_table(table, "The table")
+            self._table = self._table.tocsc()  # It is read by columns.
+        else:
+            self._table = np.asarray(as_table(table, "The table"))
+        shape = self._table.shape
+        if len(shape) != 2:
+            raise ValueError(f"The table has shape {shape}. Pass a DataFrame, or rows of columns.")
+        self.num_rows: int = shape[0]
+        self.names: list[Hashable] = list(
+            self._table.columns if self._is_frame else range(shape[1])
+        )
+
+    def __getitem__(self, name: Hashable) -> Cells:
+        if self._is_frame:
+            return _read_series(self._table.get_column(name))
+        values = np.asarray(dense(self._table[:, [name]]))[:, 0]
+        if values.dtype.kind not in "iu":
+            values = values.astype(float)
+        holes = np.isnan(values)
+        return Cells(values[~holes], holes, "number", "float64")
+
+
+def single_cell(value: object) -> Cells:
+    """Returns a column that holds one value."""
+    known = _as_objects([value])
+    return Cells(known, np.zeros(1, bool), _kind_of(known), "object")
+
+
+def take_rows(table: Table, rows: np.ndarray) -> Table:
+    """Returns the rows with those numbers, in a table of the same library."""
+    return _wrap_frame(table)[rows].to_native() if is_frame(table) else table[rows]
+
+
+def _as_objects(values: list[Any]) -> np.ndarray:
+    """Returns an array of Python's own values, in which NumPy converts nothing."""
+    plain = (value.item() if isinstance(value, np.generic) else value for value in values)
+    return np.fromiter(plain, object, len(values))
 
 
 def _kind_of(known: np.ndarray) -> str:
     if known.dtype != object:
         return "boolean" if known.dtype == bool else "number"
-    kinds = set(map(type, known))
-    others = [kind for kind in kinds if not issubclass(kind, str | numbers.Real | Decimal)]
-    if others or any(issubclass(kind, str) for kind in kinds):
-        return others[0].__name__ if others else "text"
-    return "boolean" if kinds == {bool} else "number"
+    types = set(map(type, known))
+    for cell_type in types:
+        if not issubclass(cell_type, str | numbers.Real | Decimal):
+            return cell_type.__name__
+    if any(issubclass(cell_type, str) for cell_type in types):
+        return "text"
+    return "boolean" if types == {bool} else "number"
 
 
-def _cells(series: Any) -> Cells:
-    narwhals, native, dtype = _narwhals(), series.to_native(), series.dtype
-    name = str(native.dtype) if hasattr(native, "iloc") else type(dtype).__name__
+def _read_series(series: Series) -> Cells:
+    narwhals = _narwhals()
+    dtype = series.dtype
     holes = np.array(series.is_null().to_numpy(), bool)
-    present, wide = series.filter(~series.is_null()), (narwhals.Int128, narwhals.UInt128)
-    if dtype.is_numeric() and not isinstance(dtype, wide):
+    present = series.filter(~series.is_null())
+    if dtype.is_numeric() and not isinstance(dtype, narwhals.Int128 | narwhals.UInt128):
         known = np.asarray(present.to_numpy())
     else:
-        each = (x.item() if isinstance(x, np.generic) else x for x in present.to_list())
-        known = np.fromiter(each, object, len(present))
+        known = _as_objects(present.to_list())
+
     kind = "date or time" if dtype.is_temporal() else _kind_of(known)
-    if kind == "number":  # In polars and Arrow, NaN is a number.
-        holes[~holes], known = known != known, known[known == known]
-    if hasattr(native, "iloc") and name == "category":
-        name = "ordered category" if native.cat.ordered else name
-        return Cells(known, holes, "text", name, native.cat.categories.tolist())
-    return Cells(known, holes, kind, name, getattr(dtype, "categories", None))
+    if kind == "number":  # To polars and Arrow, NaN is a number and not a hole.
+        is_nan = known != known
+        holes[~holes] = is_nan
+        known = known[~is_nan]
 
-
-def one_cell(value: Any) -> Cells:
-    known = np.fromiter([value.item() if isinstance(value, np.generic) else value], object)
-    return Cells(known, np.zeros(1, bool), _kind_of(known), "object")
-
-
-class Reader:
-    """A table's columns by name. Those of an array are named by position."""
-
-    def __init__(self, table: Any) -> None:
-        self.is_array = not hasattr(table, "columns")
-        self._table = as_table(table, "The table") if self.is_array else _wrapped(table)
-        if self.is_array:
-            self._table = self._table.tocsc() if is_sparse(table) else np.asarray(self._table)
-        if len(self._table.shape) != 2:
-            raise ValueError(
-                f"The table has shape {self._table.shape}. Pass a DataFrame, or rows of columns."
-            )
-        self.num_rows, width = self._table.shape
-        self.names = list(range(width) if self.is_array else self._table.columns)
-
-    def __getitem__(self, name: Any) -> Cells:
-        if not self.is_array:
-            return _cells(self._table.get_column(name))
-        values = dense(self._table[:, [name]])[:, 0]
-        values = values if values.dtype.kind in "iu" else values.astype(float)
-        return Cells(values[values == values], values != values, "number", "float64")
-
-
-def take_rows(table: Any, index: np.ndarray) -> Any:
-    return _wrapped(table)[index].to_native() if hasattr(table, "columns") else table[index]
-
-
-def _held(values: list[Any], native: Any) -> list[Any]:
-    """Values as a series holds them. A draw falls between integers, and past their range."""
-    narwhals = _narwhals()
-    if hasattr(native, "iloc") and native.dtype == object:
-        return values
-    dtype = narwhals.from_native(native, series_only=True).dtype
-    sizes = {
-        getattr(narwhals, f"{kind}{8 << power}"): (8 << power, kind)
-        for kind in ("Int", "UInt")
-        for power in range(5)
-    }
-    bits, kind = sizes.get(type(dtype), (0, None))
-
-    def convert(value: Any) -> Any:
-        if isinstance(dtype, narwhals.String):
-            return str(value)
-        if not dtype.is_numeric() and not isinstance(dtype, narwhals.Boolean):
-            return value
-        number = loosely(value) if isinstance(value, str) else value
-        if bits:
-            least = -(2 ** (bits - 1)) * (kind == "Int")
-            return min(max(round(number), least), least + 2**bits - 1)
-        if isinstance(dtype, narwhals.Decimal):
-            scale = getattr(native.dtype, "pyarrow_dtype", native.dtype).scale
-            return Decimal(f"{Decimal(number):.{scale}f}")
-        return float(number) if dtype.is_float() else bool(number + 0)
-
-    return [value if value is None else convert(value) for value in values]
-
-
-def _pandas_series(column: Values) -> Any:
-    pandas, dtype = import_extra("pandas", None), column.dtype
-    if dtype.endswith("category"):
-        dtype = pandas.CategoricalDtype(column.labels, ordered=dtype != "category")
-    elif None in column.values and dtype.startswith(("int", "uint", "bool")):
-        dtype = pandas.Series([], dtype=dtype).convert_dtypes().dtype  # These hold no holes.
-    # Not every dtype can be had from its name, nor hold every label.
-    with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-        empty = _densified(pandas.Series([], dtype=dtype))
-        return (
-            pandas.Series(_held(column.values, empty), dtype=object)
-            .astype(empty.dtype)
-            .astype(dtype)
-        )
-    return pandas.Series(column.values)
-
-
-def _densified(series: Any) -> Any:
-    return series.sparse.to_dense() if hasattr(series, "sparse") else series
-
-
-def _polars_series(column: Values) -> Any:
-    polars = import_extra("polars", None)
-    if column.dtype == "Enum":
-        return polars.Series(column.values, dtype=polars.Enum(column.labels))
-    # A decimal's scale is not kept.
-    dtype = getattr(polars, column.dtype.replace("Decimal", "Float64"), None)
-    return polars.Series(
-        _held(column.values, polars.Series([], dtype=dtype)), dtype=dtype, strict=False
-    )
-
-
-def build(library: str, columns: Mapping[Any, Values]) -> Any:
-    if library == "numpy":
-        return np.array([column.values for column in columns.values()], float).T
-    make = _pandas_series if library == "pandas" else _polars_series
-    return import_extra(library, None).DataFrame({name: make(x) for name, x in columns.items()})
-
-
-def like(table: Any, rows: np.ndarray) -> Any:
-    """Rows of numbers, with the names and the index of `table` if it is a frame."""
-    if (library := library_of(table)) == "numpy":
-        return rows
-    frame = _wrapped(table)
-    native = frame.to_native()
-    if library == "pandas":
-        return _as_given(_wrapped(type(native)(rows, native.index, native.columns)), table)
-    return _as_given(_wrapped(type(native)(rows, native.columns, orient="row")), table)
-
-
-def _with_room(series: Any, cells: Cells, values: list[Any]) -> tuple[Any, list[Any]]:
-    """The series with any new labels among its categories, and the values as it spells them."""
     native = series.to_native()
-    if cells.categories is None:
-        return series, values
-    own = {loosely(x): x for x in cells.categories} | {x: x for x in cells.categories}
-    values = [own.get(value, own.get(loosely(value), value)) for value in values]
-    if not (new := [value for value in dict.fromkeys(values) if value not in own]):
-        return series, values
-    if hasattr(native, "iloc"):
-        return _narwhals().from_native(native.cat.add_categories(new), series_only=True), values
-    return series.cast(_narwhals().Enum([*cells.categories, *map(str, new)])), values
+    if not _is_pandas(native):
+        return Cells(known, holes, kind, type(dtype).__name__, getattr(dtype, "categories", None))
+    if str(native.dtype) != "category":
+        return Cells(known, holes, kind, str(native.dtype))
+    dtype_name = "ordered category" if native.cat.ordered else "category"
+    return Cells(known, holes, "text", dtype_name, native.cat.categories.tolist())
 
 
-def _filled(series: Any, column: Values) -> Any:
-    narwhals, native, cells = _narwhals(), series.to_native(), _cells(series)
-    places, is_pandas = np.flatnonzero(cells.holes).tolist(), hasattr(native, "iloc")
+# Making new tables.
+
+
+def make_table(library: Library, columns: Mapping[Hashable, NewCells]) -> Table:
+    """Returns a table of that library, with the named columns."""
+    if library == "numpy":
+        return np.array([cells.values for cells in columns.values()], float).T
+    make_series = _pandas_series if library == "pandas" else _polars_series
+    series = {name: make_series(cells) for name, cells in columns.items()}
+    return import_extra(library, None).DataFrame(series)
+
+
+def label_like(table: Table, rows: np.ndarray) -> Table:
+    """Returns rows of numbers with the names and the index of `table`, if that is a frame."""
+    if not is_frame(table):
+        return rows
+    native = _wrap_frame(table).to_native()
+    if _is_pandas(native):
+        frame = type(native)(rows, native.index, native.columns)
+    else:
+        frame = type(native)(rows, native.columns, orient="row")
+    return _unwrap_like(_wrap_frame(frame), table)
+
+
+def _pandas_series(cells: NewCells) -> NativeSeries:
+    pandas = import_extra("pandas", None)
+    dtype = cells.dtype
+    if dtype.endswith("category"):
+        dtype = pandas.CategoricalDtype(cells.labels, ordered=dtype != "category")
+    elif None in cells.values and dtype.startswith(("int", "uint", "bool")):
+        dtype = pandas.Series([], dtype=dtype).convert_dtypes().dtype  # one that can hold holes
+    # Not every dtype can be had from its name, nor can hold every label.
+    with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+        example = pandas.Series([], dtype=dtype)
+        if hasattr(example, "sparse"):
+            example = example.sparse.to_dense()
+        values = pandas.Series(_convert_for(example, cells.values), dtype=object)
+        return values.astype(example.dtype).astype(dtype)
+    return pandas.Series(cells.values)
+
+
+def _polars_series(cells: NewCells) -> NativeSeries:
+    polars = import_extra("polars", None)
+    if cells.dtype == "Enum":
+        return polars.Series(cells.values, dtype=polars.Enum(cells.labels))
+    # A schema does not keep a decimal's scale.
+    dtype = getattr(polars, cells.dtype.replace("Decimal", "Float64"), None)
+    values = _convert_for(polars.Series([], dtype=dtype), cells.values)
+    return polars.Series(values, dtype=dtype, strict=False)
+
+
+def _convert_for(native: NativeSeries, values: list[Any]) -> list[Any]:
+    """Returns the values as that series would hold them, with None for a hole."""
+    if _is_pandas(native) and native.dtype == object:
+        return values
+    narwhals = _narwhals()
+    dtype = _wrap_series(native).dtype
+    if isinstance(dtype, narwhals.String):
+        return [None if value is None else str(value) for value in values]
+    if not dtype.is_numeric() and not isinstance(dtype, narwhals.Boolean):
+        return values
+
+    parsed: list[Any] = [normalise_label(x) if isinstance(x, str) else x for x in values]
+    known = [number for number in parsed if number is not None]
+    converted: list[Any]
+    if dtype.is_integer():  # A draw falls between integers, and may fall past their range.
+        least, greatest = _integer_limits(type(dtype).__name__)
+        converted = [min(max(round(number), least), greatest) for number in known]
+    elif isinstance(dtype, narwhals.Decimal):
+        scale = getattr(native.dtype, "pyarrow_dtype", native.dtype).scale
+        converted = [Decimal(f"{Decimal(number):.{scale}f}") for number in known]
+    elif dtype.is_float():
+        converted = [float(number) for number in known]
+    else:
+        converted = [bool(float(number)) for number in known]  # `float` refuses a word.
+    in_order = iter(converted)
+    return [None if number is None else next(in_order) for number in parsed]
+
+
+def _integer_limits(dtype_name: str) -> tuple[int, int]:
+    """Returns the range of a dtype such as Int8 or UInt128. NumPy does not know the widest."""
+    bits = int(dtype_name.partition("Int")[2])
+    if dtype_name.startswith("U"):
+        return 0, 2**bits - 1
+    return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+
+
+# Filling holes.
+
+
+def fill_holes(table: Table, fills: Mapping[Hashable, NewCells]) -> Table:
+    """Returns a copy of a table, with a value from `fills` at each hole of the named columns."""
+    if is_frame(table):
+        frame = _wrap_frame(table).clone()
+        columns = [_fill_series(frame.get_column(name), cells) for name, cells in fills.items()]
+        return _unwrap_like(frame.with_columns(*columns), table)
+    rows: Table = np.array(as_table(table, "The table"))
+    if rows.dtype.kind not in "iuf":
+        rows = rows.astype(float)
+    for place, cells in fills.items():
+        rows[np.isnan(rows[:, place]), place] = cells.values
+    return rows
+
+
+def _fill_series(series: Series, fills: NewCells) -> Series:
+    native = series.to_native()
     if hasattr(native, "sparse"):
-        own = _filled(narwhals.from_native(_densified(native), series_only=True), column)
-        return narwhals.from_native(own.to_native().astype(native.dtype), series_only=True)
-    series, values = _with_room(series, cells, column.values)
+        filled = _fill_series(_wrap_series(native.sparse.to_dense()), fills)
+        return _wrap_series(filled.to_native().astype(native.dtype))
+
+    cells = _read_series(series)
+    if _needs_new_dtype(series, cells, fills):
+        make_series = _pandas_series if _is_pandas(native) else _polars_series
+        return _wrap_series(make_series(fills)).alias(series.name)
+
+    values = fills.values
+    if cells.categories is not None:
+        series, values = _with_categories_for(series, cells.categories, values)
+    narwhals = _narwhals()
     dtype = series.dtype
-    if (
-        not len(cells.known)
-        and cells.categories is None
-        and (column.labels or not dtype.is_numeric())
-    ):
-        # A column of nothing but holes has a dtype that says nothing.
-        is_number = (
-            column.labels and dtype.is_float() and _kind_of(np.array(values, object)) == "number"
-        )
-        if not is_number:
-            new = (_pandas_series if is_pandas else _polars_series)(column)
-            return narwhals.from_native(new, series_only=True).alias(series.name)
-    if isinstance(dtype, narwhals.Categorical | narwhals.Enum) and not is_pandas:
+    if isinstance(dtype, narwhals.Categorical | narwhals.Enum) and not _is_pandas(native):
         values = list(map(str, values))
     try:
-        values = _held(values, native)
+        values = _convert_for(native, values)
     except (TypeError, ValueError, ArithmeticError):
         raise ValueError(
             f"Column {series.name!r} has the dtype {dtype}, which cannot hold all of the labels "
-            f"{list(column.labels[:8])}. Convert it to text."
+            f"{list(fills.labels[:8])}. Convert it to text."
         ) from None
     if dtype.is_float():  # pandas refuses to round them itself.
         values = np.array(values, cells.known.dtype).tolist()
-    return series.scatter(places, values)
+    return series.scatter(np.flatnonzero(cells.holes).tolist(), values)
 
 
-def fill_holes(table: Any, columns: Mapping[Any, Values]) -> Any:
-    """A copy of a table, with those values at the holes of some columns."""
-    if not hasattr(table, "columns"):
-        rows = np.array(as_table(table, "The table"))
-        rows = rows if rows.dtype.kind in "iuf" else rows.astype(float)
-        for place, column in columns.items():
-            rows[np.isnan(rows[:, place]), place] = column.values
-        return rows
-    frame = _wrapped(table).clone()
-    return _as_given(
-        frame.with_columns(*(_filled(frame.get_column(n), x) for n, x in columns.items())), table
-    )
+def _needs_new_dtype(series: Series, cells: Cells, fills: NewCells) -> bool:
+    """Whether a column is all holes, and so has a chance dtype that cannot hold the fills."""
+    if len(cells.known) or cells.categories is not None:
+        return False
+    if not fills.labels:
+        return not series.dtype.is_numeric()
+    are_numbers = _kind_of(np.array(fills.values, object)) == "number"
+    return not (are_numbers and series.dtype.is_float())
+
+
+def _with_categories_for(
+    series: Series, categories: Sequence[Hashable], values: list[Any]
+) -> tuple[Series, list[Any]]:
+    """Returns the series with a category for each value, and the values as it spells them."""
+    spellings: dict[Hashable, Hashable] = {normalise_label(label): label for label in categories}
+    spellings |= {label: label for label in categories}
+    spelled = [spellings.get(x, spellings.get(normalise_label(x), x)) for x in values]
+    new_labels = [label for label in dict.fromkeys(spelled) if label not in spellings]
+    if not new_labels:
+        return series, spelled
+    native = series.to_native()
+    if _is_pandas(native):
+        return _wrap_series(native.cat.add_categories(new_labels)), spelled
+    return series.cast(_narwhals().Enum([*categories, *map(str, new_labels)])), spelled

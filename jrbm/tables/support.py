@@ -1,8 +1,11 @@
-"""The values that a column of numbers can hold, as its data shows them.
+"""The values that a column of numbers can hold, and the one rule for any other number.
 
 A column has a few values, or else a range. One with a range may be whole, and may have spikes:
-values that it often takes exactly. Any other number is a stray. It is scored by a fixed, wide
-density with a tiny share of the mass, and the model takes its cell for a hole.
+values that it often takes exactly.
+
+Any other number is odd. **An odd number counts as the nearest one that the column can hold, and
+its score pays for the distance between them.** So it is still evidence about the rest of its row,
+and the further out it lies, the lower it scores.
 """
 
 import math
@@ -10,144 +13,171 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jrbm.tables.warps import Warp, choose_warp
+from jrbm.tables.transforms import Warp
 
-STRAY_SHARE = 1e-6
-# A column has few values if there are no more, and few cells hold one that is seen only once.
-_MOST_VALUES, _MOST_SEEN_ONCE = 20, 0.1
-# A spike holds this share of the cells, and so many times as many as the values beside it.
-_SPIKE_SHARE, _SPIKE_LEAD, _LEAST_IN_A_SPIKE = 0.12, 2.5, 5
-# A round number is a bound if so many of the cells lie within this share of the range from it.
-_CROWD, _EDGE = 0.04, 0.05
-# It must lie so close to their extreme that chance seldom puts one there.
-_CHANCE, _NEARLY_ALL = 0.02, 95
-# In warped deviations past the data. The model has next to no mass further out.
-_REACH = 8
-# The points at which a whole number's mass is summed, by its most width in warped deviations.
-_NODES = {0.02: 1, 0.2: 8, math.inf: 32}
+# The share of the mass that is set aside for what training never saw.
+RARE_SHARE = 1e-6
+# In warped deviations past the training extremes. The model has next to no mass further out.
+_REACH = 3
+_STEPS_IN_THE_REACH = 60
+# In warped deviations from the mean. The reach covers at least the mass within them.
+_BULK = 3
+# How far samples, fills and evidence may go past the training extremes, as a share of their span.
+_MARGIN = 0.4
+
+
+class Interval(NamedTuple):
+    """The numbers from `low` to `high`, with both ends."""
+
+    low: float
+    high: float
+
+    def clip(self, numbers: np.ndarray) -> np.ndarray:
+        return np.clip(numbers, self.low, self.high)
+
+    def contains(self, number: float) -> bool:
+        return self.low <= number <= self.high
 
 
 class Support(NamedTuple):
-    low: float  # the extremes that training saw, spikes apart
+    """What training saw of a column of numbers.
+
+    Attributes:
+        low: The least value, apart from the spikes.
+        high: The greatest one.
+        floor: The model is never asked about a number below this one, as `close_gaps` counts.
+        ceiling: The same above.
+        spikes: The values that have a mass of their own, in order.
+        nodes: The number of points at which a whole number's mass is summed, or 0 if the column is
+            not whole.
+        warped_mean: The mean of the warped values. A stored schema may lack it.
+        warped_deviation: Their standard deviation, likewise.
+    """
+
+    low: float
     high: float
-    floor: float  # those that the model is asked about
+    floor: float
     ceiling: float
     spikes: tuple[float, ...] = ()
-    nodes: int = 0  # none unless it is whole
+    nodes: int = 0
+    warped_mean: float | None = None
+    warped_deviation: float | None = None
 
-    def log_stray(self, x: np.ndarray, is_discrete: bool) -> np.ndarray:
-        """A density whose logarithm has heavy tails, so that no number costs very much."""
-        scale = max(self.high - self.low, is_discrete or self.nodes > 0) or 1
-        far = np.log1p(abs(x - (self.low + self.high) / 2) / scale).astype(float)
-        return math.log(STRAY_SHARE / 2 / scale) - far - 2 * np.log1p(far)
+    @property
+    def is_whole(self) -> bool:
+        return self.nodes > 0
 
-    def on_line(self, x: np.ndarray) -> np.ndarray:
-        """Whole numbers close up over the spikes, which have their own mass."""
-        return x - sum(x > spike for spike in self.spikes if self.nodes and spike == round(spike))
+    @property
+    def gaps(self) -> list[float]:
+        """The spikes that stand among whole numbers."""
+        return [spike for spike in self.spikes if self.is_whole and spike == round(spike)]
 
-    def from_line(self, x: np.ndarray) -> np.ndarray:
-        x = np.rint(x) if self.nodes else x
-        for spike in self.spikes:
-            x = x + (x >= spike) * (self.nodes > 0 and spike == round(spike))
-        return x
+    def close_gaps(self, numbers: np.ndarray) -> np.ndarray:
+        """Moves whole numbers down over the spikes, so that the warped line has no unused cell."""
+        return numbers - sum(numbers > gap for gap in self.gaps)
 
-    def is_inside(self, x: np.ndarray) -> np.ndarray:
-        own = self.on_line(x)
-        return (self.floor < own) & (own < self.ceiling) & ((self.nodes == 0) | (x == np.rint(x)))
+    def reopen_gaps(self, positions: np.ndarray) -> np.ndarray:
+        """The inverse of `close_gaps`. It rounds the positions of a whole column."""
+        numbers = np.rint(positions) if self.is_whole else positions
+        for gap in self.gaps:
+            numbers = np.where(numbers >= gap, numbers + 1, numbers)
+        return numbers
+
+    def nearest(self, numbers: np.ndarray, limits: Interval) -> np.ndarray:
+        """Returns each number if it is a spike, and otherwise the nearest value within `limits`."""
+        rounded = np.rint(numbers) if self.is_whole else numbers
+        return np.where(find(self.spikes, numbers) >= 0, numbers, limits.clip(rounded))
 
 
-def find(values: tuple[float, ...], x: np.ndarray) -> np.ndarray:
-    """The place of each number among some values, or -1. Fractions match in float32 too."""
-    places = np.full(len(x), -1)
+def find(values: tuple[float, ...], numbers: np.ndarray) -> np.ndarray:
+    """Returns the place of each number among `values`, or -1 if it is not there.
+
+    Fractions match if they are equal in float32, since a file may hold no more of their digits.
+    """
+    places = np.full(len(numbers), -1)
     with np.errstate(over="ignore"):
-        single, is_fraction = x.astype(np.float32), x != np.rint(x)
         for place, value in enumerate(values):
-            places[is_fraction & (single == np.float32(value)) & (value % 1 != 0)] = place
+            if value % 1:
+                is_close = numbers.astype(np.float32) == np.float32(value)
+                places[is_close & (numbers != np.rint(numbers))] = place
     for place, value in enumerate(values):
-        places[x == x.dtype.type(value)] = place
+        places[numbers == numbers.dtype.type(value)] = place
     return places
 
 
-def few_values(numbers: np.ndarray) -> np.ndarray | None:
-    values, counts = np.unique(numbers, return_counts=True)
-    is_settled = len(values) <= _MOST_VALUES and (counts == 1).sum() <= _MOST_SEEN_ONCE * len(
-        numbers
-    )
-    return values if is_settled or len(values) == 1 else None
+def log_odd_share(distances: np.ndarray, scale: float) -> np.ndarray:
+    """Returns what a score loses for lying so far from the nearest value, which is 0 at 0.
+
+    It is the log of `1 / ((1 + t) · (1 + log(1 + t))²)`, with `t` in millionths of `scale`. That
+    integrates to a millionth of `scale`, so a density stays normalised, and its tail is so heavy
+    that no distance costs very much.
+    """
+    with np.errstate(divide="ignore"):
+        log_t = np.log(distances).astype(float) - math.log(RARE_SHARE * scale)
+    log_one_plus_t = np.logaddexp(0, log_t)
+    return -log_one_plus_t - 2 * np.log1p(log_one_plus_t)
 
 
-def around(values: np.ndarray) -> Support:
-    """For a column that holds those values alone."""
-    low, high = float(min(values)), float(max(values))
-    return Support(low, high, low, high)
+def find_reach(support: Support, warp: Warp) -> Interval:
+    """Returns the numbers that the model itself scores, for a column with a range."""
+    extremes = support.close_gaps(np.array([support.low, support.high]))
+    warped_low, warped_high = warp.apply(extremes)
+    mean = support.warped_mean
+    deviation = support.warped_deviation
+    if mean is None or deviation is None:
+        # The extremes of a few hundred Gaussian values lie about three deviations out.
+        mean = (warped_low + warped_high) / 2
+        deviation = (warped_high - warped_low) / 6 or 1.0
+
+    limits = _widened(Interval(support.floor, support.ceiling))
+    steps = np.linspace(0, _REACH * deviation, _STEPS_IN_THE_REACH + 1)
+    ends = extremes.copy()
+    for side, path in enumerate([warped_low - steps, warped_high + steps]):
+        positions = limits.clip(warp.invert(path)).astype(float)
+        num_steps = _count_falling_steps(warp, positions, (path - mean) / deviation)
+        if num_steps:
+            ends[side] = positions[num_steps]
+    if support.is_whole:
+        # The limits themselves may lie halfway between two cells, where rounding could go outward.
+        ends = np.clip(ends, np.floor(limits.low) + 1, np.ceil(limits.high) - 1)
+    low, high = support.reopen_gaps(ends).tolist()
+    return _widened(Interval(min(low, support.low), max(high, support.high)))
 
 
-def _spikes(numbers: np.ndarray) -> list[float]:
-    values, counts = np.unique(numbers, return_counts=True)
-    beside = np.maximum(np.append(counts[1:], 0), np.append(0, counts[:-1]))
-    least = np.maximum(max(_SPIKE_SHARE * len(numbers), _LEAST_IN_A_SPIKE), _SPIKE_LEAD * beside)
-    return values[counts >= least].astype(float).tolist()[: max(len(values) - 2, 0)]
+def _count_falling_steps(warp: Warp, positions: np.ndarray, z_scores: np.ndarray) -> int:
+    """Counts the steps along an outward path before a Gaussian's warped density turns upward.
+
+    It does turn up close to a bound, where the warp squeezes the Gaussian's tail into little room.
+    Scoring numbers there would put them above numbers that are nearer the data.
+    """
+    with np.errstate(all="ignore"):
+        log_densities = warp.log_slope(positions) - z_scores**2 / 2
+        is_falling = np.diff(log_densities) < 0
+    is_fine = np.isfinite(log_densities[1:]) & (is_falling | (abs(z_scores[1:]) < _BULK))
+    return int(np.logical_and.accumulate(is_fine).sum())
 
 
-def _lower_bound(numbers: np.ndarray, natural: float | None, is_whole: bool) -> float | None:
-    """A round number that the values crowd against, or else the natural one."""
-    low, span = numbers.min(), np.ptp(numbers)
-    if is_whole:
-        edges = [low] * int((numbers == low).sum() >= _LEAST_IN_A_SPIKE)
-    else:
-        edges = [
-            low - low % unit for unit in (1, 10, 100) if low % unit < _CHANCE * min(unit, span)
-        ]
-    crowd = max(_CROWD * len(numbers), 2 * _LEAST_IN_A_SPIKE)
-    is_bound = edges and abs(low) < 2**50 and (numbers <= edges[-1] + _EDGE * span).sum() >= crowd
-    return float(edges[-1]) if is_bound else natural
+def find_usual_range(support: Support, reach: Interval) -> Interval:
+    """Returns the numbers that samples, fills and evidence keep to: the data's range, and a margin.
+
+    The margin goes at most halfway to the end of the reach. Beside a bound, a warp would otherwise
+    make a very extreme state of a number that is hardly past the data.
+    """
+    if support.low == support.high:
+        return reach
+    margin = _MARGIN * (support.high - support.low)
+    low = max(support.low - margin, (support.low + reach.low) / 2)
+    high = min(support.high + margin, (support.high + reach.high) / 2)
+    if not support.is_whole:
+        return _widened(Interval(low, high))
+    return _widened(Interval(float(math.floor(low)), float(math.ceil(high))))
 
 
-def _bounds(
-    numbers: np.ndarray, rest: np.ndarray, is_whole: bool
-) -> tuple[float | None, float | None]:
-    """Numbers keep their sign, shares stay below 1, and percentages below 100."""
-    low, high = numbers.min(), numbers.max()
-    lower = float(is_whole and rest.min() > 0) if low >= 0 else None
-    upper = 0.0 if high <= 0 else None
-    if low >= 0 and (high <= 1 or _NEARLY_ALL < high <= 100):
-        upper = 1.0 if high <= 1 else 100.0
-    upper = _lower_bound(-rest, upper and -upper, is_whole)
-    return _lower_bound(rest, lower, is_whole), upper and -upper
-
-
-def infer_range(numbers: np.ndarray, may_bend: bool, is_plain: bool) -> tuple[Support, Warp]:
-    """Unless `is_plain`, with the spikes, the bounds and the wholeness that the numbers show."""
-    spikes = [] if is_plain else _spikes(numbers)
-    rest = numbers[~np.isin(numbers, spikes)]
-    is_whole = not is_plain and bool((rest == np.rint(rest)).all())
-    lower, upper = (None, None) if is_plain else _bounds(numbers, rest, is_whole)
-    if not is_whole:
-        # A value on a bound has no density there, so it gets a mass.
-        held = [end for end in (lower, upper) if end is not None and end in rest]
-        spikes += held * (len(np.unique(rest)) > 2)
-        rest = rest[~np.isin(rest, spikes)]
-        lower, upper = (None if end in rest else end for end in (lower, upper))
-    support = Support(0, 0, 0, 0, tuple(sorted(spikes)), int(is_whole))
-    line = np.sort(support.on_line(rest))
-    if is_whole:
-        lower, upper = (
-            end if end is None else float(support.on_line(np.array(end + side / 4)) + side / 4)
-            for end, side in ((lower, -1), (upper, 1))
-        )
-        line = line + (np.arange(len(line)) * (5**0.5 - 1) / 2 + 0.5) % 1 - 0.5
-    warp = choose_warp(line, may_bend, lower, upper)
-    if warp.width is None:
-        warp = warp._replace(centre=warp.centre + float(np.median(warp.apply(line))))
-    warped = warp.apply(line)
-    spread = warped.std() or 1.0
-    with np.errstate(over="ignore"):
-        ends = warp.undo(np.array([warped.min() - _REACH * spread, warped.max() + _REACH * spread]))
-    nodes = 0
-    if is_whole:
-        width = np.quantile(np.exp(warp.log_slope(line)), 0.99) / spread
-        nodes = next(count for most, count in _NODES.items() if width <= most)
-    floor, ceiling = np.clip(ends.astype(float), -1e300, 1e300).tolist()
-    return Support(
-        float(rest.min()), float(rest.max()), floor, ceiling, support.spikes, nodes
-    ), warp
+def _widened(interval: Interval) -> Interval:
+    """Moves each end out by one float, if it is so large that it may be a rounded whole number."""
+    low, high = interval
+    if abs(low) >= 2**53:
+        low = math.nextafter(low, -math.inf)
+    if abs(high) >= 2**53:
+        high = math.nextafter(high, math.inf)
+    return Interval(low, high)

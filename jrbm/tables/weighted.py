@@ -1,54 +1,89 @@
-"""A table as its distinct rows with their weights, so that repeats and order do not matter."""
+"""A table as its distinct rows and their weights, so that neither repeats nor order matter."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jrbm.runtime.arrays import is_sparse
-from jrbm.tables import schema as schemas
+from jrbm.tables import encoding
+from jrbm.tables.encoding import Columns
+from jrbm.tables.frames import Table
 
+# A schema is inferred from no more copies of rows than this, however large their weights.
 _MOST_REPEATED_ROWS = 100_000
-# A whole number stands anywhere in its cell. So small tables are copied up to about this size.
+# A whole number stands anywhere in its cell. To show that, a small table is copied up to this size.
 _ROWS_TO_FILL_CELLS = 3000
+# Just inside a cell's edge, which may be a bound.
+_LARGEST_OFFSET = 0.499
+# Stands for a hole where rows are compared by their bytes, since NaN has many bit patterns.
+_HOLE = np.pi * 1e300
+
+
+class Copies(NamedTuple):
+    """The states that a model is trained on.
+
+    Attributes:
+        states: One or more for each row of the table.
+        sources: The row that each of them stands for.
+    """
+
+    states: Table
+    sources: np.ndarray
+
+    def share(self, weights: np.ndarray) -> np.ndarray:
+        """Divides the weight of each row among its copies."""
+        return (weights / np.bincount(self.sources))[self.sources]
 
 
 def repeated_rows(weights: np.ndarray) -> np.ndarray:
-    """Row numbers to infer a schema from. A whole weight counts as so many rows, within reason."""
+    """Returns the row numbers to infer a schema from. Whole weights count as so many rows."""
+    if (weights % 1).any():
+        return np.flatnonzero(weights)
     counts = np.ceil(weights / max(1, weights.sum() / _MOST_REPEATED_ROWS))
-    return np.repeat(
-        np.arange(len(weights)), np.where((weights % 1).any(), weights > 0, counts).astype(int)
-    )
+    return np.repeat(np.arange(len(weights)), counts.astype(int))
 
 
-def distinct_rows(table: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
-    if is_sparse(table):
-        table = table.tocsr().astype(float)
-        table.sum_duplicates()
-        table.eliminate_zeros()
-        pieces = (
-            np.split(x, table.indptr[1:-1]) for x in (table.indices.astype(float), table.data)
-        )
-        keys = np.array([a.tobytes() + b.tobytes() for a, b in zip(*pieces, strict=True)], object)
+def distinct_rows(rows: Table, weights: np.ndarray) -> tuple[Table, np.ndarray]:
+    """Returns the distinct rows of an array in a fixed order, and the total weight of each."""
+    if is_sparse(rows):
+        rows = rows.tocsr().astype(float)
+        rows.sum_duplicates()
+        rows.eliminate_zeros()
+        keys = _sparse_keys(rows)
     else:
-        # Two floats hold the digits of the widest one, whose own bytes include padding.
-        known = np.nan_to_num(table, nan=np.pi * 1e300) + 0
-        parts = (
-            [known]
-            if known.dtype == float
-            else [known.astype(float), (known - known.astype(float)).astype(float)]
-        )
-        keys = np.hstack(parts).view(f"V{8 * len(parts) * table.shape[1]}")[:, 0]
-    _, first, places = np.unique(keys, return_index=True, return_inverse=True)
-    return table[first], np.bincount(places, weights)
+        keys = _dense_keys(rows)
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    return rows[firsts], np.bincount(groups, weights)
 
 
-def spread_over_cells(
-    random: np.random.Generator, schema: schemas.Schema, readings: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """States with each whole number at a random place in its cell, and the row of each."""
-    counts = np.ceil(
-        _ROWS_TO_FILL_CELLS * weights / weights.sum() * (schemas.num_nodes(schema) > 1)
-    )
-    sources = np.repeat(np.arange(len(weights)), counts.clip(1).astype(int))
-    offsets = random.uniform(-0.499, 0.499, (len(sources), readings.shape[1]))
-    return schemas.encode(schema, readings[sources], offsets).states, sources
+def _sparse_keys(rows: Table) -> np.ndarray:
+    """Returns the bytes of each row of a canonical CSR matrix."""
+    columns = np.split(rows.indices.astype(float), rows.indptr[1:-1])
+    values = np.split(rows.data, rows.indptr[1:-1])
+    keys = [a.tobytes() + b.tobytes() for a, b in zip(columns, values, strict=True)]
+    return np.array(keys, object)
+
+
+def _dense_keys(rows: np.ndarray) -> np.ndarray:
+    """Returns the bytes of each row."""
+    values = np.nan_to_num(rows, nan=_HOLE) + 0  # Adding 0 turns -0 into 0.
+    if values.dtype != float:
+        # The bytes of the widest floats include padding, so two of float64 hold their digits.
+        leading = values.astype(float)
+        values = np.hstack([leading, (values - leading).astype(float)])
+    return np.ascontiguousarray(values).view(f"V{8 * values.shape[1]}")[:, 0]
+
+
+def training_copies(
+    random: np.random.Generator, columns: Columns, readings: np.ndarray, weights: np.ndarray
+) -> Copies:
+    """Encodes rows for training, with each whole number at a random place in its cell."""
+    sources = np.arange(len(weights))
+    num_nodes = encoding.num_nodes(columns)
+    if not num_nodes:
+        return Copies(encoding.encode(columns, readings), sources)
+    if num_nodes > 1:  # With one node, cells are too narrow to need copies.
+        counts = np.ceil(_ROWS_TO_FILL_CELLS * weights / weights.sum())
+        sources = np.repeat(sources, counts.clip(1).astype(int))
+    offsets = random.uniform(-_LARGEST_OFFSET, _LARGEST_OFFSET, (len(sources), len(columns)))
+    return Copies(encoding.encode(columns, readings[sources], offsets), sources)

@@ -210,3 +210,12 @@ def test_npy_headers_that_lie_or_are_cut(run):
 def test_a_sparse_model_is_summed_along_its_connections(run):
     jrbm.save("pairs.safetensors", jrbm.RBM(np.eye(40), np.zeros(40), np.zeros(40)))
     assert run("pairs.safetensors")[1] == f"log Z = {40 * np.log(3 + np.e):.4f}\n"
+
+
+def test_a_models_own_connections_are_used(run):
+    weights = np.ones((40, 40))
+    jrbm.save("pairs.safetensors", jrbm.RBM(weights, *np.zeros((2, 40)), connections=np.eye(40)))
+    np.save("ones.npy", np.ones((1, 40)))
+    report = json.loads(run("pairs.safetensors", "ones.npy", "--json")[1])
+    assert_close(report["log_z"], 40 * np.log(3 + np.e))
+    assert_close(report["mean_log_p"], 40 * np.log((1 + np.e) / (3 + np.e)), atol=1e-4)

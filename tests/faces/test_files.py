@@ -13,6 +13,7 @@ import jrbm
 from tests import oracle
 
 PARAMS = oracle.random_model(5, 3)
+VERSION_4 = {"jrbm_format_version": "4"}
 
 
 @pytest.fixture
@@ -41,6 +42,8 @@ def test_every_released_format_opens(path, metadata):
     ("tensors", "metadata", "message"),
     [
         (vars(PARAMS), {"jrbm_format_version": "99"}, "Upgrade"),
+        (vars(PARAMS) | {"connections": np.ones((3, 5), bool)}, VERSION_4, "connections has shape"),
+        (vars(PARAMS) | {"connections": np.full((5, 3), 2)}, VERSION_4, "True or False"),
         ({"W": PARAMS.weights}, None, "no tensor named weights"),
         (vars(PARAMS) | {"hidden_bias": np.zeros(4)}, None, "shape"),
         (vars(PARAMS) | {"hidden_bias": np.full(3, np.nan)}, None, "NaN"),
@@ -136,3 +139,24 @@ def test_a_file_system_with_no_modes(path, monkeypatch):
     monkeypatch.setattr(Path, "chmod", refuse)
     jrbm.save(path, oracle.M)
     assert jrbm.load(path).weights.shape == (2, 2)
+
+
+def test_float64_digits_survive_with_64_bit_mode_off(path):
+    random = np.random.default_rng(0)
+    layer = jrbm.Gaussian(2, loc=random.normal(size=2), log_scale=random.normal(size=2))
+    params = jrbm.RBM(random.normal(size=(2, 3)), random.normal(size=2), np.zeros(3), layer)
+    jrbm.save(path, params)
+    jrbm.save(path, jrbm.load(path))
+    chex.assert_trees_all_equal(jrbm.load(path), params, strict=True)
+    assert jrbm.log_partition(jrbm.load(path)).dtype == np.float32
+
+
+def test_connections_are_kept_in_version_4(path, truth):
+    connections = np.random.default_rng(0).random(truth.params.weights.shape[::-1]).T < 0.5
+    params = truth.params.replace(connections=connections)
+    jrbm.save(path, params)
+    jrbm.save(path, jrbm.load(path))
+    chex.assert_trees_all_equal(jrbm.load(path), params)
+    np.testing.assert_array_equal(jrbm.load(path).connections, connections)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["jrbm_format_version"] == "4"

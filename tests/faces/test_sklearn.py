@@ -6,11 +6,13 @@ import polars as pl
 import pytest
 import scipy.sparse
 from scipy.special import expit
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Binarizer
 from sklearn.utils.estimator_checks import check_estimator
 
+import jrbm
 from jrbm.sklearn import RBMDensity
 from tests import oracle
 from tests.oracle import assert_close
@@ -85,10 +87,55 @@ def test_a_search_over_a_pipeline_prefers_the_trained_model():
     assert_close(search.transform(scipy.sparse.csr_array(ROWS)), means)
 
 
-def test_an_unreliable_estimate_warns():
+def test_an_unreliable_estimate_warns(tmp_path):
     model = RBMDensity(2, random_state=0, num_steps=5, max_units=1, num_sweeps=10_000).fit(ROWS)
     assert_close(model.score_samples(ROWS[:1]), oracle.log_p(model.params_)[[12]], atol=0.1)
     assert model.sample(3).shape == (3, 4)
     model.estimate_ = dataclasses.replace(model.estimate_, reliable=False)
     with pytest.warns(RuntimeWarning, match="unreliable"):
-        model.score(ROWS)
+        scores = model.score_samples(ROWS)
+
+    model.save(tmp_path / "m")
+    loaded = RBMDensity.load(tmp_path / "m")
+    with pytest.warns(RuntimeWarning, match="unreliable"):
+        np.testing.assert_array_equal(loaded.score_samples(ROWS), scores)
+    np.testing.assert_array_equal(loaded.sample(3), model.sample(3))
+
+
+def test_a_saved_estimator_gives_the_same_answers(model, frame, tmp_path):
+    model.save(tmp_path / "m")
+    loaded = RBMDensity.load(tmp_path / "m")
+    assert loaded.get_params() == model.get_params() | {"categorical": [], "real": []}
+    assert list(loaded.feature_names_in_) == list(frame)
+    assert loaded.params_.schema == loaded.schema_ == model.schema_
+    np.testing.assert_array_equal(loaded.score_samples(frame), model.score_samples(frame))
+    pd.testing.assert_frame_equal(loaded.impute(frame), model.impute(frame))
+    pd.testing.assert_frame_equal(loaded.sample(5), model.sample(5))
+    assert list(loaded.get_feature_names_out()) == list(model.get_feature_names_out())
+
+
+def test_any_model_file_with_a_schema_loads_as_an_estimator(model, frame, tmp_path):
+    jrbm.save(tmp_path / "m", model.params_)
+    loaded = RBMDensity.load(tmp_path / "m")
+    assert loaded.n_components == 3
+    assert_close(loaded.score_samples(frame), model.score_samples(frame))
+    jrbm.save(tmp_path / "m", oracle.M)
+    with pytest.raises(ValueError, match="has no schema"):
+        RBMDensity.load(tmp_path / "m")
+    with pytest.raises(NotFittedError):
+        RBMDensity().save(tmp_path / "m")
+
+
+def test_a_search_weighs_its_scores_and_survives_a_label_that_a_fold_lacks():
+    table = pd.DataFrame({"kind": ["a", "b"] * 10 + ["c"], "wet": [True, False, False] * 7})
+    weights = np.arange(21) % 3
+    weights[-1] = 5
+    train, test = np.arange(12), np.arange(12, 21)
+    search = GridSearchCV(RBMDensity(2, random_state=0), {"num_steps": [0]}, cv=[(train, test)])
+    search.set_params(refit=False).fit(table, sample_weight=weights)
+    fold = RBMDensity(2, random_state=0, num_steps=0).fit(table[:12], sample_weight=weights[train])
+    scores = fold.score_samples(table[12:])
+    assert -20 < scores[-1] < scores[:-1].min() - 5
+    assert_close(search.best_score_, np.average(scores, weights=weights[test]))
+    with pytest.raises(ValueError, match="not negative"):
+        fold.score(table, sample_weight=-weights)

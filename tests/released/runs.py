@@ -1,6 +1,7 @@
 """The model and runs that `files/` holds.
 
-`write` was run at commit 1135337. No file may be written again: a later format adds its own.
+Each `write` function is the record of how some files were made, and is spelled as that release took
+it. The first was run at commit 1135337. No file may be written again: a later format adds its own.
 """
 
 import pickle
@@ -236,3 +237,16 @@ def write_fourth():
         },
     }
     (FILES / "classes-2.pickle").write_bytes(pickle.dumps(objects))
+
+
+def write_fifth():
+    """Model file 4, which has connections, and an estimator's file."""
+    import pandas as pd
+
+    from jrbm.sklearn import RBMDensity
+
+    jrbm.save(FILES / "model-4-connections.safetensors", ring_model().replace(connections=RING))
+    frame = bounded_table(pd.DataFrame)
+    fitted = RBMDensity(2, random_state=0, num_steps=200, handle_unknown="missing").fit(frame)
+    fitted.save(FILES / "model-3-estimator.safetensors")
+    np.save(FILES / "model-3-estimator-scores.npy", fitted.score_samples(frame).astype(np.float32))

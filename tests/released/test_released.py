@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 
 import chex
 import jax
@@ -18,13 +19,27 @@ from tests.released.runs import (
     FIELDS,
     FILES,
     REAL_RUNS,
+    RING,
     RUNS,
+    bounded_table,
     checkpointed,
     mixed_model,
+    rectified_model,
+    ring_model,
+    sheared_model,
     table,
     train,
     train_real,
 )
+
+# Machines differ in the last bits of functions such as asinh.
+ROUNDING = {"rtol": 1e-12, "atol": 1e-12}
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+@pytest.fixture(scope="module")
+def later_classes():
+    return pickle.loads((FILES / "classes-2.pickle").read_bytes())
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +58,10 @@ def test_every_released_flag(tmp_path, capsys):
     flags = [
         "--json",
         "--header",
-        "--empty-rows",
-        "skip",
-        "--max-units",
-        "5",
-        "--sweeps",
-        "2000",
-        "--seed",
-        "1",
+        "--empty-rows=skip",
+        "--max-units=5",
+        "--sweeps=2000",
+        "--seed=1",
     ]
     assert main([*map(str, files), *flags]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -139,18 +150,27 @@ def test_pickled_layers_models_and_answers_open(classes):
     assert all(isinstance(run.history, jrbm.History) for run in classes["methods"])
 
 
+def assert_encode_alike(schema, stored, frame):
+    assert (str(schema), repr(schema.layer)) == (str(stored), repr(stored.layer))
+    assert list(map(schema.labels, schema.names)) == list(map(stored.labels, stored.names))
+    states = stored.encode(frame)[0]
+    np.testing.assert_allclose(schema.encode(frame)[0], states, **ROUNDING)
+    pd.testing.assert_frame_equal(schema.decode(states), stored.decode(states), **ROUNDING)
+
+
 def test_released_calls_infer_the_same_schemas(classes):
     frame = table(pd.DataFrame)
-    assert [jrbm.Schema.infer(frame, warp=warp) for warp in (False, True)] == classes["schemas"]
-    path, fitted = FILES / "model-2-warped.safetensors", classes["estimators"]["pandas"]
+    for warp, stored in zip([False, True], classes["schemas"], strict=True):
+        assert_encode_alike(jrbm.Schema.infer(frame, warp=warp, support=False), stored, frame)
+    path = FILES / "model-2-warped.safetensors"
+    fitted = classes["estimators"]["pandas"]
     assert jrbm.load_schema(path) == fitted.schema_
-    np.testing.assert_array_equal(fitted.schema_.encode(frame)[0], classes["encoded"])
+    np.testing.assert_allclose(fitted.schema_.encode(frame)[0], classes["encoded"], **ROUNDING)
     found = jrbm.load_schema(path).log_marginal(jrbm.load(path), frame)
     oracle.assert_close(found, classes["scores"]["pandas"], 1e-4)
 
 
 @pytest.mark.parametrize("name", ["pandas", "polars", "estimated"])
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_pickled_estimator_scores_as_it_did(name, classes):
     model, rows = classes["estimators"][name], DATA if name == "estimated" else table(pd.DataFrame)
     oracle.assert_close(model.score_samples(rows), classes["scores"][name], 1e-4)
@@ -158,6 +178,7 @@ def test_a_pickled_estimator_scores_as_it_did(name, classes):
     assert not np.any(pd.isna(model.impute(rows)))
     assert model.transform(rows).shape == (len(rows), 2)
     assert model.get_params()["handle_unknown"] == "error"
+    assert model.params_.schema == model.schema_
 
 
 @pytest.mark.parametrize("name", REAL_RUNS)
@@ -169,3 +190,98 @@ def test_a_released_run_on_real_columns_resumes(name, classes, tmp_path):
     assert steps == [20, 30]
     if (run := classes["runs"].get(name)) is not None:
         assert train_real(name, run.params, state=run.state, num_steps=10).step == 30
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("3-rectified", rectified_model()),
+        ("3-sheared", sheared_model()),
+        ("4-connections", ring_model().replace(connections=RING)),
+    ],
+)
+def test_models_of_later_versions_open(name, model):
+    # The structure of a model includes its layers' kinds and its connections.
+    chex.assert_trees_all_equal(jrbm.load(FILES / f"model-{name}.safetensors"), model)
+
+
+def test_a_model_with_supports_opens(later_classes):
+    frame = bounded_table(pd.DataFrame)
+    path = FILES / "model-3-supports.safetensors"
+    params = jrbm.load(path)
+    chex.assert_trees_all_equal(params, later_classes["estimators"]["pandas"].params_)
+    scores = later_classes["scores"]["pandas"]
+    oracle.assert_close(params.schema.log_marginal(params, frame), scores, 1e-4)
+    oracle.assert_close(jrbm.sklearn.RBMDensity.load(path).score_samples(frame), scores, 1e-4)
+
+
+@pytest.mark.parametrize("outward", [[0.97, 0.999, 1 - 1e-9, 1, 1.5, 1e9], [0.09, 1e-3, 0, -5]])
+def test_a_stored_model_scores_odd_cells_by_the_same_rule(outward):
+    params = jrbm.load(FILES / "model-3-supports.safetensors")
+    rows = bounded_table(pd.DataFrame).iloc[[0] * len(outward)].assign(part=outward)
+    scores = params.schema.log_marginal(params, rows)
+    assert np.isfinite(scores).all()
+    assert (np.diff(scores) < 0).all()
+
+
+def test_an_estimators_file_opens():
+    model = jrbm.sklearn.RBMDensity.load(FILES / "model-3-estimator.safetensors")
+    assert (model.num_steps, model.handle_unknown) == (200, "missing")
+    scores = np.load(FILES / "model-3-estimator-scores.npy")
+    oracle.assert_close(model.score_samples(bounded_table(pd.DataFrame)), scores, 1e-4)
+
+
+def test_later_pickles_of_layers_models_and_answers_open(later_classes):
+    rectified, sheared = models = [rectified_model(), sheared_model()]
+    layers = [jrbm.Rectified(2), rectified.hidden, sheared.visible]
+    chex.assert_trees_all_equal(
+        [later_classes["models"], later_classes["layers"]], [models, layers]
+    )
+    answers = jrbm.moments(rectified), jrbm.most_probable(sheared, k=2)
+    stored = later_classes["moments"], later_classes["likeliest"]
+    chex.assert_trees_all_close(stored, answers, rtol=1e-5, atol=1e-6)
+    assert later_classes["ais"].log_weights.shape == (2,)
+    oracle.assert_close(later_classes["estimate"].log_z, oracle.log_z(ring_model()), atol=0.05)
+    assert "log Z" in repr(later_classes["estimate"])
+
+
+def test_later_pickles_of_runs_open(later_classes):
+    for name, run in later_classes["runs"].items():
+        with np.load(FILES / f"run-ring-{name}.npz") as file:
+            leaves = jax.tree.leaves((run.params, run.state))
+            chex.assert_trees_all_equal(leaves, list(file.values()))
+        assert "step=20" in repr(run)
+        assert len(run.history.validation) == 2
+        assert run.best_params.weights.shape == (8, 8)
+    default, cd, tempered, exact = (run.history for run in later_classes["methods"])
+    figures = [default.log_likelihood, cd.flip_rate, tempered.swap_rate, exact.log_likelihood]
+    assert np.isfinite(figures).all()
+
+
+def test_later_pickles_of_schemas_open(later_classes):
+    frame = bounded_table(pd.DataFrame)
+    plain, full = later_classes["schemas"]
+    assert_encode_alike(jrbm.Schema.infer(frame, warp=False, support=False), plain, frame)
+    assert full == jrbm.load_schema(FILES / "model-3-supports.safetensors")
+    pd.testing.assert_frame_equal(full.decode(full.encode(frame)[0]), frame, rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["pandas", "polars", "array"])
+def test_a_later_pickled_estimator_scores_as_it_did(name, later_classes):
+    model = later_classes["estimators"][name]
+    rows = bounded_table(pd.DataFrame)
+    if name == "array":
+        rows = rows.drop(columns="kind").to_numpy()
+    oracle.assert_close(model.score_samples(rows), later_classes["scores"][name], 1e-4)
+    assert model.params_.schema == model.schema_
+    assert model.handle_unknown == ("missing" if name == "array" else "error")
+    assert np.isfinite(model.score_samples(model.sample(3))).all()
+    assert not np.any(pd.isna(model.impute(rows)))
+
+
+def test_a_new_pickle_names_no_private_module(later_classes):
+    model = later_classes["estimators"]["pandas"]
+    pickled = pickle.dumps([model.params_, model.schema_.layer, later_classes["layers"]])
+    texts = {text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)}
+    assert {text for text in texts if text.startswith("jrbm")} == {"jrbm"}
+    chex.assert_trees_all_equal(pickle.loads(pickled)[0], model.params_)

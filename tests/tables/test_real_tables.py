@@ -63,13 +63,16 @@ def test_samples_given_some_columns(model):
             model.sample(1, given=given)
 
 
-def test_an_unknown_label_may_be_a_hole(model, frame):
+def test_an_unknown_label_is_rare_or_a_hole_or_an_error(model, frame):
     rows = frame[:2].assign(kind=["ash", None])
+    as_holes = model.score_samples(rows.assign(kind=None))
+    assert_close(model.score_samples(rows) - as_holes, [np.log(1e-6), 0])
+    other = pickle.loads(pickle.dumps(model)).set_params(handle_unknown="missing")
+    assert_close(other.score_samples(rows), as_holes)
+    for lenient in (model, other):
+        assert lenient.impute(rows)["kind"].tolist() == ["ash", frame["kind"][1]]
     with pytest.raises(ValueError, match="'ash' is an unknown category"):
-        model.score(rows)
-    lenient = pickle.loads(pickle.dumps(model)).set_params(handle_unknown="missing")
-    assert_close(lenient.score_samples(rows), model.score_samples(rows.assign(kind=None)))
-    assert lenient.impute(rows)["kind"].tolist() == ["ash", frame["kind"][1]]
+        other.set_params(handle_unknown="error").score(rows)
 
 
 def test_a_failed_fit_changes_nothing(model, frame):

@@ -22,15 +22,20 @@ STATES = np.array([[1.5, 2, 1], [np.nan, 1, 0], [-2, 0, np.nan]])
 libraries = pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame], ids=["pandas", "polars"])
 
 
+def plain_schema(frame, **options):
+    """Its states are the table's own numbers, which an oracle can score."""
+    return Schema.infer(frame, warp=False, support=False, **options)
+
+
 def stored(schema, folder):
     path = folder / "model.safetensors"
-    jrbm.save(path, jrbm.init(jax.random.key(0), schema.layer, 2), schema=schema)
+    jrbm.save(path, jrbm.init(jax.random.key(0), schema.layer, 2))
     return jrbm.load_schema(path)
 
 
 @libraries
 def test_columns_are_matched_by_name(make):
-    schema = Schema.infer(make(COLUMNS))
+    schema = plain_schema(make(COLUMNS))
     assert repr(schema.layer) == "Mixed(Gaussian(1), Categorical(1, 3), Binary(1))"
     for other in (pd.DataFrame, pl.DataFrame):
         v, observed = schema.encode(other({"extra": [1, 2, 3]} | dict(reversed(COLUMNS.items()))))
@@ -55,22 +60,10 @@ def test_pandas_dtypes_come_back_from_a_file(tmp_path):
             7: ["same"] * 3,
         }
     )
-    schema = Schema.infer(frame, categorical=["code"])
+    schema = plain_schema(frame, categorical=["code"])
     assert stored(schema, tmp_path) == schema
-    assert list(schema.layer.layout.sizes) == [
-        3,
-        2,
-        2,
-        3,
-        math.inf,
-        2,
-        2,
-        2,
-        3,
-        math.inf,
-        math.inf,
-        1,
-    ]
+    real = math.inf
+    assert list(schema.layer.layout.sizes) == [3, 2, 2, 3, real, 2, 2, 2, 3, real, real, 1]
     v = schema.encode(frame)[0].astype(np.float32)
     pd.testing.assert_frame_equal(stored(schema, tmp_path).decode(v), frame, check_exact=True)
 
@@ -78,7 +71,7 @@ def test_pandas_dtypes_come_back_from_a_file(tmp_path):
 def test_polars_dtypes_come_back_from_a_file(tmp_path):
     frame = pl.DataFrame(COLUMNS | {"n": [3, None, 9], "e": list("bab"), "c": list("xyy")})
     frame = frame.cast({"n": pl.UInt8, "e": pl.Enum(list("cba")), "c": pl.Categorical})
-    schema = stored(Schema.infer(frame), tmp_path)
+    schema = stored(plain_schema(frame), tmp_path)
     found = schema.decode(schema.encode(frame)[0])
     assert found.schema == frame.schema
     assert found.equals(frame)
@@ -86,7 +79,7 @@ def test_polars_dtypes_come_back_from_a_file(tmp_path):
 
 
 def test_means_decode_to_the_likeliest_labels():
-    found = Schema.infer(pd.DataFrame(COLUMNS)).decode([[0.5, 0.2, 0.7, 0.1, 0.8]])
+    found = plain_schema(pd.DataFrame(COLUMNS)).decode([[0.5, 0.2, 0.7, 0.1, 0.8]])
     assert found.iloc[0].tolist() == [0.5, "DE", True]
 
 
@@ -144,18 +137,18 @@ def test_wrong_names_and_models(tmp_path):
 
 def test_a_warped_density_integrates_to_one(tmp_path):
     values = np.random.default_rng(0).lognormal(size=(500, 1))
-    schema = stored(Schema.infer(values, warp=True), tmp_path)
+    schema = stored(Schema.infer(values, support=False), tmp_path)
     v = schema.encode(values)[0]
     assert abs(scipy.stats.skew(v)) < 0.4 < 2 < scipy.stats.skew(values)
     assert_close(schema.decode(v), values)
     params = jrbm.init(jax.random.key(0), schema.layer, 2, data=v, scale=0.3)
     grid = np.sinh(np.linspace(-12, 12, 8001))[:, None]
-    log_p = jrbm.log_marginal(params, schema.encode(grid)[0]) + schema.log_jacobian(grid)
+    log_p = schema.log_marginal(params, grid)
     assert_close(scipy.integrate.trapezoid(np.exp(log_p), grid[:, 0]), 1, atol=1e-3)
 
 
 def score(folder, capsys, text, *flags):
-    jrbm.save(folder / "m", TRUTH.params, schema=Schema.infer(pd.DataFrame(COLUMNS)))
+    jrbm.save(folder / "m", TRUTH.params, schema=plain_schema(pd.DataFrame(COLUMNS)))
     (folder / "d.csv").write_text(text, encoding="utf-8")
     status = main([str(folder / "m"), str(folder / "d.csv"), "--json", *flags])
     out, err = capsys.readouterr()
@@ -188,7 +181,7 @@ def test_holes_and_positions_on_the_command_line(tmp_path, capsys):
         ("size,wet\n1,1\n", "no columns named 'land'"),
         ("size,land,wet,wet\n1,DE,1,1\n", "2 columns named 'wet'"),
         ("1,DE,1\n", "--no-header"),
-        ("size,land,wet\n1,FR,1\n", "row 2: 'FR' is an unknown category of column 'land'"),
+        ("size,land,wet\n1,DE,1\ninf,DE,1\n", "row 3: 'inf' in column 'size'"),
         ("size,land,wet\nbig,DE,1\n", "'big' in column 'size'"),
         ("size,land,wet\n1,5,DE,1\n", "row 2 has 4 columns"),
         ('size,land,wet,note\n1,DE,1,"a\n2,DE,0,b"\n', "line 2"),
@@ -196,6 +189,50 @@ def test_holes_and_positions_on_the_command_line(tmp_path, capsys):
 )
 def test_files_that_do_not_suit(text, message, tmp_path, capsys):
     assert message in score(tmp_path, capsys, text)
+
+
+def test_an_unknown_label_on_the_command_line(tmp_path, capsys):
+    text = "size,land,wet\n1,FR,1\n"
+    as_hole = TRUTH.log_p(np.array([[1, np.nan, 1]]))[0]
+    assert_close(score(tmp_path, capsys, text), as_hole + np.log(1e-6))
+    assert_close(score(tmp_path, capsys, text, "--handle-unknown", "missing"), as_hole)
+    refusal = score(tmp_path, capsys, text, "--handle-unknown", "error")
+    assert "row 2: 'FR' is an unknown category of column 'land'" in refusal
+    assert main([str(tmp_path / "m"), str(tmp_path / "d.csv")]) == 0
+    assert "1, the first in row 2: 'FR' in column 'land'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cells", "bad_cell"),
+    [
+        ("3.600;39.1;1", "'3.600' in column 'mass'"),
+        ("3,600;39,1;1", "'3,600' in column 'mass'"),
+        ("4.000;39.1;1", "'4.000' in column 'mass'"),
+        ("3600;39;2.000", "'2.000' in column 'count'"),
+        ("3600;39.125;2.000", "'2.000' in column 'count'"),
+        ("3600.000;39.125;2.000", None),
+        ("3600;39.125;2", None),
+    ],
+)
+def test_thousands_marks_are_not_read_as_decimal_ones(cells, bad_cell, tmp_path, capsys):
+    random = np.random.default_rng(0)
+    columns = {
+        "mass": random.integers(2700, 6300, 200),
+        "bill": random.normal(40, 3, 200),
+        "count": random.integers(0, 3000, 200),
+    }
+    schema = Schema.infer(pd.DataFrame(columns))
+    params = jrbm.init(jax.random.key(0), schema.layer, 2)
+    jrbm.save(tmp_path / "m", params)
+    (tmp_path / "d.csv").write_text(f"mass;bill;count\n{cells}\n")
+    status = main([str(tmp_path / "m"), str(tmp_path / "d.csv"), "--json"])
+    out, err = capsys.readouterr()
+    if bad_cell:
+        assert status == 1
+        assert f"row 2: {bad_cell} may have a decimal mark or a thousands" in err
+    else:
+        row = pd.DataFrame({"mass": [3600], "bill": 39.125, "count": 2})
+        assert_close(json.loads(out)["mean_log_p"], schema.log_marginal(params, row)[0])
 
 
 WRITTEN = {
@@ -213,7 +250,7 @@ WRITTEN = {
 def test_a_file_that_a_library_wrote_gives_its_frames_result(name, writer, tmp_path, capsys):
     columns = WRITTEN[name] | {"y": [0.5, 1.5, -1.0, 2.0]}
     frame = pl.DataFrame(columns) if writer == "polars" else pd.DataFrame(columns)
-    schema = Schema.infer(frame, categorical=["x"], ignore=["note"] * ("note" in columns))
+    schema = Schema.infer(frame, categorical=["x"], ignore=set(columns) - {"x", "y"})
     params = jrbm.init(jax.random.key(0), schema.layer, 2, scale=1.0)
     jrbm.save(tmp_path / "m", params, schema=schema)
     if writer == "polars":
@@ -232,9 +269,10 @@ def test_a_question_mark_is_a_hole_and_an_underscore_is_no_number(tmp_path, caps
     assert "'2020_01' in column 'size'" in score(tmp_path, capsys, "size,land,wet\n2020_01,DE,1\n")
 
 
-def test_an_array_is_not_warped_twice(tmp_path, capsys):
+@pytest.mark.parametrize("support", [False, True])
+def test_an_array_is_not_warped_twice(support, tmp_path, capsys):
     rows = np.random.default_rng(0).lognormal(3, 1, size=(300, 1))
-    schema = Schema.infer(rows, warp=True)
+    schema = Schema.infer(rows, support=support)
     v = schema.encode(rows)[0]
     params = jrbm.init(jax.random.key(0), schema.layer, 2, data=v)
     jrbm.save(tmp_path / "m", params, schema=schema)

@@ -43,7 +43,7 @@ def nodes(ends, count=20_001):
 @pytest.mark.parametrize("name", KINDS)
 def test_the_score_adds_up_to_one_and_samples_follow_it(name, tmp_path):
     cells, words, atoms, ends = KINDS[name]
-    inferred = Schema.infer(cells[:, None], warp=True, support=True)
+    inferred = Schema.infer(cells[:, None])
     assert words in str(inferred)
     v, observed = inferred.encode(cells[:, None])
     params = jrbm.init(KEY, inferred.layer, 2, data=v, observed=observed, scale=0.3)
@@ -72,10 +72,11 @@ def test_the_score_adds_up_to_one_and_samples_follow_it(name, tmp_path):
     assert ((odd < -3) & (odd > -250)).all()
 
 
-def test_options_overrule_the_choice_and_released_calls_do_not_change():
+def test_options_overrule_the_choice():
     frame = pd.DataFrame({"month": np.arange(240) % 12 + 1, "age": np.arange(240) // 4})
-    assert repr(Schema.infer(frame)) == "Schema('month': gaussian, 'age': gaussian)"
-    chosen = Schema.infer(frame, support=True)
+    plain = Schema.infer(frame, warp=False, support=False)
+    assert repr(plain) == "Schema('month': gaussian, 'age': gaussian)"
+    chosen = Schema.infer(frame, warp=False)
     assert repr(chosen) == "Schema('month': one of 12 values, 'age': whole from 0)"
-    forced = Schema.infer(frame, support=True, real=["month"], categorical=["age"])
+    forced = Schema.infer(frame, real=["month"], categorical=["age"])
     assert repr(forced.layer) == "Mixed(Gaussian(1), Categorical(1, 60))"

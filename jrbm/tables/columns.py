@@ -21,6 +21,7 @@ from jrbm.tables.support import (
     Interval,
     Support,
     find,
+    find_evidence_range,
     find_reach,
     find_usual_range,
     log_odd_share,
@@ -99,7 +100,7 @@ class Column:
 
     @functools.cached_property
     def usual_range(self) -> Interval:
-        """The numbers that samples, fills and evidence keep to, apart from the spikes."""
+        """The numbers that samples and fills keep to, apart from the spikes."""
         return self.reach if self.support is None else find_usual_range(self.support, self.reach)
 
     def __str__(self) -> str:
@@ -174,11 +175,14 @@ class Column:
         An odd number counts as the nearest one in the usual range, and an unknown label as a hole.
         `offsets`, between -0.5 and 0.5, move whole numbers within their cells.
         """
+        limits = self.usual_range
+        if self.support is not None:
+            limits = find_evidence_range(self.support, limits, self.warp)
         if self.spikes:
             # A number that lies past an outer spike is nearest to that spike.
-            values = [*self.usual_range, *self.spikes]
+            values = [*limits, *self.spikes]
             readings = np.clip(readings, min(values), max(values))
-        return self._encode(readings, offsets, self.usual_range).states
+        return self._encode(readings, offsets, limits).states
 
     def encode_for_score(self, readings: np.ndarray, offsets: np.ndarray | float = 0.0) -> Encoded:
         """As `encode`, but numbers go as far as the reach, and the score's correction comes too."""

@@ -6,6 +6,10 @@ values that it often takes exactly.
 Any other number is odd. **An odd number counts as the nearest one that the column can hold, and
 its score pays for the distance between them.** So it is still evidence about the rest of its row,
 and the further out it lies, the lower it scores.
+
+A range ends a little past the training extremes. Scores use the wide *reach*, so that a new row
+gets the model's own density. Samples and fills keep to the narrower *usual range*, and so does
+evidence.
 """
 
 import math
@@ -158,19 +162,30 @@ def _count_falling_steps(warp: Warp, positions: np.ndarray, z_scores: np.ndarray
 
 
 def find_usual_range(support: Support, reach: Interval) -> Interval:
-    """Returns the numbers that samples, fills and evidence keep to: the data's range, and a margin.
-
-    The margin goes at most halfway to the end of the reach. Beside a bound, a warp would otherwise
-    make a very extreme state of a number that is hardly past the data.
-    """
+    """Returns the numbers that samples and fills keep to: the data's range, and a margin."""
     if support.low == support.high:
         return reach
     margin = _MARGIN * (support.high - support.low)
-    low = max(support.low - margin, (support.low + reach.low) / 2)
-    high = min(support.high + margin, (support.high + reach.high) / 2)
-    if not support.is_whole:
-        return _widened(Interval(low, high))
-    return _widened(Interval(float(math.floor(low)), float(math.ceil(high))))
+    low = max(support.low - margin, reach.low)
+    high = min(support.high + margin, reach.high)
+    if support.is_whole:
+        return _widened(Interval(float(math.floor(low)), float(math.ceil(high))))
+    return _widened(Interval(low, high))
+
+
+def find_evidence_range(support: Support, usual_range: Interval, warp: Warp) -> Interval:
+    """Returns the usual range, but only halfway from the data to a bound that the warp opens.
+
+    Closer to it, the warp would make a very extreme state of a number that is hardly past the data.
+    """
+    if support.is_whole:  # Its bounds lie half a cell from any number, which is far enough.
+        return usual_range
+    low, high = usual_range
+    if warp.lower is not None:
+        low = max(low, (support.low + warp.lower) / 2)
+    if warp.upper is not None:
+        high = min(high, (support.high + warp.upper) / 2)
+    return Interval(low, high)
 
 
 def _widened(interval: Interval) -> Interval:

@@ -86,6 +86,14 @@ def test_any_state_decodes_near_the_range_and_any_number_is_evidence(name):
     assert high >= cells.max() - 1e-6 * span
 
 
+def test_samples_do_not_pile_up_before_a_bound():
+    cells = np.random.default_rng(0).random((200, 1))
+    schema = Schema.infer(cells, warp=False)
+    samples = schema.decode(jrbm.sample(KEY, independent_model(schema, cells), 2000))
+    assert 0 < samples.min() < samples.max() < 1
+    assert np.unique(samples, return_counts=True)[1].max() < 10
+
+
 def test_a_number_between_two_values_counts_as_the_nearer():
     table = pd.DataFrame({"doors": [2, 4, 5] * 20, "age": np.arange(60)})
     schema = Schema.infer(table)

@@ -28,15 +28,10 @@ def csv():
     thousand = "".join(",".join(row) + "\n" for row in digits)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "digits.csv"
+        model = harness.reference("mnist_784x20.safetensors")
+        command = [sys.executable, "-m", "jrbm", model, path]
         for count in (25, 100):
             path.write_text(thousand * count)
-            command = [
-                sys.executable,
-                "-m",
-                "jrbm",
-                harness.reference("mnist_784x20.safetensors"),
-                path,
-            ]
             started = time.perf_counter()
             with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
                 _, status, usage = os.wait4(child.pid, 0)

@@ -22,46 +22,60 @@ from jrbm.sklearn import RBMDensity
 MEASUREMENTS = ["bill_length_mm", "bill_depth_mm", "flipper_length_mm", "body_mass_g"]
 
 
-def _iterative(frame):
-    """It gets every column, standardised, with the labels one-hot."""
+def _fill_iteratively(frame):
+    """Returns `IterativeImputer`'s measurements. It gets every column, with the labels one-hot."""
     labels = [
-        pd.get_dummies(frame[n], dtype=float).mask(frame[n].isna(), axis=0)
-        for n in ("species", "island", "sex")
+        pd.get_dummies(frame[name], dtype=float).mask(frame[name].isna(), axis=0)
+        for name in ("species", "island", "sex")
     ]
     table = pd.concat([frame[[*MEASUREMENTS, "year"]], *labels], axis=1).to_numpy(float)
-    mean, deviation = np.nanmean(table, 0), np.nanstd(table, 0)
+    mean = np.nanmean(table, axis=0)
+    deviation = np.nanstd(table, axis=0)
     with warnings.catch_warnings(action="ignore"):  # It stops at its default limit of rounds.
         filled = IterativeImputer().fit_transform((table - mean) / deviation)
-    return (filled * deviation + mean)[:, :4]
+    return (filled * deviation + mean)[:, : len(MEASUREMENTS)]
+
+
+def _rms_error(filled, truth, is_hidden):
+    """Returns the error over the hidden cells, in each column's deviations."""
+    errors = (np.asarray(filled) - truth) / np.nanstd(truth, axis=0)
+    return np.sqrt(np.mean(errors[is_hidden] ** 2))
 
 
 def penguins():
     """A fifth of the cells hidden, 10 splits: RMSE at most 0.86 times IterativeImputer's; 93%."""
-    whole, runs = pd.read_csv(reference("penguins.csv")), []
+    whole = pd.read_csv(reference("penguins.csv"))
     truth = whole[MEASUREMENTS].to_numpy()
+    runs = []
     for seed in range(10):
         frame = whole.mask(np.random.default_rng(seed).random(whole.shape) < 0.2)
-        hidden, filled = (
-            frame.isna() & whole.notna(),
-            RBMDensity(random_state=seed).fit(frame).impute(frame),
-        )
-        errors = (np.array([filled[MEASUREMENTS], _iterative(frame)]) - truth) / np.nanstd(truth, 0)
-        rmse = np.sqrt(np.mean(errors[:, hidden[MEASUREMENTS].to_numpy()] ** 2, axis=1))
-        runs.append([*rmse, (filled["species"] == whole["species"])[hidden["species"]].mean()])
-    ours, theirs, right = np.mean(runs, 0)
-    yield {"RMSE": ours, "IterativeImputer": theirs, "ratio": ours / theirs, "species": right}
+        hidden = frame.isna() & whole.notna()
+        is_hidden = hidden[MEASUREMENTS].to_numpy()
+        filled = RBMDensity(random_state=seed).fit(frame).impute(frame)
+        run = {
+            "RMSE": _rms_error(filled[MEASUREMENTS], truth, is_hidden),
+            "IterativeImputer": _rms_error(_fill_iteratively(frame), truth, is_hidden),
+            "species": (filled["species"] == whole["species"])[hidden["species"]].mean(),
+        }
+        runs.append(run)
+    means = pd.DataFrame(runs).mean().to_dict()
+    yield means | {"ratio": means["RMSE"] / means["IterativeImputer"]}
 
 
 def _cancer():
+    """Returns training, validation and test rows, in the standard units of the first."""
     rows = np.unique(load_breast_cancer().data, axis=0)
     rows = np.random.default_rng(0).permutation(rows)
-    parts = np.split(rows, [int(0.7 * len(rows)), int(0.8 * len(rows))])
-    return [(part - parts[0].mean(0)) / parts[0].std(0) for part in parts]
+    train, valid, test = np.split(rows, [int(0.7 * len(rows)), int(0.8 * len(rows))])
+    return [(split - train.mean(axis=0)) / train.std(axis=0) for split in (train, valid, test)]
 
 
 def _best_mixture(train, valid):
-    shapes = itertools.product([1, 2, 3, 4, 6, 8, 12, 16, 24], [1e-6, 1e-4, 1e-3, 1e-2, 0.1])
-    fits = (GaussianMixture(n, reg_covar=x, random_state=0).fit(train) for n, x in shapes)
+    """Returns the mixture whose size and regularisation suit the validation rows best."""
+    grid = itertools.product([1, 2, 3, 4, 6, 8, 12, 16, 24], [1e-6, 1e-4, 1e-3, 1e-2, 0.1])
+    fits = [
+        GaussianMixture(size, reg_covar=ridge, random_state=0).fit(train) for size, ridge in grid
+    ]
     return max(fits, key=lambda mixture: mixture.score(valid))
 
 
@@ -77,7 +91,7 @@ def _warped_mixture(train, valid, test):
 
 def scores():
     """The mean test log p, with every column real, as the worst of three seeds: -10.6, and 2."""
-    wine = [np.load(reference("red_wine.npz"))[n] for n in ("train", "valid", "test")]
+    wine = [np.load(reference("red_wine.npz"))[split] for split in ("train", "valid", "test")]
     for name, (train, valid, test) in {"red wine": wine, "breast cancer": _cancer()}.items():
         row = {"data": name}
         for label, real in [("real=", range(train.shape[1])), ("defaults", ())]:
@@ -94,11 +108,12 @@ def _horses():
     return train_test_split(table, test_size=0.25, random_state=0)[0]
 
 
-def _strays(samples, table):
-    """Cells that are negative, or fractions in a whole column, or new in one of a few values."""
+def _count_impossible(samples, table):
+    """Counts cells that are negative, fractions in a whole column, or new among a few values."""
     count = 0
     for name, column in table.items():
-        known, drawn = column.dropna(), samples[name]
+        known = column.dropna()
+        drawn = samples[name]
         if known.nunique() <= 12:
             count += (~drawn.isin(known)).sum()
         else:
@@ -109,18 +124,15 @@ def _strays(samples, table):
 def samples():
     """Penguins, three seeds: no cell that its column cannot hold, and an AUC under 0.7."""
     table = pd.read_csv(reference("penguins.csv"))
+    real = table.dropna()
+    is_real = np.repeat([1, 0], len(real))
+    folds = StratifiedKFold(shuffle=True, random_state=0)
     for seed in range(3):
-        real = table.dropna()
         drawn = RBMDensity(random_state=seed).fit(table).sample(len(real))
-        row = {"seed": seed, "strays": _strays(drawn, table)}
-        both, is_real = pd.get_dummies(pd.concat([real, drawn])), np.repeat([1, 0], len(real))
-        folds, trees = (
-            StratifiedKFold(shuffle=True, random_state=0),
-            HistGradientBoostingClassifier(),
-        )
-        yield row | {
-            "AUC": cross_val_score(trees, both, is_real, cv=folds, scoring="roc_auc").mean()
-        }
+        both = pd.get_dummies(pd.concat([real, drawn]))
+        trees = HistGradientBoostingClassifier()
+        auc = cross_val_score(trees, both, is_real, cv=folds, scoring="roc_auc").mean()
+        yield {"seed": seed, "impossible cells": _count_impossible(drawn, table), "AUC": auc}
 
 
 def small_modes():
@@ -133,34 +145,36 @@ def small_modes():
         return RBMDensity(random_state=seed).fit(table).sample(1000)
 
     def by_fit(seed):
-        keys = jax.random.split(jax.random.key(seed), 3)
-        start = jrbm.init(keys[0], schema.layer, 16, data=v, observed=observed)
-        result = jrbm.fit(keys[1], start, v, observed=observed, num_steps=3000, gibbs_steps=3)
-        return schema.decode(jrbm.sample(keys[2], result.params, 1000))
+        init_key, fit_key, sample_key = jax.random.split(jax.random.key(seed), 3)
+        start = jrbm.init(init_key, schema.layer, 16, data=v, observed=observed)
+        result = jrbm.fit(fit_key, start, v, observed=observed, num_steps=3000, gibbs_steps=3)
+        return schema.decode(jrbm.sample(sample_key, result.params, 1000))
 
     for train in (by_estimator, by_fit):
         with warnings.catch_warnings(record=True, action="always") as caught:
             runs = [train(seed).astype(float) for seed in range(20)]
         means = [run.clip(table.min(), table.max(), axis=1).mean() for run in runs]
-        yield {
-            "through": train.__name__,
-            "worst gap": max((abs(x - table.mean()) / table.std()).max() for x in means),
-            "warnings": len(caught),
-            "strays": sum(_strays(run, table) for run in runs) if train is by_estimator else "",
-        }
+        gaps = [abs(mean - table.mean()) / table.std() for mean in means]
+        row = {"through": train.__name__, "worst gap": np.max(gaps), "warnings": len(caught)}
+        if train is by_estimator:
+            yield row | {"impossible cells": sum(_count_impossible(run, table) for run in runs)}
+        else:
+            yield row | {"impossible cells": ""}
 
 
 def growth():
     """30 columns with 5% holes, 100,000 rows against 10,000: at most 12, and under 2,000 MB."""
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(100_000, 5)) @ rng.normal(size=(5, 30)) + rng.normal(size=(100_000, 30))
-    rows[:, 20:25], rows[:, 25:] = rows[:, 20:25] > 0, np.exp(rows[:, 25:] / 3).round()
+    rows[:, 20:25] = rows[:, 20:25] > 0
+    rows[:, 25:] = np.exp(rows[:, 25:] / 3).round()
     rows[rng.random(rows.shape) < 0.05] = np.nan
 
     def fill(count):
         return RBMDensity(random_state=0).fit(rows[:count]).impute(rows[:count])
 
-    few, many = (harness.seconds(partial(fill, count)) for count in (10_000, 100_000))
+    few = harness.seconds(partial(fill, 10_000))
+    many = harness.seconds(partial(fill, 100_000))
     yield {"seconds": many, "ratio": many / few, "peak MB": harness.peak_megabytes()}
 
 

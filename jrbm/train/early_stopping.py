@@ -121,7 +121,9 @@ def resume_watch(validation: Validation | None, params: RBM, state: FitState) ->
 
     Its watch is kept if these rows give the best model the same score, and otherwise starts anew.
     """
-    if state.watch is None or (xp.is_host(state.watch.scores) and _is_unscored(state.watch)):
+    if validation is None or state.watch is None:
+        return state
+    if xp.is_host(state.watch.scores) and _is_unscored(state.watch):
         return state
     return dataclasses.replace(state, watch=_rescore(validation, params, state))
 

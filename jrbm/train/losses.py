@@ -35,7 +35,7 @@ def weighted_sum(log_ps: Array, weights: Array) -> Array:
 @public_function
 def contrastive_loss(
     params: RBM, v: ArrayLike, negatives: ArrayLike, *, sample_weight: ArrayLike | None = None
-) -> jax.Array:
+) -> Array:
     """`mean F(v) - mean F(negatives)`. Only its gradient has meaning: it is not a likelihood.
 
     If the negatives are samples of the model, the gradient is unbiased for that of the mean

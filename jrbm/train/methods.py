@@ -111,7 +111,7 @@ def _run_chains(
         v, _ = states
         return jumps.sweep(random.fold(seeds, index), params, v, jump, is_due=index == 0)
 
-    h = jnp.zeros_like(v, shape=(len(v), len(params.hidden_bias)))
+    h: Array = jnp.zeros_like(v, shape=(len(v), len(params.hidden_bias)))
     return xp.loop(0, num_sweeps, sweep, (v, h))
 
 
@@ -240,7 +240,7 @@ class ParallelTempering(Method):
             return drawn.visible[sources], drawn.hidden[sources][0], swap_rates
 
         h = jnp.zeros_like(state.chains, shape=(self.num_chains, len(params.hidden_bias)))
-        start = (state.chains, h, jnp.zeros_like(gaps))
+        start: tuple[Array, Array, Array] = (state.chains, h, jnp.zeros_like(gaps))
         v, h, swap_rates = xp.loop(0, self.gibbs_steps, sweep_and_swap, start)
 
         estimate = _estimate_from_chains(params, batch, v[0], h)

@@ -18,12 +18,12 @@ from jrbm.mcmc.ais import AISResult, ais
 from jrbm.mcmc.diagnostics import Estimate
 from jrbm.mcmc.estimate import estimate_log_partition
 from jrbm.mcmc.gibbs import gibbs, sample_hidden, sample_visible
-from jrbm.model.checks import transpose
 from jrbm.model.conditionals import conditionals, log_pseudolikelihood
 from jrbm.model.couplings import couplings
 from jrbm.model.energies import energy, visible_mean
 from jrbm.model.init import init
 from jrbm.model.rbm import RBM
+from jrbm.model.transpose import transpose
 from jrbm.tables.schema import Schema
 from jrbm.train.fit import fit
 from jrbm.train.losses import contrastive_loss

@@ -25,7 +25,7 @@ from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.layers.holes import first_holes, hole_basis
 from jrbm.layers.layout import take_or_fill
-from jrbm.model.centring import CentredLayer, CentredModel, input_bounds
+from jrbm.model.centring import CentredLayer, CentredModel, hidden_input_bounds
 from jrbm.model.checks import without_units
 from jrbm.model.data import MaskedRows
 from jrbm.model.energies import hidden_input
@@ -239,7 +239,7 @@ def _cap_hidden_bias(params: RBM) -> tuple[RBM, Array]:
     zeros = xp.zeros_like(params.hidden_bias)
     centred = params.hidden_layer.recentre(params.hidden_bias, zeros, zeros - math.inf)
     unbiased = params.replace(hidden_bias=np.zeros(zeros.shape, zeros.dtype))
-    least_input, _ = input_bounds(unbiased, 0)
+    least_input, _ = hidden_input_bounds(unbiased)
     cap = _SATURATED - xp.stop_gradient(least_input)
     is_capped = centred.bias > cap
     excess = xp.where(is_capped, centred.bias - cap, 0).sum()

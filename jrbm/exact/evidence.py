@@ -10,11 +10,12 @@ from jrbm.exact import sparse
 from jrbm.exact.options import Options
 from jrbm.exact.rows import Question, answer_rows, is_impossible
 from jrbm.exact.solver import check_enumerable, check_summable
-from jrbm.layers.states import cast_states, check_states, check_width
+from jrbm.layers.states import cast_states
 from jrbm.model.centring import CentredModel
 from jrbm.model.data import MaskedRows
 from jrbm.model.rbm import RBM, fewest_bits
-from jrbm.runtime import checks, labels, meshes, random, xp
+from jrbm.model.rows import check_rows
+from jrbm.runtime import meshes, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike, Scalar, concrete, select
 from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import first_index, nan_unless
@@ -48,14 +49,10 @@ def check_evidence(
     params: RBM, options: Options, v: ArrayLike, observed: ArrayLike | None
 ) -> Evidence:
     """Checks a user's rows and any mask, and refuses a row whose sum would be too large."""
-    if observed is None:
-        return Evidence(check_states(params.layer, v), None, np.True_)
-    labels.check_mask("v", v, observed)
-    v = check_width(params.layer, v, "v")
-    mask, valid = checks.check_mask(observed, v.shape)
-    v = check_states(params.layer, v, observed=mask)
-    check_holes(params, options, mask)
-    return Evidence(v, mask, valid)
+    rows = check_rows(params, v, observed)
+    if rows.mask is not None:
+        check_holes(params, options, rows.mask)
+    return Evidence(*rows)
 
 
 def check_holes(params: RBM, options: Options, mask: Array) -> None:

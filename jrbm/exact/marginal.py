@@ -13,12 +13,12 @@ from jrbm.exact.options import Options
 from jrbm.exact.rows import Question, answer_rows
 from jrbm.exact.solver import choose_solver
 from jrbm.layers.standardisation import to_features
-from jrbm.layers.states import check_states
 from jrbm.model import precision
 from jrbm.model.centring import CentredLayer, CentredModel, recentre
 from jrbm.model.data import MaskedRows
 from jrbm.model.energies import log_density, map_states
 from jrbm.model.rbm import RBM
+from jrbm.model.rows import check_rows
 from jrbm.runtime import checks, labels, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, select, to_host
 from jrbm.runtime.checks import nan_unless
@@ -31,7 +31,7 @@ _MOST_CANCELLATION = 16
 
 def free_energies(params: RBM, v: ArrayLike) -> Array:
     """Returns `F(v)` for each whole row that a user passed, under a checked model."""
-    return map_states(Partial(_free_energy), params, check_states(params.layer, v))
+    return map_states(Partial(_free_energy), params, check_rows(params, v).states)
 
 
 def _free_energy(params: RBM, v: Array, row_numbers: Array) -> Array:

@@ -18,11 +18,11 @@ from jrbm.exact.options import Options
 from jrbm.exact.preparation import prepare
 from jrbm.exact.rows import Question
 from jrbm.exact.solver import choose_solver
-from jrbm.layers.states import check_states
 from jrbm.model.centring import CentredLayer, recentre
 from jrbm.model.checks import check_params, with_resolved_units
 from jrbm.model.energies import map_states, means_given_other
 from jrbm.model.rbm import RBM
+from jrbm.model.rows import check_rows
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, ArrayLike
 from jrbm.runtime.machine import check_memory
@@ -187,7 +187,7 @@ def hidden_mean(
     """
     if observed is None:
         params = with_resolved_units(check_params(params), "hidden")
-        return map_states(Partial(means_given_other), params, check_states(params.layer, v))
+        return map_states(Partial(means_given_other), params, check_rows(params, v).states)
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh, results=("hidden",))
     rows = check_evidence(model.params, options, v, observed)

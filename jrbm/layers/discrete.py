@@ -1,15 +1,28 @@
-"""Discrete units: those that are 0 or 1, and those that hold one of several categories."""
+"""Discrete units: those that are 0 or 1, and those that hold one of several categories.
+
+Their base is 0. The methods are described in base.py.
+"""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jrbm.layers.base import Layer, Recentring
+from jrbm.layers.base import ColumnTerms, Layer, Recentring
+from jrbm.layers.layout import Segment
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import ROUNDING, logsumexp, match_rank, sigmoid, softmax, softplus
+from jrbm.runtime.maths import (
+    ROUNDING,
+    log_softmax,
+    logsumexp,
+    match_rank,
+    sigmoid,
+    softmax,
+    softplus,
+)
 from jrbm.runtime.trees import register_leaves
 
 
@@ -27,30 +40,34 @@ class Binary(Layer):
     num_columns: int
 
     def is_valid(self, v: Array) -> Array:
-        if not jnp.issubdtype(v.dtype, jnp.floating):
+        if v.dtype == bool:
+            return xp.ones_like(v)
+        if jnp.issubdtype(v.dtype, jnp.integer):
             return (v == 0) | (v == 1)
+        # Means and grey levels may stand in for states.
         return (v >= -ROUNDING) & (v <= 1 + ROUNDING)
 
     def complaint(self, values: np.ndarray, bad: float, name: str) -> str:
-        low, high = float(np.nanmin(values)), float(np.nanmax(values))
+        low = float(np.nanmin(values))
+        high = float(np.nanmax(values))
+        fault = f"must lie in [0, 1], but the values run from {low:.8g} to {high:.8g}."
         if low == -1 and high <= 1:
-            remedy = f"These look like spins: convert them with ({name} + 1) / 2."
-        elif low >= 0 and 2 < high <= 255:
+            return f"{fault} These look like spins: convert them with ({name} + 1) / 2."
+        if low >= 0 and 2 < high <= 255:
             remedy = (
                 f"If these are grey levels, binarize them with a threshold such as {name} > "
                 f"{high / 2:g}, or divide them by the largest level."
             )
         else:
             remedy = "Binarize them with a threshold, or rescale them."
-        if low != -1 or high > 1:
-            remedy += " For real values, use a jrbm.Gaussian layer, and for codes a Categorical."
-        return f"must lie in [0, 1], but the values run from {low:.8g} to {high:.8g}. {remedy}"
+        other_kinds = "For real values, use a jrbm.Gaussian layer, and for codes a Categorical."
+        return f"{fault} {remedy} {other_kinds}"
 
     def normaliser(self, inputs: Array) -> Array:
         return softplus(inputs)
 
     def normaliser_change(self, before: Array, after: Array) -> Array:
-        # One log in place of two.
+        # softplus(x) = max(x, 0) + log(1 + exp(-|x|)), and the two logs become one.
         ratio = (1 + xp.exp(-abs(after))) / (1 + xp.exp(-abs(before)))
         return xp.log(ratio) + (xp.maximum(after, 0) - xp.maximum(before, 0))
 
@@ -68,8 +85,10 @@ class Binary(Layer):
 
     def draw(self, seeds: Array, inputs: Array) -> Array:
         inputs = xp.stop_gradient(inputs)
-        on = random.uniform(seeds, inputs.shape[-1], inputs.dtype) * (1 + xp.exp(-inputs)) <= 1
-        return xp.where(xp.isnan(inputs), np.nan, on.astype(inputs.dtype))
+        coins = random.uniform(seeds, inputs.shape[-1], inputs.dtype)
+        # This is coins <= sigmoid(inputs), with no division.
+        is_on = coins * (1 + xp.exp(-inputs)) <= 1
+        return xp.where(xp.isnan(inputs), np.nan, is_on.astype(inputs.dtype))
 
     def inputs_for(self, means: Array, margin: float) -> Array:
         means = xp.clip(means, margin, 1 - margin)
@@ -77,9 +96,29 @@ class Binary(Layer):
 
     def recentre(self, bias: Array, push: Array, lowest: Array) -> Recentring:
         # A unit whose input is always positive is relabelled `1 - v`, so that it is mostly off.
-        bias, flipped = bias + push, (lowest > 0).astype(bias.dtype)
-        sign = 1 - 2 * flipped
-        return Recentring(flipped, sign, sign * bias, xp.where(lowest > 0, bias, 0).sum())
+        bias = bias + push
+        is_flipped = lowest > 0
+        shift = is_flipped.astype(bias.dtype)
+        sign = 1 - 2 * shift
+        return Recentring(shift, sign, sign * bias, offset=xp.where(is_flipped, bias, 0).sum())
+
+    def conditional(self, column: ColumnTerms, hidden: Layer) -> tuple[Array, Array]:
+        value = column.features[..., 0]
+        bias = column.bias[..., 0]
+        weights = column.weights[..., 0, :]
+
+        # p(value) = 1 / (1 + the odds of flipping it).
+        is_never_on = bias == -np.inf
+        flip = 1 - 2 * value
+        hidden_gain = hidden.gain(column.hidden_inputs, flip[..., None] * weights)
+        log_p = -softplus(hidden_gain + flip * xp.where(is_never_on, 0, bias))
+        # A unit that is never on has log p = 0 or -inf. Unlike a select, the product keeps a NaN.
+        log_p = log_p * (~is_never_on).astype(log_p.dtype)
+        log_p = log_p + xp.where(is_never_on & (value > ROUNDING), -np.inf, bias.dtype.type(0))
+
+        inputs_if_off = column.hidden_inputs - column.features * weights
+        mean = sigmoid(bias + hidden.gain(inputs_if_off, weights))
+        return log_p, mean[..., None]
 
 
 @register_leaves()
@@ -101,14 +140,27 @@ class Categorical(Layer):
     num_columns: int
     num_categories: int
 
-    def _split(self, values: Array) -> Array:
+    def sizes(self) -> dict[str, int]:
+        return {"num_columns": self.num_columns, "num_categories": self.num_categories}
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        return (Segment(type(self), self.num_columns, self.num_categories),)
+
+    def _by_column(self, values: Array) -> Array:
+        """Reshapes `(..., features)` to `(..., columns, categories)`."""
         return values.reshape(*values.shape[:-1], self.num_columns, self.num_categories)
 
-    def _one_hot(self, codes: Array, spoilt: Array, dtype: Any) -> Array:
+    def _all_codes(self, like: Array) -> Array:
+        """Returns each category's code, on a last axis, with the rank and dtype of `like`."""
+        return match_rank(np.arange(self.num_categories, dtype=like.dtype), like)
+
+    def _one_hot(self, codes: Array, is_nan: Array, dtype: DTypeLike) -> Array:
+        """Returns the features of some codes, with NaN in the columns where `is_nan`."""
         codes = codes[..., None]
-        hot = codes == match_rank(np.arange(self.num_categories, dtype=codes.dtype), codes)
-        features = xp.where(spoilt[..., None], np.nan, hot.astype(dtype))
-        return features.reshape(*spoilt.shape[:-1], self.num_features)
+        is_chosen = codes == self._all_codes(codes)
+        features = xp.where(is_nan[..., None], np.nan, is_chosen.astype(dtype))
+        return features.reshape(*is_nan.shape[:-1], self.num_features)
 
     def is_valid(self, v: Array) -> Array:
         codes = v if v.dtype == np.float64 else v.astype(np.float32)
@@ -123,36 +175,35 @@ class Categorical(Layer):
             remedy = "These codes may start at 1: subtract 1, or else raise num_categories."
         else:
             remedy = "Number the categories from 0, or raise num_categories."
-        return (
-            f"holds {bad:.8g}, but must hold a code from 0 to {self.num_categories - 1}. {remedy}"
-        )
+        last_code = self.num_categories - 1
+        return f"holds {bad:.8g}, but must hold a code from 0 to {last_code}. {remedy}"
 
     def features(self, v: Array) -> Array:
         return self._one_hot(v, xp.isnan(v), v.dtype)
 
     def states(self, features: Array) -> Array:
-        hot = self._split(xp.stop_gradient(features))
-        return (hot * match_rank(np.arange(self.num_categories, dtype=hot.dtype), hot)).sum(-1)
+        one_hot = self._by_column(xp.stop_gradient(features))
+        return (one_hot * self._all_codes(one_hot)).sum(-1)
 
     def normaliser(self, inputs: Array) -> Array:
-        return logsumexp(self._split(inputs))
+        return logsumexp(self._by_column(inputs))
 
     def mean(self, inputs: Array) -> Array:
-        return softmax(self._split(inputs)).reshape(inputs.shape)
+        return softmax(self._by_column(inputs)).reshape(inputs.shape)
 
     def variance(self, inputs: Array) -> Array:
         means = self.mean(inputs)
         return means * (1 - means)
 
     def mode(self, inputs: Array) -> Array:
-        logits = self._split(inputs)
+        logits = self._by_column(inputs)
         return self._one_hot(logits.argmax(-1), xp.isnan(logits.sum(-1)), inputs.dtype)
 
     def peak(self, inputs: Array) -> Array:
-        return self._split(inputs).max(-1)
+        return self._by_column(inputs).max(-1)
 
     def draw(self, seeds: Array, inputs: Array) -> Array:
-        logits = self._split(xp.stop_gradient(inputs))
+        logits = self._by_column(xp.stop_gradient(inputs))
         return self._one_hot(random.choose(seeds, logits), xp.isnan(logits.sum(-1)), inputs.dtype)
 
     def inputs_for(self, means: Array, margin: float) -> Array:
@@ -160,8 +211,22 @@ class Categorical(Layer):
 
     def recentre(self, bias: Array, push: Array, lowest: Array) -> Recentring:
         # Each column has one category on, so a constant in its biases is a constant in log Z.
-        zeros, offset = xp.zeros_like(bias), xp.zeros_like(bias[0])
-        for extra in (zeros, push):  # A huge constant must go first, or it would round the push.
-            top = xp.stop_gradient(self.peak(bias + extra))
-            bias, offset = bias + extra - self.layout.spread(top), offset + top.sum()
-        return Recentring(zeros, zeros + 1, bias, offset)
+        # A huge constant must go before the push is added, or it would round the push.
+        bias, first_offset = self._take_out_peak(bias)
+        bias, second_offset = self._take_out_peak(bias + push)
+        zeros = xp.zeros_like(bias)
+        return Recentring(zeros, zeros + 1, bias, first_offset + second_offset)
+
+    def _take_out_peak(self, bias: Array) -> tuple[Array, Array]:
+        """Returns the bias with each column's largest at 0, and the sum of what was taken out."""
+        peaks = xp.stop_gradient(self.peak(bias))
+        return bias - self.layout.spread(peaks), peaks.sum()
+
+    def conditional(self, column: ColumnTerms, hidden: Layer) -> tuple[Array, Array]:
+        # A new category adds its weights to the hidden inputs, in place of the present one's.
+        present_weights = (column.features[..., None] * column.weights).sum(-2, keepdims=True)
+        gains = hidden.gain(column.hidden_inputs[..., None, :], column.weights - present_weights)
+        log_probabilities = log_softmax(column.bias + gains)
+        # The select keeps 0 from meeting -inf, and the product keeps a NaN in the features.
+        log_p = (column.features * xp.where(column.features > 0, log_probabilities, 0)).sum(-1)
+        return log_p, xp.exp(log_probabilities)

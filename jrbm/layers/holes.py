@@ -1,78 +1,114 @@
-"""The directions in which a row's features can still move, once its known columns are fixed."""
+"""The directions in which a row's features can still move, once its known columns are fixed.
 
+Without a shear, those are just the features of its holes. With one, a Gaussian column moves several
+features at once, along its column of `I + shear`. The holes of a row then span a subspace, and an
+orthonormal basis of it gives them independent unit normals again.
+"""
+
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
-from jrbm.layers.layout import take_or_fill
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, concrete
 from jrbm.runtime.maths import match_rank
 
-# Counts of holes are rounded up to this, so that few programs serve all masks.
-_COUNTS_TO_A_PROGRAM = 4
+# A count of holes is rounded up to a multiple of this, so that few programs serve all masks.
+_COUNTS_PER_PROGRAM = 4
 
 
 def first_holes(observed: Array, count: int) -> Array:
-    """The places of each row's first holes. Any spare ones lie one past the end."""
-    passed = xp.cumsum((~observed).astype(np.int32), -1)[..., None, :]
-    return (passed <= match_rank(np.arange(count, dtype=np.int32)[:, None], passed)).sum(-1)
+    """Returns the places of each row's first `count` holes, shaped `(..., count)`.
+
+    `observed` is a mask `(..., columns)`. If a row has fewer holes, the spare places equal the
+    number of columns.
+    """
+    holes_so_far = xp.cumsum((~observed).astype(np.int32), -1)[..., None, :]
+    ranks = match_rank(np.arange(count, dtype=np.int32)[:, None], holes_so_far)
+    # The hole of rank k comes after all the columns that have passed at most k holes.
+    return (holes_so_far <= ranks).sum(-1)
 
 
 def hole_basis(triangle: Array, holes: Array) -> tuple[Array, Array]:
-    """Orthonormal rows that span the moves of those sheared columns, and their log volume.
+    """Orthonormalises the moves of some sheared columns, by modified Gram-Schmidt.
 
-    A spare hole gives a row of zeros. This is the modified method of Gram and Schmidt.
+    Args:
+        triangle: `I + shear`.
+        holes: Places among the Gaussian columns, from `first_holes`, shaped `(..., count)`.
+
+    Returns:
+        The basis, shaped `(..., count, Gaussian columns)`, with zeros for a spare hole. And the log
+        of the volume that the moves span, shaped `(...)`.
     """
-    rows = xp.rows_at(triangle.T, holes, 0)
-    ranks = match_rank(np.arange(holes.shape[-1], dtype=np.int32)[:, None], rows)
+    moves = xp.rows_at(triangle.T, holes, 0)
+    count = holes.shape[-1]
+    ranks = match_rank(np.arange(count, dtype=np.int32)[:, None], moves)
 
-    def orthogonalise(rank: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows, log_volume = found
-        own = xp.take(rows, rank, axis=-2)[..., None, :]
-        square = xp.square(own).sum(-1, keepdims=True)
-        square = xp.where(square == 0, 1, square)
-        own = own / xp.sqrt(square)
-        later = rows - (rows * own).sum(-1, keepdims=True) * own
-        rows = xp.where(ranks > rank, later, xp.where(ranks == rank, own, rows))
-        return rows, log_volume + xp.log(square[..., 0, 0]) / 2
+    def orthogonalise(rank: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Normalises one vector, and takes its direction out of all the later ones."""
+        vectors, log_volume = carry
+        vector = xp.take(vectors, rank, axis=-2)[..., None, :]
+        squared_length = xp.square(vector).sum(-1, keepdims=True)
+        squared_length = xp.where(squared_length == 0, 1, squared_length)
+        direction = vector / xp.sqrt(squared_length)
+        remainders = vectors - (vectors * direction).sum(-1, keepdims=True) * direction
+        vectors = xp.where(ranks == rank, direction, vectors)
+        vectors = xp.where(ranks > rank, remainders, vectors)
+        return vectors, log_volume + xp.log(squared_length[..., 0, 0]) / 2
 
-    return xp.loop(0, holes.shape[-1], orthogonalise, (rows, xp.zeros_like(rows[..., 0, 0])))
+    return xp.loop(0, count, orthogonalise, (moves, xp.zeros_like(moves[..., 0, 0])))
 
 
 class Holes(NamedTuple):
-    """Those of some rows, for chains whose other columns are clamped."""
+    """The holes of some rows, for Gibbs chains whose other columns are clamped.
 
-    known: Array  # for each feature
-    basis: Array | None  # for sheared columns
+    Attributes:
+        known: Whether each feature belongs to a known column, shaped `(..., features)`.
+        basis: That of `hole_basis`, or None if the layer has no shear.
+    """
+
+    known: Array
+    basis: Array | None
 
     @staticmethod
     def most_in(layer: Layer, observed: Array) -> int | None:
-        """A bound on the sheared holes of any row, or None if there is no shear."""
-        if (group := standardisation.gaussian_group(layer)) is None or group.layer.shear is None:
+        """Returns a bound on the sheared holes in any row of a mask, or None with no shear."""
+        group = standardisation.gaussian_group(layer)
+        if group is None or group.layer.shear is None:
             return None
-        if (mask := concrete(observed)) is None:
+        mask = concrete(observed)
+        if mask is None:
             return len(group.columns)
-        most = int((~take_or_fill(mask, group.columns)).sum(-1).max(initial=1))
-        return min(most + -most % _COUNTS_TO_A_PROGRAM, len(group.columns))
+        most = int((~group.take_columns(mask)).sum(-1).max(initial=1))
+        rounded_up = math.ceil(most / _COUNTS_PER_PROGRAM) * _COUNTS_PER_PROGRAM
+        return min(rounded_up, len(group.columns))
 
     @classmethod
     def of(cls, layer: Layer, observed: Array, most: int | None) -> Self:
-        group, basis = standardisation.gaussian_group(layer), None
-        if group is not None and most is not None:
-            holes = first_holes(take_or_fill(observed, group.columns), most)
-            basis = hole_basis(standardisation.triangle(layer), holes)[0]
-        return cls(layer.layout.spread(observed), basis)
+        """Returns the holes of a mask `(..., columns)`. `most` is the bound from `most_in`."""
+        known = layer.layout.spread(observed)
+        group = standardisation.gaussian_group(layer)
+        triangle = standardisation.triangle(layer)
+        if group is None or triangle is None or most is None:
+            return cls(known, None)
+        basis, _ = hole_basis(triangle, first_holes(group.take_columns(observed), most))
+        return cls(known, basis)
 
     def redrawn(self, layer: Layer, old: Array, new: Array) -> Array:
-        """`old`, with its holes as in a free draw. A NaN there shows even in a clamped column."""
-        found = xp.where(self.known & ~xp.isnan(new), old, new)
-        if (group := standardisation.gaussian_group(layer)) is None or self.basis is None:
-            return found
-        # The draw has unit variance, so its projection is the conditional draw.
-        along = (self.basis * group.take(new - old)[..., None, :]).sum(-1, keepdims=True)
-        return standardisation.with_features(
-            layer, found, group.take(old) + (along * self.basis).sum(-2)
-        )
+        """Returns the features `old`, with their holes drawn again.
+
+        `new` is a draw of all the features, with none clamped. A NaN in it shows even in a clamped
+        column.
+        """
+        features = xp.where(self.known & ~xp.isnan(new), old, new)
+        group = standardisation.gaussian_group(layer)
+        if group is None or self.basis is None:
+            return features
+        # The draw has unit variance, so its projection on the holes is the conditional draw.
+        move = group.take(new - old)
+        coordinates = (self.basis * move[..., None, :]).sum(-1, keepdims=True)
+        projected = group.take(old) + (coordinates * self.basis).sum(-2)
+        return standardisation.with_features(layer, features, projected)

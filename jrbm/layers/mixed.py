@@ -1,25 +1,27 @@
-"""Columns of several kinds, side by side.
+"""Columns of several kinds side by side, and the description of any layer in a file.
 
-Inside, columns are grouped by kind, so that a program's size does not grow with their interleaving.
+Each method of `Mixed` hands every group of columns to the layer of its kind, and joins the results.
+layout.py makes the groups, and base.py describes the methods.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from jrbm.layers.base import Layer, Recentring, check_layer
 from jrbm.layers.discrete import Binary, Categorical
 from jrbm.layers.gaussian import Gaussian
-from jrbm.layers.layout import Group, Segment, take_or_fill
+from jrbm.layers.layout import Group, Kind, Segment
 from jrbm.layers.rectified import DoubleRectified, Rectified
-from jrbm.runtime import random, xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime import random
+from jrbm.runtime.arrays import Array, Scalar
 from jrbm.runtime.trees import register_leaves
 
 # By their names in files.
-_KINDS: dict[str, Any] = {
+_KINDS: dict[str, Callable[..., Layer]] = {
     "binary": Binary,
     "categorical": Categorical,
     "gaussian": Gaussian,
@@ -27,35 +29,9 @@ _KINDS: dict[str, Any] = {
     "double_rectified": DoubleRectified,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
-
-
-def _forward(method: str, fill: float = -np.inf, by_column: bool = False) -> Callable[..., Array]:
-    """A method that each group answers for its own features. The default fill pads inputs."""
-
-    def call(self: "Mixed", *args: Any) -> Array:
-        def own(group: Group) -> list[Any]:
-            return [group.take(x, fill=fill) if np.ndim(x) else x for x in args]
-
-        pieces = [getattr(group.layer, method)(*own(group)) for group in self.groups()]
-        return self.layout.join(pieces, by_column)
-
-    return call
-
-
-def _joined(parts: list[Layer]) -> Layer | None:
-    """Layers of one kind, as one."""
-    if not parts:
-        return None
-    count, leaves = sum(part.num_columns for part in parts), {}
-    for name in parts[0].leaf_shapes():
-        own = [getattr(part, name) for part in parts]
-        if name != "shear":
-            leaves[name] = xp.concatenate(own)
-        elif any(block is not None for block in own):
-            ends = np.cumsum([part.num_columns for part in parts]).tolist()
-            blocks = [(x, end) for x, end in zip(own, ends, strict=True) if x is not None]
-            leaves[name] = sum(xp.pad(x, (end - len(x), count - end)) for x, end in blocks)
-    return parts[0].replace(num_columns=count, **leaves)
+# The input of a category that only pads its group, and so is never on.
+_NEVER = -np.inf
+_MAX_SEGMENTS_IN_REPR = 6
 
 
 @register_leaves("gaussian", "double_rectified")
@@ -65,6 +41,11 @@ class Mixed(Layer):
 
     It has one `loc` and one `log_scale`, with an entry for each Gaussian column in order, and so
     for its other leaves. One `shear` spans all those columns.
+
+    Attributes:
+        parts: The kind and size of each of the layers.
+        gaussian: All the Gaussian columns as one layer, which holds their leaves, or None.
+        double_rectified: The same for dReLU units.
 
     Example:
         >>> import jrbm
@@ -81,14 +62,22 @@ class Mixed(Layer):
         if not layers:
             raise ValueError("Mixed needs at least one layer, as in Mixed(Binary(2), Gaussian(3)).")
         checked = [check_layer(layer, "Each argument of Mixed") for layer in layers]
-        vars(self)["parts"] = tuple(run for layer in checked for run in layer.segments)
-        for kind in (Gaussian, DoubleRectified):
-            own = [part for layer in checked if (part := layer.part(kind)) is not None]
-            vars(self)[_NAMES[kind]] = _joined(own)
+        segments = tuple(segment for layer in checked for segment in layer.segments)
+        gaussians = _parts_of_kind(checked, Gaussian)
+        gaussian = Gaussian.concatenate(gaussians) if gaussians else None
+        drelus = _parts_of_kind(checked, DoubleRectified)
+        double_rectified = DoubleRectified.concatenate(drelus) if drelus else None
+        object.__setattr__(self, "parts", segments)
+        object.__setattr__(self, "gaussian", gaussian)
+        object.__setattr__(self, "double_rectified", double_rectified)
 
     def __repr__(self) -> str:
-        names = [repr(run.layer()) for run in self.parts[:7]]
-        return f"Mixed({', '.join(names if len(names) < 7 else [*names[:5], '...'])})"
+        if len(self.parts) <= _MAX_SEGMENTS_IN_REPR:
+            names = [repr(segment.layer()) for segment in self.parts]
+        else:
+            names = [repr(segment.layer()) for segment in self.parts[: _MAX_SEGMENTS_IN_REPR - 1]]
+            names.append("...")
+        return f"Mixed({', '.join(names)})"
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -96,16 +85,17 @@ class Mixed(Layer):
 
         Of a `shear`, each has only the block among its own columns.
         """
-        ends, found = dict.fromkeys(_NAMES, 0), []
-        for run in self.parts:
-            own, leaves = slice(ends[run.kind], ends[run.kind] + run.num_columns), {}
-            ends[run.kind], layer = own.stop, run.layer()
-            for name, shape in layer.leaf_shapes().items():
-                if (leaf := getattr(self.part(run.kind), name)) is not None:
-                    rest = [own if name == "shear" else slice(None)] * (len(shape) - 1)
-                    leaves[name] = leaf[..., own, *rest]
-            found.append(layer.replace(**leaves))
-        return tuple(found)
+        num_passed: collections.Counter[type[Layer]] = collections.Counter()
+        layers: list[Layer] = []
+        for segment in self.parts:
+            start = num_passed[segment.kind]
+            num_passed[segment.kind] += segment.num_columns
+            part = self.part(segment.kind)
+            if isinstance(part, Gaussian | DoubleRectified):
+                layers.append(part.cut(slice(start, start + segment.num_columns)))
+            else:
+                layers.append(segment.layer())
+        return tuple(layers)
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -113,71 +103,128 @@ class Mixed(Layer):
 
     @property
     def num_columns(self) -> int:  # type: ignore[override]
+        """The number of columns of all the layers."""
         return len(self.layout.sizes)
 
     def groups(self, padded: bool = True) -> list[Group]:
-        groups = self.layout.groups(padded)
-        return [x._replace(layer=self.part(type(x.layer)) or x.layer) for x in groups]
+        groups = []
+        for group in self.layout.groups(padded):
+            part = self.part(type(group.layer))
+            groups.append(group if part is None else Group(part, group.columns, group.features))
+        return groups
 
-    def part(self, kind: type) -> Any:
-        return getattr(self, _NAMES[kind], None)
+    def part(self, kind: type[Kind]) -> Kind | None:
+        for part in (self.gaussian, self.double_rectified):
+            if isinstance(part, kind):
+                return part
+        return None
 
     def with_part(self, part: Layer) -> Layer:
-        return self.replace(**{_NAMES[type(part)]: part})
+        if isinstance(part, Gaussian):
+            return self.replace(gaussian=part)
+        return self.replace(double_rectified=part)
+
+    def _split(self, values: Array, fill: float) -> list[tuple[Layer, Array]]:
+        """Returns each group's layer and its share of `(..., features)`, padded with `fill`."""
+        return [(group.layer, group.take(values, fill=fill)) for group in self.groups()]
 
     def is_valid(self, v: Array) -> Array:
-        pieces = [
-            group.layer.is_valid(take_or_fill(v, group.columns)) for group in self.groups(False)
-        ]
-        order = np.argsort(np.concatenate([group.columns for group in self.groups(False)]))
-        return take_or_fill(xp.concatenate(pieces, axis=-1), order)
+        # In a padded group, a narrow column would accept the codes of the widest.
+        groups = self.groups(padded=False)
+        pieces = [group.layer.is_valid(group.take_columns(v)) for group in groups]
+        return self.layout.join_columns(pieces, padded=False)
 
     def features(self, v: Array) -> Array:
-        return self.layout.join(
-            [x.layer.features(take_or_fill(v, x.columns)) for x in self.groups()]
-        )
+        pieces = [group.layer.features(group.take_columns(v)) for group in self.groups()]
+        return self.layout.join(pieces)
 
-    states = _forward("states", fill=0, by_column=True)
-    base = _forward("base", fill=0, by_column=True)
-    normaliser = _forward("normaliser", by_column=True)
-    normaliser_change = _forward("normaliser_change", by_column=True)
-    mean = _forward("mean")
-    variance = _forward("variance")
-    mode = _forward("mode")
-    peak = _forward("peak", by_column=True)
-    inputs_for = _forward("inputs_for", fill=1)
+    def states(self, features: Array) -> Array:
+        pieces = [layer.states(share) for layer, share in self._split(features, 0)]
+        return self.layout.join_columns(pieces)
 
-    def mean_base(self, squares: Array, own: Layer, slopes: Layer) -> Array:
-        groups = zip(self.groups(), own.groups(), slopes.groups(), strict=True)
-        return sum(a.layer.mean_base(a.take(squares), b.layer, c.layer) for a, b, c in groups)
+    def base(self, features: Array) -> Array:
+        pieces = [layer.base(share) for layer, share in self._split(features, 0)]
+        return self.layout.join_columns(pieces)
+
+    def mean_base(self, squares: Array, model_layer: Self, slopes: Self) -> Scalar:
+        total = squares.dtype.type(0)
+        all_groups = zip(self.groups(), model_layer.groups(), slopes.groups(), strict=True)
+        for group, in_model, in_slopes in all_groups:
+            share = group.take(squares)
+            total = total + group.layer.mean_base(share, in_model.layer, in_slopes.layer)
+        return total
+
+    def normaliser(self, inputs: Array) -> Array:
+        pieces = [layer.normaliser(share) for layer, share in self._split(inputs, _NEVER)]
+        return self.layout.join_columns(pieces)
+
+    def normaliser_change(self, before: Array, after: Array) -> Array:
+        pieces = []
+        for group in self.groups():
+            share_before = group.take(before, fill=_NEVER)
+            share_after = group.take(after, fill=_NEVER)
+            pieces.append(group.layer.normaliser_change(share_before, share_after))
+        return self.layout.join_columns(pieces)
+
+    def mean(self, inputs: Array) -> Array:
+        pieces = [layer.mean(share) for layer, share in self._split(inputs, _NEVER)]
+        return self.layout.join(pieces)
+
+    def variance(self, inputs: Array) -> Array:
+        pieces = [layer.variance(share) for layer, share in self._split(inputs, _NEVER)]
+        return self.layout.join(pieces)
+
+    def mode(self, inputs: Array) -> Array:
+        pieces = [layer.mode(share) for layer, share in self._split(inputs, _NEVER)]
+        return self.layout.join(pieces)
+
+    def peak(self, inputs: Array) -> Array:
+        pieces = [layer.peak(share) for layer, share in self._split(inputs, _NEVER)]
+        return self.layout.join_columns(pieces)
 
     def draw(self, seeds: Array, inputs: Array) -> Array:
-        pieces = [
-            group.layer.draw(random.fold(seeds, number), group.take(inputs, fill=-np.inf))
-            for number, group in enumerate(self.groups())
-        ]
+        pieces = []
+        for number, (layer, share) in enumerate(self._split(inputs, _NEVER)):
+            pieces.append(layer.draw(random.fold(seeds, number), share))
+        return self.layout.join(pieces)
+
+    def inputs_for(self, means: Array, margin: float) -> Array:
+        # Padding is dropped in the join. Until then, a mean of 1 gives it a finite log.
+        pieces = [layer.inputs_for(share, margin) for layer, share in self._split(means, 1)]
         return self.layout.join(pieces)
 
     def recentre(self, bias: Array, push: Array, lowest: Array) -> Recentring:
-        found = [
-            x.layer.recentre(x.take(bias, fill=-np.inf), x.take(push), x.take(lowest, fill=-np.inf))
-            for x in self.groups()
+        pieces = [
+            group.layer.recentre(
+                group.take(bias, fill=_NEVER), group.take(push), group.take(lowest, fill=_NEVER)
+            )
+            for group in self.groups()
         ]
-        *vectors, offsets = map(list, zip(*found, strict=True))
-        shift, sign, new_bias = map(self.layout.join, vectors)
-        return Recentring(shift, sign, new_bias, sum(offsets))
+        return Recentring(
+            shift=self.layout.join([piece.shift for piece in pieces]),
+            sign=self.layout.join([piece.sign for piece in pieces]),
+            bias=self.layout.join([piece.bias for piece in pieces]),
+            offset=sum(piece.offset for piece in pieces),
+        )
+
+
+def _parts_of_kind(layers: list[Layer], kind: type[Kind]) -> list[Kind]:
+    parts = [layer.part(kind) for layer in layers]
+    return [part for part in parts if part is not None]
 
 
 def describe(layer: Layer) -> Any:
-    """For files: a dictionary for a layer of one kind, and a list of them for a mixed one."""
+    """Returns a layer's kind and sizes as a dictionary, or for a mixed layer a list of those."""
     if isinstance(layer, Mixed):
-        return [describe(run.layer()) for run in layer.segments]
-    sizes = {name: value for name, value in vars(layer).items() if name.startswith("num_")}
-    return {"kind": _NAMES[type(layer)]} | sizes
+        return [describe(segment.layer()) for segment in layer.segments]
+    return {"kind": _NAMES[type(layer)], **layer.sizes()}
 
 
 def from_description(description: Any, num_features: int) -> Layer:
-    """The layer, with default leaves. It may have no more than `num_features` features."""
+    """Returns the layer that `describe` described, with default leaves.
+
+    A size above `num_features` is refused, so that a damaged file cannot ask for a huge layer.
+    """
     if isinstance(description, list):
         return Mixed(*(from_description(dict(part), num_features) for part in description))
     sizes = dict(description)

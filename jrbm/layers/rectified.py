@@ -1,94 +1,44 @@
 """Hidden units that are normal on one side of 0, or on each side with a curvature of its own.
 
-Both are made of one half: a unit normal around `u`, cut off below 0. The textbook forms of its
-normaliser and moments cancel for very negative `u`, where a continued fraction takes their place.
+A `Rectified` unit is one truncated normal, and a `DoubleRectified` one is a mixture of two, back to
+back. truncated_normal.py has their arithmetic, and base.py describes the methods.
 """
 
 import dataclasses
-import importlib
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from jrbm.layers import truncated_normal
 from jrbm.layers.gaussian import LOG_ROOT_TAU, Real
 from jrbm.runtime import random, xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime.arrays import Array, ArrayLike, Scalar
 from jrbm.runtime.maths import match_rank, sigmoid, softplus
 from jrbm.runtime.trees import register_leaves
 
-# By the bytes of a float: where the fraction takes over, and its depth.
-_TAILS = {4: (2.0, 14), 8: (4.0, 32)}
-# Further out, a draw's inverse distribution function would underflow.
-_FAR_TAILS = {4: 8.0, 8: 30.0}
-# In `asinh` of the input, which no sound model's reaches.
-_WIDEST_INPUT, _HALVINGS = 16.0, 26
+# Bisection looks for asinh(input) within this distance of 0, which no sound model's reaches,
+_BISECTION_RADIUS = 16.0
+# and finds it to about float32's rounding.
+_NUM_HALVINGS = 26
 
 
-def _special(name: str, x: Array) -> Array:
-    # Imported late: each takes longer to load than this whole library.
-    library = importlib.import_module("scipy.special" if xp.is_host(x) else "jax.scipy.special")
-    return getattr(library, name)(x)
+class _Truncated(Real):
+    """What both kinds share: they are hidden only, and their mean has no inverse in closed form."""
 
-
-def _half(u: Array) -> tuple[Array, Array, Array]:
-    """`u²/2 + log Φ(u)`, and its two derivatives: the mean and the variance."""
-    start, depth = _TAILS[u.dtype.itemsize]
-    is_tail, near, t = u < -start, xp.maximum(u, -start), xp.maximum(-u, start)
-    # The k-th term is k / (t + the next), so far down it about solves a quadratic.
-    term = (2 * depth + 1) / (t + xp.sqrt(xp.square(xp.minimum(t, 1e15)) + 4 * depth + 2))
-    for number in range(depth - 1, 0, -1):
-        second, term = term, number / (t + term)
-    mass = _special("erfc", -near * 0.5**0.5) / 2
-    hazard = xp.exp(-xp.square(near) / 2 - LOG_ROOT_TAU) / mass
-    logs = xp.log(xp.where(is_tail, 1 / (t + term), mass))
-    return (
-        logs + xp.where(is_tail, -LOG_ROOT_TAU, xp.square(near) / 2),
-        xp.where(is_tail, term, near + hazard),
-        xp.where(is_tail, term * (second - term), 1 - hazard * (near + hazard)),
-    )
-
-
-@xp.custom_jvp
-def _log_half(u: Array) -> Array:
-    return _half(u)[0]
-
-
-@xp.custom_jvp
-def _mean_of_half(u: Array) -> Array:
-    return _half(u)[1]
-
-
-_log_half.defjvps(lambda tangent, _, u: tangent * _mean_of_half(u))
-_mean_of_half.defjvps(lambda tangent, _, u: tangent * _half(u)[2])
-
-
-def _draw_half(seeds: Array, u: Array) -> Array:
-    far, coins = _FAR_TAILS[u.dtype.itemsize], random.uniform(seeds, u.shape[-1], u.dtype)
-    near, t = xp.maximum(u, -far), xp.maximum(-u, far)
-    share = coins * _special("erfc", -near * 0.5**0.5) / 2
-    inverted = near - _special("ndtri", xp.minimum(share, 1 - np.finfo(u.dtype).epsneg))
-    # Far out the hazard is about linear, so its integral is a quadratic to solve.
-    hazard, wait = t + 1 / (t + 2 / t), -xp.log(coins)
-    curve = 2 * wait * (1 - 1 / (t * t + 6)) / hazard / hazard
-    tail = 2 * wait / hazard / (1 + xp.sqrt(1 + curve))
-    return xp.maximum(xp.where(u < -far, tail, inverted), np.finfo(u.dtype).tiny)
-
-
-class _Halves(Real):
     may_be_visible: ClassVar[bool] = False
 
     def inputs_for(self, means: Array, margin: float) -> Array:
         def halve(index: Array, middle: Array) -> Array:
-            size = _WIDEST_INPUT * 0.5 ** (1 + index.astype(means.dtype))
-            return middle + xp.sign(means - self.mean(xp.sinh(middle))) * size
+            step = _BISECTION_RADIUS * 0.5 ** (1 + index.astype(means.dtype))
+            return middle + xp.sign(means - self.mean(xp.sinh(middle))) * step
 
-        return xp.sinh(xp.loop(0, _HALVINGS, halve, xp.zeros_like(means)))
+        return xp.sinh(xp.loop(0, _NUM_HALVINGS, halve, xp.zeros_like(means)))
 
 
 @register_leaves()
 @dataclasses.dataclass(frozen=True, repr=False)
-class Rectified(_Halves):
+class Rectified(_Truncated):
     """Hidden units `h ≥ 0`, with base `log 2N(h; 0, 1)` and normaliser `x²/2 + log 2Φ(x)`.
 
     Given its input `x`, a unit is a unit normal around `x`, cut off below 0.
@@ -103,7 +53,7 @@ class Rectified(_Halves):
     num_columns: int
 
     def is_valid(self, v: Array) -> Array:
-        return super().is_valid(v) & (v >= 0)
+        return super().is_valid(v) & (v.astype(float) >= 0)
 
     def complaint(self, values: np.ndarray, bad: float, name: str) -> str:
         return f"holds {bad:.8g}, but a Rectified unit holds a finite number that is 0 or more."
@@ -112,13 +62,13 @@ class Rectified(_Halves):
         return super().base(features) + math.log(2)
 
     def normaliser(self, inputs: Array) -> Array:
-        return _log_half(inputs) + math.log(2)
+        return truncated_normal.log_normaliser(inputs) + math.log(2)
 
     def mean(self, inputs: Array) -> Array:
-        return _mean_of_half(inputs)
+        return truncated_normal.mean(inputs)
 
     def variance(self, inputs: Array) -> Array:
-        return _half(inputs)[2]
+        return truncated_normal.variance(inputs)
 
     def mode(self, inputs: Array) -> Array:
         return xp.maximum(inputs, 0)
@@ -127,12 +77,41 @@ class Rectified(_Halves):
         return xp.square(self.mode(inputs)) / 2
 
     def draw(self, seeds: Array, inputs: Array) -> Array:
-        return _draw_half(seeds, xp.stop_gradient(inputs))
+        return truncated_normal.draw(seeds, xp.stop_gradient(inputs))
+
+
+class _Half(NamedTuple):
+    """One side of a dReLU unit, on which `h` is `scale` times a truncated normal around `u`.
+
+    Attributes:
+        u: `(±input - θ) / √g`.
+        scale: `±1 / √g`, with the sign of the side.
+        log_width: The log of its absolute value.
+    """
+
+    u: Array
+    scale: Array
+    log_width: Array
+
+    def log_mass(self) -> Array:
+        return truncated_normal.log_normaliser(self.u) + self.log_width
+
+    def mean(self) -> Array:
+        return self.scale * truncated_normal.mean(self.u)
+
+    def variance(self) -> Array:
+        return xp.square(self.scale) * truncated_normal.variance(self.u)
+
+
+def _probabilities(above: _Half, below: _Half) -> tuple[Array, Array]:
+    """Returns the probabilities that `h` is above 0, and that it is below."""
+    log_odds = above.log_mass() - below.log_mass()
+    return sigmoid(log_odds), sigmoid(-log_odds)
 
 
 @register_leaves("log_curvature", "threshold")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class DoubleRectified(_Halves):
+class DoubleRectified(_Truncated):
     """Real hidden units with base `-g·h²/2 - θ·|h| - ½ log 2π`, with one `g` on each side of 0.
 
     This is the dReLU unit of Tubiana, Cocco and Monasson (2019). At its defaults it is Gaussian. A
@@ -153,61 +132,94 @@ class DoubleRectified(_Halves):
 
     num_columns: int
     _: dataclasses.KW_ONLY
-    log_curvature: Any = None
-    threshold: Any = None
+    log_curvature: ArrayLike = None
+    threshold: ArrayLike = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._convert_leaf("log_curvature")
+        self._convert_leaf("threshold")
 
     def leaf_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"log_curvature": (self.num_columns, 2), "threshold": (self.num_columns,)}
 
-    def _sides(self, inputs: Array) -> list[tuple[Array, Array]]:
-        """Above 0 and below it: `u`, and the log of the half's width, `1/√g`."""
-        threshold = match_rank(self.threshold, inputs)
-        logs = [match_rank(self.log_curvature[:, side], inputs) / -2 for side in (0, 1)]
-        return [
-            ((x - threshold) * xp.exp(log), log)
-            for x, log in zip((inputs, -inputs), logs, strict=True)
-        ]
+    @classmethod
+    def concatenate(cls, layers: list[Self]) -> Self:
+        """Returns one layer with the units of all."""
+        return cls(
+            sum(layer.num_columns for layer in layers),
+            log_curvature=xp.concatenate([layer.log_curvature for layer in layers]),
+            threshold=xp.concatenate([layer.threshold for layer in layers]),
+        )
 
-    def _shares(self, inputs: Array) -> list[tuple[Array, Array, Array]]:
-        """For each side: its probability, its `u`, and its width with its sign."""
-        (up, log_up), (down, log_down) = self._sides(inputs)
-        odds = (_log_half(up) + log_up) - (_log_half(down) + log_down)
-        return [(sigmoid(odds), up, xp.exp(log_up)), (sigmoid(-odds), down, -xp.exp(log_down))]
+    def cut(self, columns: slice) -> Self:
+        """Returns a layer of those units alone."""
+        return self.replace(
+            num_columns=columns.stop - columns.start,
+            log_curvature=self.log_curvature[..., columns, :],
+            threshold=self.threshold[..., columns],
+        )
+
+    def _halves(self, inputs: Array) -> tuple[_Half, _Half]:
+        """Returns the side above 0, and the side below it."""
+        threshold = match_rank(self.threshold, inputs)
+
+        def half(sign: int, log_curvature: Array) -> _Half:
+            log_width = match_rank(log_curvature, inputs) / -2
+            width = xp.exp(log_width)
+            return _Half((sign * inputs - threshold) * width, sign * width, log_width)
+
+        return half(1, self.log_curvature[:, 0]), half(-1, self.log_curvature[:, 1])
 
     def base(self, features: Array) -> Array:
-        up, down = (match_rank(xp.exp(self.log_curvature[:, side]), features) for side in (0, 1))
-        pull = xp.where(features > 0, up, down) * abs(features) / 2
-        return -abs(features) * (pull + match_rank(self.threshold, features)) - LOG_ROOT_TAU
+        curvature_above = match_rank(xp.exp(self.log_curvature[:, 0]), features)
+        curvature_below = match_rank(xp.exp(self.log_curvature[:, 1]), features)
+        curvature = xp.where(features > 0, curvature_above, curvature_below)
+        threshold = match_rank(self.threshold, features)
+        size = abs(features)
+        return -size * (curvature * size / 2 + threshold) - LOG_ROOT_TAU
 
-    def mean_base(self, squares: Array, own: Self, slopes: Self) -> Array:
-        curved = (xp.exp(self.log_curvature - own.log_curvature) * slopes.log_curvature).sum(1)
-        return (curved + self.threshold * slopes.threshold - LOG_ROOT_TAU).sum()
+    def mean_base(self, squares: Array, model_layer: Self, slopes: Self) -> Scalar:
+        # The slope of log Z in log g is the mean of -g·h²/2 on that side, and in θ that of -|h|.
+        curvature_ratios = xp.exp(self.log_curvature - model_layer.log_curvature)
+        quadratic = (curvature_ratios * slopes.log_curvature).sum(1)
+        return (quadratic + self.threshold * slopes.threshold - LOG_ROOT_TAU).sum()
 
     def normaliser(self, inputs: Array) -> Array:
-        up, down = (_log_half(u) + log for u, log in self._sides(inputs))
-        larger = xp.where(up > down, up, down)
-        return larger + softplus(xp.where(up > down, down, up) - larger)
+        above, below = self._halves(inputs)
+        log_above = above.log_mass()
+        log_below = below.log_mass()
+        # This is logaddexp, in a form whose second derivative does not cancel.
+        larger = xp.where(log_above > log_below, log_above, log_below)
+        smaller = xp.where(log_above > log_below, log_below, log_above)
+        return larger + softplus(smaller - larger)
 
     def mean(self, inputs: Array) -> Array:
-        return sum(share * width * _mean_of_half(u) for share, u, width in self._shares(inputs))
+        above, below = self._halves(inputs)
+        p_above, p_below = _probabilities(above, below)
+        return p_above * above.mean() + p_below * below.mean()
 
     def variance(self, inputs: Array) -> Array:
-        sides = self._shares(inputs)
-        up, down = (width * _mean_of_half(u) for _, u, width in sides)
-        within = sum(share * xp.square(width) * _half(u)[2] for share, u, width in sides)
-        return within + sides[0][0] * sides[1][0] * xp.square(up - down)
+        above, below = self._halves(inputs)
+        p_above, p_below = _probabilities(above, below)
+        within = p_above * above.variance() + p_below * below.variance()
+        between = p_above * p_below * xp.square(above.mean() - below.mean())
+        return within + between
 
     def mode(self, inputs: Array) -> Array:
-        (up, log_up), (down, log_down) = self._sides(inputs)
-        width = xp.where(up > down, xp.exp(log_up), -xp.exp(log_down))
-        return xp.maximum(xp.maximum(up, down), 0) * width
+        above, below = self._halves(inputs)
+        scale = xp.where(above.u > below.u, above.scale, below.scale)
+        return xp.maximum(xp.maximum(above.u, below.u), 0) * scale
 
     def peak(self, inputs: Array) -> Array:
-        (up, _), (down, _) = self._sides(inputs)
-        return xp.square(xp.maximum(xp.maximum(up, down), 0)) / 2
+        above, below = self._halves(inputs)
+        return xp.square(xp.maximum(xp.maximum(above.u, below.u), 0)) / 2
 
     def draw(self, seeds: Array, inputs: Array) -> Array:
-        (share, *up), (_, *down) = xp.stop_gradient(self._shares(inputs))
-        is_up = random.uniform(random.fold(seeds, 0), self.num_columns, inputs.dtype) <= share
-        u, width = (xp.where(is_up, *pair) for pair in zip(up, down, strict=True))
-        return width * _draw_half(random.fold(seeds, 1), u)
+        above, below = xp.stop_gradient(self._halves(inputs))
+        p_above, _ = _probabilities(above, below)
+        coins = random.uniform(random.fold(seeds, 0), self.num_columns, inputs.dtype)
+        is_above = coins <= p_above
+        u = xp.where(is_above, above.u, below.u)
+        scale = xp.where(is_above, above.scale, below.scale)
+        return scale * truncated_normal.draw(random.fold(seeds, 1), u)

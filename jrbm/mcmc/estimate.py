@@ -19,11 +19,11 @@ from jrbm.mcmc.modes import MeanFields, Survey
 from jrbm.mcmc.smc import Annealer, Chains
 from jrbm.model.centring import CentredModel, recentre, with_finite_biases
 from jrbm.model.checks import check_params
-from jrbm.model.data import Dataset, check_data, column_means
+from jrbm.model.data import Dataset, check_optional_dataset, column_means
 from jrbm.model.energies import hidden_means
 from jrbm.model.rbm import RBM, prefers_visible, swap_layers
 from jrbm.runtime import meshes, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, concrete
+from jrbm.runtime.arrays import Array, ArrayLike
 from jrbm.runtime.checks import check_count, nan_unless
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.loops import Progress
@@ -100,13 +100,7 @@ def estimate_log_partition(
     data_seed, annealing_seed = random.spawn(random.seed_from(key), 2)
     params = check_params(meshes.replicated(params))
     num_sweeps = check_count(num_sweeps, "num_sweeps", minimum=_LEAST_SWEEPS, maximum=_MOST_SWEEPS)
-    dataset = check_data(
-        params.layer,
-        params.weights.dtype,
-        _gathered(data),
-        _gathered(sample_weight),
-        _gathered(observed),
-    )
+    dataset = check_optional_dataset(params, data, sample_weight, observed)
     has_data = dataset is not None
 
     inputs = (annealing_seed, params, dataset)
@@ -136,14 +130,6 @@ def estimate_log_partition(
     if dataset is not None:
         forward = nan_unless(dataset.valid, forward)
     return diagnose(run._replace(forward=forward), centred.offset, float(num_sweeps), has_data)
-
-
-def _gathered(table: ArrayLike | None) -> ArrayLike | None:
-    """Returns all of a table that is sharded over devices, since any of its rows may be drawn."""
-    if not isinstance(table, jax.Array):
-        return table
-    values = concrete(table)
-    return meshes.replicated(table) if values is None else values
 
 
 class _Budget(NamedTuple):

@@ -1,45 +1,38 @@
-"""Block Gibbs sampling."""
+"""Block Gibbs sampling: draw `h` given `v`, then `v` given `h`, and so on.
 
-from typing import Any
+Each row has a seed of its own, made from the key and the row's number. So its draws do not depend
+on how the rows are cut into batches or shared among devices, or on `jit`.
+"""
+
+from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax.tree_util import Partial
 
 from jrbm.layers.base import Layer
 from jrbm.layers.holes import Holes
 from jrbm.layers.standardisation import CastStates, to_features, to_states
-from jrbm.layers.states import cast_states, check_states, check_width
+from jrbm.layers.states import cast_states
 from jrbm.mcmc.tempered import sweep
 from jrbm.model.checks import check_params, with_resolved_units
 from jrbm.model.energies import hidden_input, map_states, terms_per_row
 from jrbm.model.rbm import RBM, is_heavy, swap_layers
-from jrbm.runtime import checks, labels, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, dense, select, to_host
+from jrbm.model.rows import check_rows
+from jrbm.runtime import checks, random, xp
+from jrbm.runtime.arrays import Array, ArrayLike, Scalar, dense, select
 from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import host_or_jit, is_traced, public_function
+from jrbm.runtime.compiling import host_or_jit, is_traced
 from jrbm.runtime.loops import run_loop
+from jrbm.runtime.public import public_function
 
-
-def gibbs_step(seeds: Array, params: RBM, holes: Holes | None, step: Array, v: Array) -> Array:
-    new = sweep(random.fold(seeds, step), params, v).visible
-    return new if holes is None else holes.redrawn(params.layer, v, new)
-
-
-def _draw_other(seed: Array, params: RBM, v: Array, numbers: Array) -> Array:
-    drawn = params.hidden_layer.draw(random.for_rows(seed, numbers), hidden_input(params, v))
-    return xp.stop_gradient(to_states(params.hidden_layer, drawn))
-
-
-def draw_other(seed: Array, params: RBM, states: Array) -> Array:
-    """Hidden states for checked visible ones."""
-    return map_states(Partial(_draw_other, seed), params, states)
+# The step whose random numbers start a chain's empty columns. Sweeps count from 0.
+_START_STEP = -1
 
 
 @public_function
 def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> jax.Array:
-    """Draws `h` given `v`, shaped `(..., units)`.
+    """Draws `h` given `v`. States shaped `(..., columns)` give states shaped `(..., units)`.
 
     Example:
         >>> import jax, jrbm
@@ -47,13 +40,14 @@ def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> jax.Array:
         >>> jrbm.sample_hidden(jax.random.key(0), model, [[1, 0], [0, 1], [1, 1]]).shape
         (3, 2)
     """
-    seed, params = random.seed_from(key), with_resolved_units(check_params(params), "hidden")
-    return draw_other(seed, params, check_states(params.layer, v))
+    seed = random.seed_from(key)
+    params = with_resolved_units(check_params(params), "hidden")
+    return map_states(Partial(_draw_hidden, seed), params, check_rows(params, v).states)
 
 
 @public_function
 def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> jax.Array:
-    """Draws `v` given `h`, shaped `(..., columns)`.
+    """Draws `v` given `h`. States shaped `(..., units)` give states shaped `(..., columns)`.
 
     Example:
         >>> import jax, jrbm
@@ -61,30 +55,15 @@ def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> jax.Array:
         >>> jrbm.sample_visible(jax.random.key(0), model, [1, 0]).shape
         (2,)
     """
-    seed, params = random.seed_from(key), with_resolved_units(check_params(params), "visible")
-    return draw_other(seed, swap_layers(params), check_states(params.hidden_layer, h, "h"))
+    seed = random.seed_from(key)
+    swapped = swap_layers(with_resolved_units(check_params(params), "visible"))
+    return map_states(Partial(_draw_hidden, seed), swapped, check_rows(swapped, h, name="h").states)
 
 
-@host_or_jit(static_argnums=4)
-def _start(layer: Layer, seed: Array, numbers: Array, given: tuple[Any, ...], most: Any) -> Any:
-    """Each chain's seed, its holes, and its first features."""
-    (states, mask, unset, valid), seeds = given, random.for_rows(seed, numbers)
-    if mask is None:
-        return seeds, None, to_features(layer, states)
-    blank = xp.zeros_like(layer.features(states.values))
-    drawn = to_states(layer, layer.draw(random.fold(seeds, -1), blank))
-    start = to_features(layer, states._replace(values=xp.where(unset, drawn, states.values)))
-    start = nan_unless(xp.broadcast_to(valid[..., None], start.shape), start)
-    return seeds, Holes.of(layer, xp.broadcast_to(mask, states.values.shape), most), start
-
-
-@host_or_jit
-def _finish(layer: Layer, last: Array, states: CastStates, mask: Array | None) -> Array:
-    found = to_states(layer, last)
-    if mask is None:
-        return found
-    # The way through features and back may round a clamped value.
-    return xp.where(xp.broadcast_to(mask, found.shape) & ~xp.isnan(found), states.values, found)
+def _draw_hidden(seed: Array, params: RBM, v: Array, row_numbers: Array) -> Array:
+    seeds = random.for_rows(seed, row_numbers)
+    h = params.hidden_layer.draw(seeds, hidden_input(params, v))
+    return xp.stop_gradient(to_states(params.hidden_layer, h))
 
 
 @public_function
@@ -119,33 +98,102 @@ def gibbs(
         >>> print(v[0])
         1.0
     """
-    seed, params = random.seed_from(key), with_resolved_units(check_params(params), "visible")
+    seed = random.seed_from(key)
+    params = xp.stop_gradient(with_resolved_units(check_params(params), "visible"))
     num_steps = checks.check_count(num_steps, "num_steps", minimum=0)
-    params, dtype = xp.stop_gradient(params), params.weights.dtype
-    labels.check_mask("v", v, observed)
-    layer, masks, valid, most = params.layer, [], np.True_, None
-    v = to_host(check_width(layer, dense(v), "v"))
-    if observed is not None:
-        mask, valid = checks.check_mask(observed, v.shape)
-        masks = [mask, unset := select(mask, False, v != v)]
-        v, most = select(unset, False, v), Holes.most_in(layer, mask)
+    layer = params.layer
+    rows = check_rows(params, v, observed)
 
-    def chains(batch: Batch, context: Any, v: Array, mask: Any = None, unset: Any = None) -> Array:
-        states = cast_states(layer, v, dtype)
-        seeds, holes, start = _start(layer, seed, batch.numbers, (states, mask, unset, valid), most)
-        step = Partial(gibbs_step, seeds, context[0], holes)
-        if not is_traced(start):
+    tables = [rows.states]
+    max_holes = None
+    if rows.mask is not None:
+        starts = dense(rows.states)
+        is_empty = select(rows.mask, False, xp.isnan(starts))
+        # A hole that is not empty starts its chain, so it too must hold a state.
+        starts = check_rows(params, select(is_empty, False, starts)).states
+        tables = [starts, rows.mask, is_empty]
+        max_holes = Holes.most_in(layer, rows.mask)
+
+    def run_chains(batch: Batch, context: tuple[RBM, Array], starts: Array, *masks: Array) -> Array:
+        placed_params, _ = context
+        states = cast_states(layer, starts, params.weights.dtype)
+        clamp = None
+        if masks:
+            mask, is_empty = masks
+            clamp = _Clamp(mask, is_empty, rows.valid)
+        chains = _start_chains(layer, seed, batch.numbers, states, clamp, max_holes)
+        if not is_traced(chains):
             batch.bar.weight = batch.count / max(num_steps, 1)
-        last = run_loop(step, start, num_steps, batch.bar, batch.on_host, is_heavy(params))
-        return _finish(layer, last, states, mask)
+        step = Partial(gibbs_step, chains.seeds, placed_params, chains.holes)
+        last = run_loop(step, chains.v, num_steps, batch.bar, batch.on_host, is_heavy(params))
+        return _last_states(layer, last, states, clamp)
 
-    return map_rows(
-        chains,
-        (params, seed),
-        check_states(layer, v),
-        *masks,
-        cost=RowCost(
-            max(params.weights.shape) * (1 + (most or 0)), 2 * terms_per_row(params), num_steps
-        ),
-        progress=progress,
-    )
+    # A row holds its features, and as many again for each vector in the basis of its holes.
+    numbers = max(params.weights.shape) * (1 + (max_holes or 0))
+    cost = RowCost(numbers, terms=2 * terms_per_row(params), steps=num_steps)
+    return xp.asarray(map_rows(run_chains, (params, seed), *tables, cost=cost, progress=progress))
+
+
+def gibbs_step(seeds: Array, params: RBM, holes: Holes | None, step: Array, v: Array) -> Array:
+    """Returns the features `v` after sweep number `step`. With `holes`, only those move."""
+    new = sweep(random.fold(seeds, step), params, v).visible
+    return new if holes is None else holes.redrawn(params.layer, v, new)
+
+
+class _Clamp(NamedTuple):
+    """Which columns of some chains stay as they are. The masks broadcast against the states.
+
+    Attributes:
+        mask: True at the clamped columns.
+        is_empty: True at the free columns that the user gave no start.
+        valid: For each row of a traced mask, whether it held only 0 and 1.
+    """
+
+    mask: Array
+    is_empty: Array
+    valid: Scalar
+
+
+class _Chains(NamedTuple):
+    """Some chains at their start.
+
+    Attributes:
+        seeds: One for each chain, shaped `(..., 2)`.
+        holes: The features that may move, or None if all may.
+        v: The visible features, shaped `(..., features)`.
+    """
+
+    seeds: Array
+    holes: Holes | None
+    v: Array
+
+
+@host_or_jit(static_argnums=5)
+def _start_chains(
+    layer: Layer,
+    seed: Array,
+    row_numbers: Array,
+    states: CastStates,
+    clamp: _Clamp | None,
+    max_holes: int | None,
+) -> _Chains:
+    seeds = random.for_rows(seed, row_numbers)
+    if clamp is None:
+        return _Chains(seeds, None, to_features(layer, states))
+    no_inputs = xp.zeros_like(layer.features(states.values))
+    drawn = to_states(layer, layer.draw(random.fold(seeds, _START_STEP), no_inputs))
+    v = to_features(layer, states._replace(values=xp.where(clamp.is_empty, drawn, states.values)))
+    v = nan_unless(xp.broadcast_to(clamp.valid[..., None], v.shape), v)
+    mask = xp.broadcast_to(clamp.mask, states.values.shape)
+    return _Chains(seeds, Holes.of(layer, mask, max_holes), v)
+
+
+@host_or_jit
+def _last_states(layer: Layer, v: Array, starts: CastStates, clamp: _Clamp | None) -> Array:
+    """Returns the states that have the features `v`, with clamped columns exactly as they began."""
+    states = to_states(layer, v)
+    if clamp is None:
+        return states
+    # The way through features and back may round a clamped value.
+    is_kept = xp.broadcast_to(clamp.mask, states.shape) & ~xp.isnan(states)
+    return xp.where(is_kept, starts.values, states)

@@ -1,215 +1,56 @@
-"""Each column's distribution given all the others."""
+"""Each visible column's distribution given all the others, with the hidden layer summed out.
 
-import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+If column `i` moved from its features `φ` to `φ'`, the hidden inputs `x = c + v·W` would move by
+`(φ' - φ)·W_i`. So, with no need for log Z,
+
+    p(φ' | the others)  ∝  exp(base(φ') + b_i·φ' + Σ normaliser(x + (φ' - φ)·W_i))
+
+Each kind of layer normalises that over its own states, in `Layer.conditional`.
+"""
+
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jrbm.layers import standardisation
-from jrbm.layers.base import Layer
+from jrbm.layers.base import ColumnTerms
 from jrbm.layers.layout import Group
-from jrbm.layers.states import check_states
+from jrbm.layers.standardisation import CastStates
+from jrbm.layers.states import cast_states
 from jrbm.model import precision
 from jrbm.model.centring import CentredModel, recentre
 from jrbm.model.checks import check_params, with_resolved_units
-from jrbm.model.energies import hidden_input, map_states
+from jrbm.model.energies import hidden_input
 from jrbm.model.rbm import RBM
+from jrbm.model.rows import check_rows
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array, ArrayLike
-from jrbm.runtime.batches import RowCost, map_traced_rows
+from jrbm.runtime.batches import Batch, RowCost, map_rows, map_traced_rows
 from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import public_function
-from jrbm.runtime.maths import ROUNDING, dot, log_softmax, softplus
-from jrbm.runtime.trees import static_partial
+from jrbm.runtime.maths import dot
+from jrbm.runtime.public import public_function
 
-# A real column that needs more, for weights whose absolute sum is about as large, is NaN.
-_MOST_NODES = 2**17
-# About as many as most need.
-_USUAL_NODES = 32
-
-
-class _Column(NamedTuple):
-    """The fields broadcast as `(..., width)`, `(..., width, H)`, `(..., width)` and `(..., H)`."""
-
-    features: Array
-    weights: Array
-    bias: Array
-    inputs: Array  # of the hidden layer, from all columns
-
-
-def _gains(hidden: Layer, inputs: Array, moves: Array) -> Array:
-    """The change in the hidden layer's log weight, if its inputs moved."""
-    return (hidden.normaliser(inputs + moves) - hidden.normaliser(inputs)).sum(-1)
-
-
-def _discrete(hidden: Layer, layer: Layer, column: _Column) -> tuple[Array, Array]:
-    """log p of the column's value, and its mean features. Its inputs are `bias + gains`."""
-    features, weights, bias, inputs = column
-    if layer.is_one_hot:
-        moves = weights - (features[..., None] * weights).sum(-2, keepdims=True)
-        logs = log_softmax(bias + _gains(hidden, inputs[..., None, :], moves))
-        return (features * xp.where(features > 0, logs, 0)).sum(-1), xp.exp(logs)
-    on, bias, weights = features[..., 0], bias[..., 0], weights[..., 0, :]
-    never_on, flip = bias == -np.inf, 1 - 2 * on
-    logs = -softplus(
-        _gains(hidden, inputs, flip[..., None] * weights) + flip * xp.where(never_on, 0, bias)
-    )
-    impossible = xp.where(never_on & (on > ROUNDING), -np.inf, bias.dtype.type(0))
-    means = layer.mean(bias + _gains(hidden, inputs - features * weights, weights))
-    return logs * (~never_on).astype(logs.dtype) + impossible, means[..., None]
-
-
-def _log_term(
-    hidden: Layer, node: Array, z: Array, weights: Array, bias: Array, inputs: Array
-) -> Array:
-    """The base at `node`, plus the gain in the other terms from moving a feature there from `z`."""
-    own = (node - z) * bias - xp.square(node) / 2
-    return own + _gains(hidden, inputs, (node - z)[..., None] * weights)
-
-
-def _over_nodes(add: Callable[..., Any], start: Any, weights: Array, bias: Array) -> Any:
-    """Folds `add(total, node, log of the spacing)` over a grid that integrates `_log_term` exactly.
-
-    The integrand is a mixture of unit normals, one for each hidden state. An even grid sums every
-    one of them to within `exp(-2π² / spacing²)`, so that is set below the rounding error.
-    """
-    digits = 3 - math.log(np.finfo(bias.dtype).eps)
-    spacing, tail = math.pi * math.sqrt(2 / digits), math.sqrt(2 * digits)
-    bias, weights = xp.stop_gradient((bias, weights))
-    needed = (abs(weights).sum(-1) + 2 * tail) / spacing + 2
-    first = xp.where(needed < _MOST_NODES, bias + xp.minimum(weights, 0).sum(-1) - tail, np.nan)
-    count = xp.where(needed < _MOST_NODES, needed, 1).max(initial=0).astype(np.int32)
-
-    def step(index: Array, total: Any) -> Any:
-        return add(total, first + spacing * index.astype(first.dtype), math.log(spacing))
-
-    return xp.loop(np.int32(0), count, step, start)
-
-
-@partial(xp.custom_jvp, nondiff_argnums=(0,))
-def _integrate(hidden: Layer, *terms: Array) -> tuple[Array, Array]:
-    """The log of the integral of `exp(_log_term)`, and the mean of the node."""
-
-    def add(total: tuple[Array, Array], node: Array, log_spacing: float) -> tuple[Array, Array]:
-        own = _log_term(hidden, node, *terms) + log_spacing
-        logs = xp.logaddexp(total[0], own)
-        return logs, total[1] + xp.exp(own - logs) * (node - total[1])
-
-    start = xp.full_like(terms[0], -np.inf), xp.zeros_like(terms[0])
-    return _over_nodes(add, start, *terms[1:3])
-
-
-@_integrate.defjvp
-def _integrate_jvp(hidden: Layer, terms: tuple[Array, ...], changes: tuple[Array, ...]) -> Any:
-    # A loop whose length depends on the weights cannot be run in reverse.
-    value, mean = _integrate(hidden, *terms)
-
-    def add(sums: Any, node: Array, log_spacing: float) -> Any:
-        logs, pull_back = jax.vjp(partial(_log_term, hidden, node), *terms)
-        share = xp.exp(logs + log_spacing - value)
-        return jax.tree.map(
-            xp.add, sums, (share, pull_back(share), pull_back(share * (node - mean)))
-        )
-
-    zeros = jax.tree.map(xp.zeros_like, (value, terms, terms))
-    total, *both = _over_nodes(add, zeros, *terms[1:3])
-    parts = [list(map(xp.multiply, slopes, changes)) for slopes in both]
-    return (value, mean), tuple((z + bias + (w + x).sum(-1)) / total for z, w, bias, x in parts)
-
-
-def _answer(params: RBM, layer: Layer, column: _Column) -> tuple[Array, Array]:
-    """log p of each column's features given the others, and their means."""
-    if not layer.is_real:
-        return _discrete(params.hidden_layer, layer, column)
-    z, bias = xp.broadcast_arrays(column.features[..., 0], column.bias[..., 0])
-    weights, inputs = xp.broadcast_arrays(column.weights[..., 0, :], column.inputs)
-    logs, means = _integrate(params.hidden_layer, z, weights, bias, inputs)
-    return -xp.square(z) / 2 - logs, means[..., None]
-
-
-def _by_column(group: Group, params: RBM, v: Array) -> tuple[Array, Array, Array, Array]:
-    """A group's features, weights and biases, with an axis for its columns, and their lengths.
-
-    Under a shear a column moves several features, along a line of that length for each scale.
-    """
-    fields = [
-        group.take(v).T,
-        group.take(params.weights, 0),
-        group.take(params.visible_bias, fill=-np.inf),
-    ]
-    shape, lengths = group.features.shape, np.ones(len(group.columns), v.dtype)
-    if (lines := standardisation.triangle(group.layer)) is not None:
-        lengths = xp.sqrt(xp.square(lines).sum(0))
-        fields = [dot(lines.T / lengths[:, None], field) for field in fields]
-    features, weights, bias = fields
-    return features.T.reshape(-1, *shape), weights.reshape(*shape, -1), bias.reshape(shape), lengths
-
-
-def _each_column(params: RBM, v: Array) -> tuple[Array, Array]:
-    """For a table: the sum of its columns' log p, and their mean features."""
-    inputs, means = hidden_input(params, v)[:, None], []
-    total = -standardisation.log_scales(params.layer, v.dtype).sum()
-    for group in params.layer.groups():
-        features, weights, bias, lengths = _by_column(group, params, v)
-        logs, mean = _answer(
-            params, group.layer, _Column(features, weights[None], bias[None], inputs)
-        )
-        if (lines := standardisation.triangle(group.layer)) is not None:
-            moves = (mean - features)[..., 0] / lengths[None]
-            mean = group.take(v) + dot(moves, lines.T)
-        total = total + logs.sum(1) + xp.log(lengths).sum()
-        means.append(mean.reshape(len(v), group.features.size))
-    return total, params.layer.layout.join(means)
-
-
-def sampled_pseudolikelihood(seed: Array, params: RBM, v: Array, inputs: Array) -> Array:
-    """An unbiased estimate for each row, from one random column of each kind."""
-    total = -standardisation.log_scales(params.layer, v.dtype).sum()
-    for group in params.layer.groups():
-        features, weights, bias, lengths = _by_column(group, params, v)
-        columns = random.integers(random.spawn(seed, len(v)), len(bias))
-        picked = features[np.arange(len(v)), columns], weights[columns], bias[columns]
-        logs = _answer(params, group.layer, _Column(*picked, inputs))[0]
-        total = total + len(bias) * logs + xp.log(lengths).sum()
-    return total
-
-
-def _answer_rows(frame: CentredModel, rows: Array, *, gives_means: bool) -> Array:
-    logs, means = _each_column(frame.params, rows)
-    return frame.visible.means(means) if gives_means else logs
-
-
-def _of_rows(
-    frame: CentredModel, _: RBM, v: Array, __: Array, *, gives_means: bool
-) -> tuple[Array, Array]:
-    """In bounded memory, each row's answer and its largest term."""
-    v = frame.visible.enter(v)
-    answer = static_partial(_answer_rows, frame, gives_means=gives_means)
-    cost = RowCost(frame.params.weights.size, None)
-    found = map_traced_rows(answer, v.reshape(-1, v.shape[-1]), cost)
-    return found.reshape(v.shape[:-1] + found.shape[1:]), precision.largest_input_term(frame, v)
-
-
-def _ask(params: RBM, v: ArrayLike, progress: bool | None, *, gives_means: bool) -> Array:
-    layout, states = params.layer.layout, check_states(params.layer, v)
-    terms = (layout.num_features + _USUAL_NODES * layout.real.sum()) * len(params.hidden_bias)
-    function = static_partial(_of_rows, recentre(params), gives_means=gives_means)
-    found, largest = map_states(function, params, states, terms, progress)
-    remedy = "use smaller weights, or leave out rows that lie so far from the model"
-    valid = precision.check_resolved(largest, "A value times its weight is", remedy)
-    return nan_unless(valid[..., None] if gives_means and valid is not True else valid, found)
+# About as many nodes as the integral for a real column usually takes.
+_USUAL_NUM_NODES = 32
 
 
 @public_function
 def conditionals(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
-    """The exact mean of each feature given the other columns, at any size: `(..., features)`.
+    """The exact mean of each feature given the other columns, for a model of any size.
 
     For a categorical column these are the probabilities of its categories: on a protein, the scan
     of all single mutations. A Gaussian column needs a sum over the hidden states. That is taken as
     an integral on a grid, which is exact to rounding.
+
+    Args:
+        params: The model.
+        v: Visible states, shaped `(..., columns)`.
+        progress: As in `log_partition`.
+
+    Returns:
+        The means in the data's own units, shaped `(..., features)`.
 
     Example:
         >>> import jrbm
@@ -217,15 +58,24 @@ def conditionals(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> 
         >>> print(f"{jrbm.conditionals(model, [1, 0])[1]:.4f}")
         0.6639
     """
-    return _ask(with_resolved_units(check_params(params), "visible"), v, progress, gives_means=True)
+    params = with_resolved_units(check_params(params), "visible")
+    return _for_each_row(Partial(_means_in_data_units), params, v, progress)
 
 
 @public_function
 def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
-    """`Σ_i log p(v_i | the other columns)`, exactly, for each state and at any size.
+    """`Σ_i log p(v_i | the other columns)`, exactly, for a model of any size.
 
     It is on its own scale, and is no bound on `log p(v)`. A Gaussian column gives a density, whose
     normaliser is integrated on a grid that is exact to rounding.
+
+    Args:
+        params: The model.
+        v: Visible states, shaped `(..., columns)`.
+        progress: As in `log_partition`.
+
+    Returns:
+        One value for each state, shaped `(...)`.
 
     Example:
         >>> import jrbm
@@ -233,4 +83,131 @@ def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = N
         >>> print(f"{jrbm.log_pseudolikelihood(model, [1, 0]):.4f}")
         -1.6304
     """
-    return _ask(check_params(params), v, progress, gives_means=False)
+    return _for_each_row(Partial(_sum_of_log_p), check_params(params), v, progress)
+
+
+def _means_in_data_units(model: CentredModel, v: Array) -> Array:
+    _, means = _all_conditionals(model.params, v)
+    return model.visible.means(means)
+
+
+def _sum_of_log_p(model: CentredModel, v: Array) -> Array:
+    log_p, _ = _all_conditionals(model.params, v)
+    return log_p
+
+
+class _GroupTerms(NamedTuple):
+    """A group's share of a model and of some rows, with an axis for its columns.
+
+    A sheared column moves several features at once, along its column of `I + shear`. Its feature
+    here is then the position along that line, and its weights and bias are projected on the line.
+
+    Attributes:
+        features: Shaped `(rows, columns, width)`.
+        weights: Shaped `(columns, width, hidden features)`.
+        bias: Shaped `(columns, width)`.
+        lengths: How far each column moves along its line for one scale. It is 1 with no shear.
+    """
+
+    features: Array
+    weights: Array
+    bias: Array
+    lengths: Array
+
+
+def _group_terms(group: Group, params: RBM, v: Array) -> _GroupTerms:
+    features = group.take(v)
+    weights = group.take(params.weights, axis=0)
+    bias = group.take(params.visible_bias, fill=-np.inf)
+    lengths: Array = np.ones(len(group.columns), v.dtype)
+    lines = standardisation.triangle(group.layer)
+    if lines is not None:
+        lengths = xp.sqrt(xp.square(lines).sum(0))
+        directions = lines / lengths[None]
+        features = dot(features, directions)
+        weights = dot(directions.T, weights)
+        bias = dot(bias, directions)
+    shape = group.features.shape
+    return _GroupTerms(
+        features=features.reshape(v.shape[0], *shape),
+        weights=weights.reshape(*shape, -1),
+        bias=bias.reshape(shape),
+        lengths=lengths,
+    )
+
+
+def _all_conditionals(params: RBM, v: Array) -> tuple[Array, Array]:
+    """Returns each row's sum of log p over its columns, and their means. `v` is a matrix."""
+    inputs = hidden_input(params, v)
+    total = xp.negative(standardisation.log_scales(params.layer, v.dtype).sum())
+    means = []
+    for group in params.layer.groups():
+        terms = _group_terms(group, params, v)
+        columns = ColumnTerms(
+            terms.features, terms.weights[None], terms.bias[None], inputs[:, None]
+        )
+        log_p, group_means = group.layer.conditional(columns, params.hidden_layer)
+        total = total + log_p.sum(1) + xp.log(terms.lengths).sum()
+        lines = standardisation.triangle(group.layer)
+        if lines is not None:
+            # Each column moves from its value to its mean. Undoing the shear parts the moves again.
+            moves = (group_means - terms.features)[..., 0] / terms.lengths[None]
+            group_means = group.take(v) + dot(moves, lines.T)
+        means.append(group_means.reshape(v.shape[0], group.features.size))
+    return total, params.layer.layout.join(means)
+
+
+def sampled_pseudolikelihood(seed: Array, params: RBM, v: Array, inputs: Array) -> Array:
+    """Returns an unbiased estimate of each row's log pseudolikelihood, shaped `(rows,)`.
+
+    It takes one random column of each group for each row. `v` holds features, shaped
+    `(rows, features)`, and `inputs` is their `hidden_input`.
+    """
+    num_rows = len(v)
+    total = xp.negative(standardisation.log_scales(params.layer, v.dtype).sum())
+    for group in params.layer.groups():
+        terms = _group_terms(group, params, v)
+        num_columns = len(group.columns)
+        chosen = random.integers(random.spawn(seed, num_rows), num_columns)
+        features = terms.features[np.arange(num_rows), chosen]
+        column = ColumnTerms(features, terms.weights[chosen], terms.bias[chosen], inputs)
+        log_p, _ = group.layer.conditional(column, params.hidden_layer)
+        total = total + num_columns * log_p + xp.log(terms.lengths).sum()
+    return total
+
+
+def _for_each_row(answer: Partial, params: RBM, v: ArrayLike, progress: bool | None) -> jax.Array:
+    """Returns `answer(centred model, a matrix of centred features)` for a user's rows, in batches.
+
+    A row whose terms are too large for the working dtype raises, or if traced gives NaN.
+    """
+    states = check_rows(params, v).states
+
+    def of_batch(batch: Batch, model: CentredModel, states: Array) -> tuple[Array, Array]:
+        cast = cast_states(params.layer, states, params.weights.dtype)
+        return batch.call(Partial(_answer_batch), answer, model, cast)
+
+    # A row holds a term for each weight, and for each hidden feature at each node of an integral.
+    num_nodes = _USUAL_NUM_NODES * int(params.layer.layout.real.sum())
+    num_terms = params.weights.size + num_nodes * params.hidden_layer.num_features
+    cost = RowCost(numbers=num_terms, terms=num_terms)
+    answers, largest = map_rows(of_batch, recentre(params), states, cost=cost, progress=progress)
+
+    remedy = "use smaller weights, or leave out rows that lie so far from the model"
+    is_valid = precision.check_resolved(largest, "A value times its weight is", remedy)
+    if answers.ndim > largest.ndim and np.ndim(is_valid) > 0:
+        is_valid = xp.expand_dims(is_valid, -1)
+    return xp.asarray(nan_unless(is_valid, answers))
+
+
+def _answer_batch(answer: Partial, model: CentredModel, states: CastStates) -> tuple[Array, Array]:
+    """Returns each row's answer and its largest term. A traced batch may have any size."""
+    v = model.visible.enter(standardisation.to_features(model.visible.layer, states))
+    cost = RowCost(numbers=model.params.weights.size, terms=None)
+    matrix = v.reshape(-1, v.shape[-1])
+    answers = map_traced_rows(Partial(_apply, answer, model), matrix, cost)
+    return answers.reshape(v.shape[:-1] + answers.shape[1:]), precision.largest_input_term(model, v)
+
+
+def _apply(answer: Partial, model: CentredModel, v: Array) -> Array:
+    return answer(model, v)

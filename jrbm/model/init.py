@@ -1,6 +1,6 @@
-"""A model to start training from."""
+"""A model to start training from: small random weights, and columns that fit the data alone."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,96 +10,33 @@ from jax.typing import DTypeLike
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer, check_layer
 from jrbm.layers.discrete import Binary
+from jrbm.layers.layout import Group
 from jrbm.model.checks import check_shapes, check_sides, mask_weights
-from jrbm.model.data import Dataset, MaskedRows, average, check_data, column_means, fold_rows
+from jrbm.model.data import (
+    Dataset,
+    MaskedRows,
+    average,
+    check_optional_dataset,
+    column_means,
+    reduce_dataset,
+    where_the_rows_are,
+)
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, to_host
+from jrbm.runtime.arrays import Array, ArrayLike, Scalar, as_array, concrete, to_host
 from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import host_or_jit, public_function
 from jrbm.runtime.machine import check_memory
 from jrbm.runtime.maths import cholesky, dot, invert_triangle
+from jrbm.runtime.public import public_function
 
-# Of the correlations, toward none. It keeps a column that copies another at a finite density.
-_LEAST_SHRINKAGE = 1e-4
-# In deviations. A `loc` that is rounded further from its column's mean would upset training.
-_MOST_ROUNDING = 8
-
-
-def _whitening(data: Dataset, scores: Any, count: int, dtype: DTypeLike) -> Array:
-    """The lower triangle that takes the correlation out of standard scores, with holes at 0."""
-
-    def sums(rows: MaskedRows, weights: Array) -> tuple[Array, Array]:
-        own = scores(rows)
-        return dot(own.T * weights[None], own), xp.square(weights).sum()
-
-    products, match_rank = fold_rows(data, dtype, sums)
-    lengths, identity = xp.sqrt(xp.maximum(xp.diag(products), 1e-12)), np.eye(count, dtype=dtype)
-    # The sample's smallest variances are far too small only as the columns approach the rows.
-    shrinkage = xp.clip((count * match_rank) ** 3, _LEAST_SHRINKAGE, 1)
-    correlations = products / lengths[None] / lengths[:, None] * (1 - identity)
-    return invert_triangle(cholesky((1 - shrinkage) * correlations + identity))
-
-
-@host_or_jit(static_argnums=2)
-def standardise(layer: Layer, data: Dataset, dtype: DTypeLike) -> tuple[Layer, Array]:
-    """The layer with any units fitted to the data, and the deviations by which `loc` is rounded."""
-    if (group := standardisation.gaussian_group(layer)) is None:
-        return layer, np.zeros(1, dtype)
-    zeros = np.zeros(layer.num_features, dtype)
-
-    def extremes(around: Layer) -> Any:
-        def ends(rows: MaskedRows, weights: Array) -> Array:
-            seen = (weights > 0)[:, None] & (
-                True if rows.observed is None else layer.layout.spread(rows.observed)
-            )
-            return xp.stack(
-                [xp.where(seen, sign * rows.offsets(around), -np.inf).max(0) for sign in (1, -1)]
-            )
-
-        found = xp.stop_gradient(fold_rows(data, dtype, ends, xp.maximum))
-        return xp.where(xp.isfinite(found), found, 0)
-
-    # From a column's own top, and in its own range, no digit is lost and no square overflows.
-    top = group.take(extremes(standardisation.with_units(layer, loc=group.take(zeros)))[0])
-    around = standardisation.with_units(layer, loc=top)
-    widths = extremes(around).sum(0)
-    unit = xp.where(widths > 0, widths, 1)[None]
-    mean = average(data, layer, lambda rows: rows.offsets(around) / unit, zeros)
-
-    def deviations(rows: MaskedRows) -> Array:
-        return rows.offsets(around, mean * unit[0]) / unit - mean[None]
-
-    variance = average(data, layer, lambda rows: xp.square(deviations(rows)), zeros)
-    is_constant, offset = group.take(widths == 0), group.take(mean * unit[0])
-    loc, spread = top + offset, xp.sqrt(xp.where(is_constant, 1, group.take(variance)))
-    # A constant column shows its units only in its size.
-    scale = xp.where(is_constant, xp.where(loc == 0, 1, abs(loc)), spread * group.take(unit[0]))
-    leaves = {"loc": loc, "log_scale": xp.log(scale)}
-    if group.layer.shear is not None:
-        factors = xp.where(is_constant, 0, 1 / spread)[None]
-        lower = _whitening(
-            data, lambda rows: group.take(deviations(rows)) * factors, len(loc), dtype
-        )
-        leaves["log_scale"] -= xp.log(xp.diag(lower))
-        leaves["shear"] = xp.tril(lower / xp.diag(lower)[None], -1)
-    return standardisation.with_units(layer, **leaves), abs(offset - (loc - top)) / scale
-
-
-def _fit_independent(layer: Layer, data: Dataset, dtype: DTypeLike) -> tuple[Layer, Array]:
-    layer, rounding = standardise(layer, data, dtype)
-    if (known := concrete(rounding)) is not None and (known > _MOST_ROUNDING).any():
-        standardisation.check_resolved(layer, dtype, "parameters")
-    valid = ~(rounding > _MOST_ROUNDING).any()
-    if xp.has_tracers(data.rows) or data.residue is None:
-        valid &= standardisation.check_resolved(layer, dtype, "data")
-    return layer, nan_unless(valid, layer.inputs_for(column_means(layer, data, dtype), 0))
-
-
-def _layer(given: int | Layer, name: str) -> Layer:
-    if isinstance(given, Layer):
-        return check_layer(given, name)
-    return Binary(checks.check_count(given, name))
+# Drawing a weight holds about this many bytes for a moment.
+_BYTES_PER_WEIGHT = 40
+# Correlations are always shrunk this much, so a column that copies another has a finite density.
+_MIN_SHRINKAGE = 1e-4
+# Keeps the correlations of a constant column from being 0 / 0.
+_MIN_VARIANCE = 1e-12
+# A `loc` that is rounded by more deviations than this would upset training.
+_MAX_ROUNDING = 8
 
 
 @public_function
@@ -120,8 +57,9 @@ def init(
 
     Args:
         key: A JAX random key.
-        num_visible: The visible layer, or a number of binary units.
-        num_hidden: The same for the hidden layer.
+        num_visible: The visible layer, or a number of binary units. If it is a `Schema`'s layer,
+            the model keeps that schema.
+        num_hidden: The hidden layer, or a number of binary units.
         data: Rows shaped `(N, columns)`. If given, the visible biases and the layer's own
             parameters fit each column alone, with probabilities kept about 0.001 away from 0.
             Otherwise all biases are 0.
@@ -140,41 +78,177 @@ def init(
         >>> print(jax.nn.sigmoid(params.visible_bias).round(2))
         [0.75 0.5 ]
     """
-    seed, layer = random.seed_from(key), _layer(num_visible, "num_visible")
-    check_sides(layer, hidden := _layer(num_hidden, "num_hidden"))
-    shape = layer.num_features, hidden.num_features
-    check_memory(40 * shape[0] * shape[1], f"A {shape[0]}×{shape[1]} model", "Use fewer units.")
+    seed = random.seed_from(key)
+    visible = _as_layer(num_visible, "num_visible")
+    hidden = _as_layer(num_hidden, "num_hidden")
+    check_sides(visible, hidden)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype is {np.dtype(dtype)}, but must be a float type such as float32.")
-    spread = to_host(as_array(scale, "scale"))
-    if xp.is_host(spread) and (spread.ndim or not 0 <= spread < np.inf):
-        raise ValueError(f"scale is {scale}, but must be one finite number, 0 or more.")
-    if (
-        correlated
-        and (group := standardisation.gaussian_group(layer))
-        and group.layer.shear is None
-    ):
-        layer = standardisation.with_units(layer, shear=np.zeros((len(group.columns),) * 2))
-    working = jax.dtypes.canonicalize_dtype(jnp.promote_types(dtype, jnp.float32))
-    layer = jax.tree.map(lambda leaf: to_host(leaf).astype(working), layer)
-    # The units that it came with say nothing of the data.
-    blank = jax.tree.map(xp.zeros_like, layer)
-    rows, visible_bias = (
-        check_data(blank, working, data, sample_weight, observed),
-        np.zeros(shape[0]),
-    )
-    if rows is not None:
-        layer, visible_bias = _fit_independent(blank, rows, working)
-    weights = spread.astype(working) * random.normal(
-        random.spawn(seed, shape[0]), shape[1], working
-    )
-    layers = (
-        x if isinstance(given, Layer) else None
-        for x, given in [(layer, num_visible), (hidden, num_hidden)]
-    )
-    schema = num_visible.schema if isinstance(num_visible, Layer) else None
+    working_dtype = jax.dtypes.canonicalize_dtype(float if np.dtype(dtype).itemsize > 4 else "f4")
+
+    if correlated:
+        visible = _with_a_shear(visible)
+    visible = jax.tree.map(lambda leaf: to_host(leaf).astype(working_dtype), visible)
     params = RBM(
-        weights, visible_bias, np.zeros(shape[1]), *layers, connections=connections, schema=schema
+        _draw_weights(seed, visible.num_features, hidden.num_features, scale, working_dtype),
+        visible_bias=np.zeros(visible.num_features),
+        hidden_bias=np.zeros(hidden.num_features),
+        visible=visible if isinstance(num_visible, Layer) else None,
+        hidden=hidden if isinstance(num_hidden, Layer) else None,
+        connections=connections,
+        schema=num_visible.schema if isinstance(num_visible, Layer) else None,
     )
     params = mask_weights(check_shapes(params))
+
+    # The units that the layer came with say nothing of the data.
+    blank = params.replace(visible=jax.tree.map(xp.zeros_like, params.visible))
+    dataset = check_optional_dataset(blank, data, sample_weight, observed)
+    if dataset is not None:
+        params = _fit_each_column(blank, dataset)
     return jax.tree.map(lambda leaf: leaf.astype(jax.dtypes.canonicalize_dtype(dtype)), params)
+
+
+def _as_layer(layer_or_count: int | Layer, name: str) -> Layer:
+    if isinstance(layer_or_count, Layer):
+        return check_layer(layer_or_count, name)
+    return Binary(checks.check_count(layer_or_count, name))
+
+
+def _with_a_shear(layer: Layer) -> Layer:
+    """Gives any Gaussian columns a shear of zeros, unless they have one."""
+    group = standardisation.gaussian_group(layer)
+    if group is None or group.layer.shear is not None:
+        return layer
+    count = len(group.columns)
+    return standardisation.with_units(layer, shear=np.zeros((count, count)))
+
+
+def _draw_weights(seed: Array, rows: int, columns: int, scale: float, dtype: DTypeLike) -> Array:
+    subject = f"A {rows}×{columns} model"
+    check_memory(_BYTES_PER_WEIGHT * rows * columns, subject, "Use fewer units.")
+    deviation = to_host(as_array(scale, "scale"))
+    if xp.is_host(deviation) and (deviation.ndim or not 0 <= deviation < np.inf):
+        raise ValueError(f"scale is {scale}, but must be one finite number, 0 or more.")
+    return deviation.astype(dtype) * random.normal(random.spawn(seed, rows), columns, dtype)
+
+
+def _fit_each_column(params: RBM, data: Dataset) -> RBM:
+    """Returns the model with the visible biases and units that fit the data, if `W` were 0."""
+    dtype = params.weights.dtype
+    layer, rounding = to_host(standardise(params.layer, data, dtype))
+    # Where the rows keep a residue, `loc` need only be near the mean. Otherwise it must be exact.
+    is_near = ~(rounding > _MAX_ROUNDING).any()
+    concrete_is_near = concrete(is_near)
+    if concrete_is_near is not None and not concrete_is_near:
+        standardisation.check_resolved(layer, dtype, "parameters")
+    is_valid = is_near
+    if data.residue is None:
+        is_valid = is_near & standardisation.check_resolved(layer, dtype, "data")
+    bias = layer.inputs_for(to_host(column_means(layer, data, dtype)), 0)
+    visible = None if params.visible is None else layer
+    return params.replace(visible_bias=nan_unless(is_valid, bias), visible=visible)
+
+
+class _Rescaling(NamedTuple):
+    """Measures each feature from its largest value, as a share of its range.
+
+    In these terms no digit is lost and no square overflows, wherever a column lies.
+
+    Attributes:
+        layer: The visible layer, with `loc` at each Gaussian column's largest value.
+        ranges: Each feature's largest value less its smallest, or 1 for a constant one.
+    """
+
+    layer: Layer
+    ranges: Array
+
+    def values(self, rows: MaskedRows) -> Array:
+        return rows.offsets(self.layer) / self.ranges[None]
+
+    def deviations(self, rows: MaskedRows, means: Array) -> Array:
+        """Returns `values` less their `means`, with 0 at the holes."""
+        offsets = rows.offsets(self.layer, at_holes=means * self.ranges)
+        return offsets / self.ranges[None] - means[None]
+
+
+@where_the_rows_are
+def standardise(layer: Layer, data: Dataset, dtype: DTypeLike) -> tuple[Layer, Array]:
+    """Fits `loc`, the scale and any shear, so that the data's features have mean 0 and variance 1.
+
+    Returns:
+        The layer, which is unchanged if it has no units. And how far each `loc` was rounded from
+        its column's mean, in scales.
+    """
+    group = standardisation.gaussian_group(layer)
+    if group is None:
+        return layer, np.zeros(1, dtype)
+    zeros = np.zeros(layer.num_features, dtype)
+
+    from_zero = standardisation.with_units(layer, loc=group.take(zeros))
+    largest, _ = _extremes(from_zero, data, dtype)
+    top = group.take(largest)
+    from_top = standardisation.with_units(layer, loc=top)
+    largest, smallest = _extremes(from_top, data, dtype)
+    ranges = largest - smallest
+    rescaling = _Rescaling(from_top, xp.where(ranges > 0, ranges, 1))
+
+    means = average(data, layer, rescaling.values, zeros)
+    variances = average(data, layer, lambda x: xp.square(rescaling.deviations(x, means)), zeros)
+    mean_from_top = group.take(means * rescaling.ranges)
+    loc = top + mean_from_top
+    is_constant = group.take(ranges == 0)
+    deviation = xp.sqrt(xp.where(is_constant, 1, group.take(variances)))
+    # A constant column shows its units only in its size.
+    size = xp.where(loc == 0, 1, abs(loc))
+    scale = xp.where(is_constant, size, deviation * group.take(rescaling.ranges))
+
+    log_scale = xp.log(scale)
+    shear = None
+    if group.layer.shear is not None:
+        to_scores = xp.where(is_constant, 0, 1 / deviation)
+        lower = _whitening(data, group, rescaling, means, to_scores)
+        # The diagonal of a shear is 1, so that of the whitening goes into the scales.
+        log_scale = log_scale - xp.log(xp.diag(lower))
+        shear = xp.tril(lower / xp.diag(lower)[None], -1)
+    rounding = abs(mean_from_top - (loc - top)) / scale
+    return standardisation.with_units(layer, loc=loc, log_scale=log_scale, shear=shear), rounding
+
+
+def _extremes(layer: Layer, data: Dataset, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Returns each feature's largest and smallest known offset from `loc`, or 0 with none."""
+
+    def of_batch(rows: MaskedRows, weights: Array) -> Array:
+        counts = (weights > 0)[:, None]
+        if rows.observed is not None:
+            counts = counts & layer.layout.spread(rows.observed)
+        offsets = rows.offsets(layer)
+        largest = xp.where(counts, offsets, -np.inf).max(0)
+        minus_smallest = xp.where(counts, -offsets, -np.inf).max(0)
+        return xp.stack([largest, minus_smallest])
+
+    both = xp.stop_gradient(reduce_dataset(data, dtype, of_batch, join=xp.maximum))
+    largest, minus_smallest = xp.where(xp.isfinite(both), both, 0)
+    return largest, -minus_smallest
+
+
+def _whitening(
+    data: Dataset, group: Group, rescaling: _Rescaling, means: Array, to_scores: Array
+) -> Array:
+    """Returns the lower triangle that takes the correlation out of the group's standard scores.
+
+    A score is a rescaled value's deviation from `means`, times `to_scores`. A hole scores 0.
+    """
+
+    def sums(rows: MaskedRows, weights: Array) -> tuple[Array, Scalar]:
+        scores = group.take(rescaling.deviations(rows, means)) * to_scores[None]
+        return dot(scores.T * weights[None], scores), xp.square(weights).sum()
+
+    # The squared weights add up to 1 / the effective number of rows.
+    covariance, squared_weights = reduce_dataset(data, means.dtype, sums)
+    num_columns = len(group.columns)
+    # The sample's smallest variances are far too small only as the columns approach the rows.
+    shrinkage = xp.clip((num_columns * squared_weights) ** 3, _MIN_SHRINKAGE, 1)
+    deviations = xp.sqrt(xp.maximum(xp.diag(covariance), _MIN_VARIANCE))
+    identity = np.eye(num_columns, dtype=means.dtype)
+    off_diagonal = covariance / deviations[None] / deviations[:, None] * (1 - identity)
+    return invert_triangle(cholesky((1 - shrinkage) * off_diagonal + identity))

@@ -1,127 +1,163 @@
 """Whether a dtype can tell a model's likely states apart. docs/method.md states the bound.
 
 A probability is the exponential of a difference of log weights, so its relative error is their
-absolute one. That is about `eps` times the largest term in them.
+absolute one. That is about `eps` times the largest term in them. A model is *resolved* if
+
+    eps · largest term  ≤  1/16 nat
+
+Each check here raises if what it checks is concrete. If that is traced, the check returns whether
+it passed, and the caller makes its result NaN if not.
 """
 
-from typing import Any
-
 import numpy as np
+from jax.typing import DTypeLike
 
 from jrbm.model.centring import CentredModel, with_finite_biases
 from jrbm.model.energies import hidden_input, visible_input
+from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, concrete
+from jrbm.runtime.arrays import Array, Scalar, concrete
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot, match_rank
 
 # In nats.
-_MOST_ERROR = 2**-4
+_MAX_ERROR = 2**-4
 # One parameter is rounded in every sum that it enters, and so counts this many times.
 _PARAMETER_FACTOR = 32
-_CLIMBS = 3
-
-
-def _largest_parameter(frame: CentredModel) -> Array:
-    params = frame.params
-    # Recentring has already added some weights to the biases.
-    was_added = (frame.visible.shift != 0)[:, None] | (frame.hidden.shift != 0)[None]
-    weights = xp.where(was_added, abs(params.weights), params.weights)
-    return xp.maximum(
-        weights, xp.maximum(params.visible_bias[:, None], params.hidden_bias[None])
-    ).max()
+# The steps uphill toward a likely state. Only the size of its log weight is wanted.
+_NUM_CLIMBS = 3
 
 
 @host_or_jit(static_argnums=1)
-def largest_term(frame: CentredModel, climbs: bool = True) -> Array:
-    """About the size of the largest term that a likely state's log weight holds.
+def largest_term(model: CentredModel, climbs: bool = True) -> Array:
+    """Returns about the size of the largest term that a likely state's log weight holds.
 
-    A negative term counts only through the positive ones that could make up for it. Unless it
-    `climbs` to a likely state, it looks at one hidden unit at a time.
+    A negative term counts only through the positive ones that could make up for it. It looks at
+    each parameter and each hidden unit alone, and if it `climbs`, at a likely state too.
     """
-    frame = xp.stop_gradient(frame if frame.hidden.layer.layout.is_discrete else frame.swapped())
-    params = with_finite_biases(frame.params)
-    layer, weights, bias = params.layer, params.weights, params.hidden_bias
-    largest = _PARAMETER_FACTOR * _largest_parameter(frame)
-    largest = xp.maximum(largest, layer.peak(weights.T).sum(1).max())
-    if not climbs:
-        return largest
-
-    def climb(_: int, h: Array) -> Array:
-        return params.hidden_layer.mode(hidden_input(params, layer.mode(visible_input(params, h))))
-
-    h = xp.loop(0, _CLIMBS, climb, xp.ones_like(bias))
-    summit = layer.peak(visible_input(params, h)).sum() + dot(h, xp.maximum(bias, 0))
-    return xp.maximum(largest, summit)
+    model = xp.stop_gradient(model)
+    if not model.hidden.layer.layout.is_discrete:
+        model = model.swapped()
+    params = model.params
+    of_one_parameter = _PARAMETER_FACTOR * _largest_parameter(model)
+    of_one_hidden_unit = params.layer.peak(params.weights.T).sum(1).max()
+    largest = xp.maximum(of_one_parameter, of_one_hidden_unit)
+    if climbs:
+        largest = xp.maximum(largest, _summit(with_finite_biases(params)))
+    return largest
 
 
-def largest_input_term(frame: CentredModel, v: Array) -> Array:
-    """The same for each row's conditionals, which add each weight to an input, or take it away."""
-    weights = frame.params.weights
-    terms = abs(v * match_rank(abs(weights).max(1), v)).max(-1)
-    return _PARAMETER_FACTOR * xp.stop_gradient(xp.maximum(terms, _largest_parameter(frame)))
+def _largest_parameter(model: CentredModel) -> Scalar:
+    params = model.params
+    # A weight that centring has added to a bias counts even if it is negative.
+    was_added = (model.visible.shift != 0)[:, None] | (model.hidden.shift != 0)[None]
+    weights = xp.where(was_added, abs(params.weights), params.weights)
+    biases = xp.maximum(params.visible_bias[:, None], params.hidden_bias[None])
+    return xp.maximum(weights, biases).max()
 
 
-def is_resolved(size: Any, dtype: Any) -> Any:
-    """NaN counts as resolved: it has another cause, and shows by itself."""
-    return ~(abs(size) > _MOST_ERROR / float(np.finfo(dtype).eps))
+def _summit(params: RBM) -> Array:
+    """Returns the positive part of the log weight of a likely state, found by climbing."""
+
+    def climb(step: Array, h: Array) -> Array:
+        v = params.layer.mode(visible_input(params, h))
+        return params.hidden_layer.mode(hidden_input(params, v))
+
+    h = xp.loop(0, _NUM_CLIMBS, climb, xp.ones_like(params.hidden_bias))
+    of_visible = params.layer.peak(visible_input(params, h)).sum()
+    return of_visible + dot(h, xp.maximum(params.hidden_bias, 0))
 
 
-def check_resolved(size: Array, subject: str, remedy: str) -> Any:
-    """Raises if `size` is concrete and too large. Otherwise it gives where that is small enough."""
+def largest_input_term(model: CentredModel, v: Array) -> Array:
+    """Returns the largest term in the conditionals of each row of centred features: `(...)`.
+
+    Those add each feature times its weights to the hidden inputs, or take that away.
+    """
+    largest_weights = abs(model.params.weights).max(1)
+    largest_products = abs(v * match_rank(largest_weights, v)).max(-1)
+    largest = xp.maximum(largest_products, _largest_parameter(model))
+    return _PARAMETER_FACTOR * xp.stop_gradient(largest)
+
+
+def is_resolved(size: Scalar, dtype: DTypeLike) -> Scalar:
+    """Returns whether `dtype` resolves terms of that size. NaN passes, as it shows by itself."""
+    return ~xp.greater(xp.abs(size), _MAX_ERROR / float(np.finfo(np.dtype(dtype)).eps))
+
+
+def check_resolved(size: Array, subject: str, remedy: str) -> Scalar | bool:
+    """Checks that terms of that size are resolved in its dtype.
+
+    An error begins with `subject`, such as "log_z is", and ends with `remedy`.
+    """
     dtype = size.dtype
-    if (values := concrete(size)) is None:
+    sizes = concrete(size)
+    if sizes is None:
         return is_resolved(size, dtype)
-    if not is_resolved(values, dtype).all():
-        wider = "Turn on JAX's 64-bit mode and pass float64 parameters, or " + remedy
-        raise ValueError(
-            f"{subject} too large for {dtype} to resolve the probabilities: they would be off by "
-            f"up to {np.nanmax(abs(values)) * float(np.finfo(dtype).eps):.2g} nats. "
-            + (f"Even float64 is too narrow, so {remedy}." if dtype.itemsize > 4 else f"{wider}.")
-        )
-    return True
+    if is_resolved(sizes, dtype).all():
+        return True
+    if dtype.itemsize > 4:
+        advice = f"Even float64 is too narrow, so {remedy}."
+    else:
+        advice = f"Turn on JAX's 64-bit mode and pass float64 parameters, or {remedy}."
+    error = np.nanmax(abs(sizes)) * float(np.finfo(dtype).eps)
+    raise ValueError(
+        f"{subject} too large for {dtype} to resolve the probabilities: they would be off by up to "
+        f"{error:.2g} nats. {advice}"
+    )
 
 
-def check_model(size: Array) -> Any:
+def check_model(size: Array) -> Scalar | bool:
+    """Checks that a model whose `largest_term` has that size is resolved."""
     remedy = "use smaller parameters (a weight of 30 is already a hard constraint)"
     return check_resolved(size, "The model's log weights are", remedy)
 
 
-def resolved(frame: CentredModel) -> CentredModel:
-    """The frame, if its dtype resolves it. A traced one that does not gets NaN for its biases."""
-    valid = check_model(largest_term(frame))
-    if valid is True:
-        return frame
-    biases = {
-        n: nan_unless(valid, getattr(frame.params, n)) for n in ("visible_bias", "hidden_bias")
-    }
-    return frame._replace(params=frame.params.replace(**biases))
+def resolved(model: CentredModel) -> CentredModel:
+    """Returns the model if it is resolved. If not it raises, or gives a traced one NaN biases."""
+    is_valid = check_model(largest_term(model))
+    if is_valid is True:
+        return model
+    params = model.params.replace(
+        visible_bias=nan_unless(is_valid, model.params.visible_bias),
+        hidden_bias=nan_unless(is_valid, model.params.hidden_bias),
+    )
+    return model._replace(params=params)
+
+
+def check_rows(model: CentredModel) -> Scalar | bool:
+    """Checks that the log weights of rows with Gaussian columns are resolved.
+
+    Such a column's values are rounded on their way in, in proportion to their mean. They also meet
+    the weights in a term twice the size of the one that log Z holds.
+    """
+    if model.params.layer.layout.is_discrete:
+        return True
+    remedy = "move a Gaussian column's mean from its bias into its loc, or use smaller weights"
+    return check_resolved(_largest_row_term(model), "A column's mean, or a log weight, is", remedy)
 
 
 @host_or_jit
-def _largest_row_term(frame: CentredModel) -> Array:
-    return 2 * xp.maximum(abs(xp.stop_gradient(frame.visible.shift)).max(), largest_term(frame))
-
-
-def check_rows(frame: CentredModel) -> Any:
-    """A Gaussian column's values are rounded on their way in, in proportion to their mean.
-
-    They also meet the weights in a term twice the size of the one that the sum holds.
-    """
-    if frame.params.layer.layout.is_discrete:
-        return True
-    remedy = "move a Gaussian column's mean from its bias into its loc, or use smaller weights"
-    return check_resolved(_largest_row_term(frame), "A column's mean, or a log weight, is", remedy)
+def _largest_row_term(model: CentredModel) -> Array:
+    largest_mean = abs(xp.stop_gradient(model.visible.shift)).max()
+    return 2 * xp.maximum(largest_mean, largest_term(model))
 
 
 @xp.custom_jvp
-def with_resolved_gradient(frame: CentredModel, value: Array) -> Array:
-    """`value`, whose derivatives are NaN unless the model is resolved: they are probabilities."""
+def with_resolved_gradient(model: CentredModel, value: Array) -> Array:
+    """Returns `value`, whose derivatives are NaN unless the model is resolved.
+
+    It is for log Z, which can be right where its derivatives, which are probabilities, are not.
+    """
     return value
 
 
 @with_resolved_gradient.defjvp
-def _resolved_jvp(primals: Any, tangents: Any) -> Any:
-    size = largest_term(primals[0])
-    return primals[1], tangents[1] * nan_unless(is_resolved(size, size.dtype), xp.ones_like(size))
+def _with_resolved_gradient_jvp(
+    primals: tuple[CentredModel, Array], tangents: tuple[CentredModel, Array]
+) -> tuple[Array, Array]:
+    model, value = primals
+    _, tangent = tangents
+    size = largest_term(model)
+    one_or_nan = nan_unless(is_resolved(size, size.dtype), xp.ones_like(size))
+    return value, tangent * one_or_nan

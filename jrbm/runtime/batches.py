@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.tree_util import Partial
 
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, SparseMatrix, dense, is_sparse, stays_on_device
+from jrbm.runtime.arrays import Array, SparseMatrix, SparseRows, dense, is_sparse, stays_on_device
 from jrbm.runtime.checks import check_broadcast
 from jrbm.runtime.compiling import call_compiled, for_many_calls, is_traced, suits_host
 from jrbm.runtime.loops import Progress
@@ -28,6 +29,7 @@ Result = TypeVar("Result")
 # These bound the memory of a batch.
 _NUMBERS_AT_ONCE = 2**22
 _MOST_ROWS_AT_ONCE = 4096
+_ROWS_REDUCED_AT_ONCE = 1024
 # What one more batch costs, in rows: for a short call, and for each step of a long loop.
 _ROWS_PER_CALL = 128
 _ROWS_PER_STEP = 16
@@ -286,6 +288,36 @@ def map_traced_rows(function: Partial, rows: Array, cost: RowCost) -> Any:
     # Two batches are the most that are held at once, in a gradient.
     job = Job(function, np.arange(num_rows), max(1, batch_size // 2))
     return run_jobs([job], rows, Progress("Rows", num_rows, False), split_rows(rows, None))
+
+
+def reduce_rows(
+    measure: Callable[[Array], Result], num_rows: int, join: Callable[[Any, Any], Any]
+) -> Result:
+    """Joins `measure(row numbers)` over batches of a table's rows, leaf by leaf.
+
+    The last batch runs on past the end, and `measure` must make those numbers count for nothing.
+    The loop is compiled if what `measure` returns is traced, and otherwise runs in NumPy.
+    """
+    if jax.export.is_symbolic_dim(num_rows):
+        return measure(jnp.arange(num_rows, dtype=np.int32))
+    batch_size = min(num_rows, _ROWS_REDUCED_AT_ONCE)
+    first_rows = np.arange(batch_size, dtype=np.int32)
+
+    def add_batch(index: Array, total: Result) -> Result:
+        return jax.tree.map(join, total, measure(index * batch_size + first_rows))
+
+    total = measure(first_rows)
+    if num_rows == batch_size:
+        return total
+    return xp.loop(1, math.ceil(num_rows / batch_size), add_batch, total)
+
+
+def gather_rows(table: Array | SparseRows, rows: Array) -> Array:
+    """Returns `table[rows]`. If the table is split over Explicit axes, every device gets them."""
+    if not isinstance(table, jax.Array) or not any(jax.typeof(table).sharding.spec):
+        return table[rows]
+    sharding: Any = jax.typeof(table).sharding if is_traced(table) else table.sharding
+    return table.at[rows].get(out_sharding=sharding.update(spec=PartitionSpec()))
 
 
 def _as_matrix(table: Array | SparseMatrix, shape: tuple[int, ...]) -> np.ndarray | SparseMatrix:

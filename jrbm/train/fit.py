@@ -17,7 +17,7 @@ from jrbm.exact.solver import check_summable, count_terms
 from jrbm.layers import standardisation
 from jrbm.model import precision
 from jrbm.model.checks import check_finite_biases, check_params, check_room
-from jrbm.model.data import Dataset, check_data
+from jrbm.model.data import Dataset, check_dataset
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, labels, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike, to_host
@@ -142,9 +142,7 @@ def fit(
         check_summable(params, max_units, "use method='pcd'")
     log_z_terms = count_terms(params, max_units)
 
-    dataset = check_data(params.layer, params.weights.dtype, data, sample_weight, observed)
-    if dataset is None:
-        raise ValueError("data is None. Pass a table with a row for each state.")
+    dataset = check_dataset(params, data, sample_weight, observed)
     labels.check_columns(data=data, validation=validation)
     held_out = _check_validation(params, validation, validation_observed, patience, log_z_terms)
 
@@ -221,8 +219,7 @@ def _check_validation(
         return None
     if patience is not None:
         patience = checks.check_count(patience, "patience")
-    data = check_data(params.layer, params.weights.dtype, rows, None, observed, "validation")
-    assert data is not None
+    data = check_dataset(params, rows, observed=observed, name="validation")
     num_sums = 1 if data.observed is None else len(data.rows)
     return Validation(data, num_sums * log_z_terms <= _TERMS_WORTH_A_CHECK, patience)
 

@@ -18,7 +18,7 @@ import numpy as np
 from jrbm.exact.solver import count_terms
 from jrbm.layers import standardisation
 from jrbm.model.checks import check_params
-from jrbm.model.data import check_data
+from jrbm.model.data import check_dataset
 from jrbm.model.rbm import RBM
 from jrbm.runtime.arrays import ArrayLike, to_host
 from jrbm.runtime.compiling import to_device
@@ -173,8 +173,7 @@ def _make_validation(
     row_numbers = row_numbers[::stride]
 
     mask = None if observed is None else observed[row_numbers]
-    data = check_data(params.layer, params.weights.dtype, v[row_numbers], held[row_numbers], mask)
-    assert data is not None
+    data = check_dataset(params, v[row_numbers], held[row_numbers], mask)
     is_exact = count_terms(params, _MAX_UNITS) <= _MAX_TERMS
     return Validation(data, is_exact, _PATIENCE)
 

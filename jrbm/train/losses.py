@@ -13,11 +13,12 @@ from jax import lax
 
 from jrbm.layers.base import Layer
 from jrbm.layers.standardisation import CastStates, to_features
-from jrbm.layers.states import cast_states, check_states
+from jrbm.layers.states import cast_states
 from jrbm.model.centring import recentre
 from jrbm.model.checks import check_params
 from jrbm.model.energies import hidden_input, log_density
 from jrbm.model.rbm import RBM
+from jrbm.model.rows import check_rows
 from jrbm.runtime import checks, labels, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, dense
 from jrbm.runtime.compiling import host_or_jit
@@ -68,7 +69,7 @@ def contrastive_loss(
 
 
 def _check_rows(params: RBM, rows: ArrayLike, name: str) -> CastStates:
-    states = check_states(params.layer, rows, name)
+    states = check_rows(params, rows, name=name).states
     if states.size == 0:
         raise ValueError(f"{name} is empty, so it has no mean. Pass at least one row.")
     return cast_states(params.layer, states, params.weights.dtype)

@@ -138,7 +138,8 @@ def test_gradients_pass_through_questions_with_evidence(kind):
     given = {"v": row, "observed": ~np.isnan(row)}
 
     def asked(params):
-        return jrbm.entropy(params, **given) + jrbm.covariance(params, **given)[-1, -1]
+        entropy = jrbm.entropy(params, layer="joint", **given)
+        return entropy + jrbm.covariance(params, **given)[-1, -1]
 
     def expected():
         return (table := truth.given(row)).entropy() + table.covariance()[-1, -1]
@@ -164,7 +165,8 @@ def test_divergences(kind):
     p, q = MODELS[kind](), MODELS[kind](seed=1)
     table = p.given()
     ratios = table.log_weights - table.log_z - q.log_weights(table.v, table.h) + q.log_z()
-    assert_close(jrbm.kl_divergence(p.params, q.params), (table.p * ratios).sum(), 1e-5, 1e-5)
+    joint = jrbm.kl_divergence(p.params, q.params, layer="joint")
+    assert_close(joint, (table.p * ratios).sum(), 1e-5, 1e-5)
     if "g" not in p.visible.kinds:
         logs = [np.log(x.given().p.sum(1)) for x in (p, q)]
         found = jrbm.kl_divergence(p.params, q.params, layer="visible")

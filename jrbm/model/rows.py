@@ -1,0 +1,75 @@
+"""The one check of the rows that a user passes to any function, and of their mask."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jrbm.layers.states import check_values, check_width
+from jrbm.model.rbm import RBM
+from jrbm.runtime import checks, labels, xp
+from jrbm.runtime.arrays import Array, ArrayLike, Scalar, stays_on_device, to_host
+
+
+class CheckedRows(NamedTuple):
+    """Visible states that have passed `check_rows`.
+
+    Attributes:
+        states: Shaped `(..., columns)`, in the user's own dtype, with anything at a hole. A sparse
+            matrix stays sparse, and rows that are sharded or on an accelerator stay there. Other
+            concrete rows are in NumPy.
+        mask: True at the known columns, with leading axes that broadcast against those of the
+            states. It is None if all are known.
+        valid: For each row of a traced mask, whether it held only 0 and 1. Otherwise True.
+    """
+
+    states: Array
+    mask: Array | None
+    valid: Scalar
+
+
+def check_rows(
+    params: RBM,
+    v: ArrayLike,
+    observed: ArrayLike | None = None,
+    name: str = "v",
+    *,
+    may_add_rows: bool = True,
+) -> CheckedRows:
+    """Checks the shape, the labels and the known values of some visible states.
+
+    If the states or the mask are traced, the values cannot be checked here. `cast_states` then
+    makes the bad ones NaN.
+
+    Args:
+        params: A checked model. For hidden states, pass `swap_layers(params)`.
+        v: The states, as the user passed them.
+        observed: The user's mask, or None if every column is known.
+        name: What an error calls the states.
+        may_add_rows: Whether the mask may have more rows than the states, which then repeat.
+    """
+    if params.schema is not None and _has_named_columns(v):
+        raise ValueError(
+            f"{name} is a {type(v).__name__} with named columns, but the model has a schema, and "
+            "takes only rows that the schema has encoded. To score a table, call "
+            "params.schema.log_marginal(params, table). For any other function, pass the rows and "
+            "the mask from params.schema.encode(table)."
+        )
+    labels.check_mask(name, v, observed)
+    states = check_width(params.layer, v, name)
+    if not stays_on_device(states):
+        states = to_host(states)
+    mask = None
+    valid: Scalar = np.True_
+    if observed is not None:
+        mask, valid = checks.check_mask(observed, states.shape, may_add_rows=may_add_rows)
+    if not xp.has_tracers(states, mask):
+        check_values(params.layer, states, name, mask)
+    return CheckedRows(states, mask, valid)
+
+
+def _has_named_columns(v: ArrayLike) -> bool:
+    """Whether `v` is a data frame of any library, a dictionary, a pandas row, or a list of them."""
+    if isinstance(v, list | tuple) and v:
+        v = v[0]
+    return isinstance(v, Mapping) or hasattr(type(v), "columns") or hasattr(type(v), "axes")

@@ -129,7 +129,7 @@ class Layer:
     @property
     def layout(self) -> Layout:
         """Where the columns and their features lie."""
-        return layout_of(self.segments)
+        return layout_of(self.segments)  # type: ignore[arg-type]
 
     @property
     def num_features(self) -> int:

@@ -41,7 +41,8 @@ class Binary(Layer):
 
     def is_valid(self, v: Array) -> Array:
         if v.dtype == bool:
-            return xp.ones_like(v)
+            # All are valid. A constant would not lie on the devices that sharded rows do.
+            return v | ~v
         if jnp.issubdtype(v.dtype, jnp.integer):
             return (v == 0) | (v == 1)
         # Means and grey levels may stand in for states.
@@ -68,7 +69,7 @@ class Binary(Layer):
 
     def normaliser_change(self, before: Array, after: Array) -> Array:
         # softplus(x) = max(x, 0) + log(1 + exp(-|x|)), and the two logs become one.
-        ratio = (1 + xp.exp(-abs(after))) / (1 + xp.exp(-abs(before)))
+        ratio = (1 + xp.exp(-xp.abs(after))) / (1 + xp.exp(-xp.abs(before)))
         return xp.log(ratio) + (xp.maximum(after, 0) - xp.maximum(before, 0))
 
     def mean(self, inputs: Array) -> Array:

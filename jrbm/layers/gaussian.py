@@ -32,7 +32,7 @@ class Real(Layer):
         return max([np.dtype(np.float32), *dtypes], key=lambda dtype: dtype.itemsize)
 
     def is_valid(self, v: Array) -> Array:
-        return abs(v.astype(float)) <= float(np.finfo(self._working_dtype()).max)
+        return xp.abs(v.astype(float)) <= float(np.finfo(self._working_dtype()).max)
 
     def complaint(self, values: np.ndarray, bad: float, name: str) -> str:
         return (

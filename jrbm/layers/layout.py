@@ -260,13 +260,13 @@ def _make_group(layout: Layout, kind: type["Layer"], columns: np.ndarray) -> Gro
 
 def take_or_fill(values: Array, index: np.ndarray, axis: int = -1, fill: float = 0) -> Array:
     """Picks the entries `index` along an axis. An index equal to its length gives `fill`."""
-    leading = (slice(None),) * (axis % values.ndim)
+    leading = tuple(slice(None) for _ in range(axis % values.ndim))
     if index.max() >= values.shape[axis]:
         filler = xp.full_like(values[(*leading, slice(1))], fill)
         values = xp.concatenate([values, filler], axis)
     start = int(index[0])
     stop = start + len(index)
     # A slice is free, where a gather would copy.
-    if np.array_equal(index, np.arange(start, stop)):
-        return values[(*leading, slice(start, stop))]
-    return values[(*leading, index)]
+    is_run = np.array_equal(index, np.arange(start, stop))
+    entries: tuple = (*leading, slice(start, stop) if is_run else index)
+    return values[entries]

@@ -6,6 +6,7 @@ layout.py makes the groups, and base.py describes the methods.
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from jrbm.layers.discrete import Binary, Categorical
 from jrbm.layers.gaussian import Gaussian
 from jrbm.layers.layout import Group, Kind, Segment
 from jrbm.layers.rectified import DoubleRectified, Rectified
-from jrbm.runtime import random
+from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array, Scalar
 from jrbm.runtime.trees import register_leaves
 
@@ -204,7 +205,7 @@ class Mixed(Layer):
             shift=self.layout.join([piece.shift for piece in pieces]),
             sign=self.layout.join([piece.sign for piece in pieces]),
             bias=self.layout.join([piece.bias for piece in pieces]),
-            offset=sum(piece.offset for piece in pieces),
+            offset=functools.reduce(xp.add, [piece.offset for piece in pieces]),
         )
 
 

@@ -77,7 +77,7 @@ def _grid_for(integrand: Integrand) -> _Grid:
     tail = math.sqrt(2 * nats)
     # The normals are centred on b + w·h, and each feature of h is 0 or 1.
     first = bias + xp.minimum(weights, 0).sum(-1) - tail
-    num_nodes = (abs(weights).sum(-1) + 2 * tail) / spacing + 2
+    num_nodes = (xp.abs(weights).sum(-1) + 2 * tail) / spacing + 2
     is_feasible = num_nodes < _MAX_NODES
     return _Grid(
         first=xp.where(is_feasible, first, np.nan),

@@ -176,7 +176,7 @@ class DoubleRectified(_Truncated):
         curvature_below = match_rank(xp.exp(self.log_curvature[:, 1]), features)
         curvature = xp.where(features > 0, curvature_above, curvature_below)
         threshold = match_rank(self.threshold, features)
-        size = abs(features)
+        size = xp.abs(features)
         return -size * (curvature * size / 2 + threshold) - LOG_ROOT_TAU
 
     def mean_base(self, squares: Array, model_layer: Self, slopes: Self) -> Scalar:

@@ -18,7 +18,7 @@ from jrbm.layers.base import Layer
 from jrbm.layers.gaussian import Gaussian
 from jrbm.layers.layout import Group, take_or_fill
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar, concrete
+from jrbm.runtime.arrays import Array, concrete
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.maths import add_bias, dot, invert_triangle, match_rank
 
@@ -175,7 +175,7 @@ def with_features(layer: Layer, features: Array, gaussian: Array) -> Array:
 # Whether a dtype can hold a column.
 
 
-def check_resolved(layer: Layer, dtype: DTypeLike, subject: str) -> Scalar | bool:
+def check_resolved(layer: Layer, dtype: DTypeLike, subject: str) -> Array | bool:
     """Raises unless floats of that dtype, in the data's units, can tell a column's values apart.
 
     An error calls those floats `subject`. A traced layer cannot raise, so the answer is returned.
@@ -184,10 +184,10 @@ def check_resolved(layer: Layer, dtype: DTypeLike, subject: str) -> Scalar | boo
     if group is None or dtype not in (np.float32, np.float64):
         return True
     gaussian = xp.stop_gradient(group.layer)
-    gaps = abs(gaussian.loc) * xp.exp(-gaussian.log_scale) * float(np.finfo(np.dtype(dtype)).eps)
+    gaps = xp.abs(gaussian.loc) * xp.exp(-gaussian.log_scale) * float(np.finfo(np.dtype(dtype)).eps)
     lower = triangle(gaussian)
     if lower is not None:
-        gaps = gaps * abs(lower).max(0)
+        gaps = gaps * xp.abs(lower).max(0)
     concrete_gaps = concrete(gaps)
     if concrete_gaps is None:
         return ~(gaps > _MAX_GAP).any()

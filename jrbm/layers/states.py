@@ -92,7 +92,7 @@ def are_states(layer: Layer, states: Array, observed: Array | None) -> Array:
     is_valid = layer.is_valid(states)
     if observed is not None:
         is_valid = match_rank(is_valid, observed) | ~match_rank(observed, is_valid)
-    return is_valid.all()
+    return xp.all(is_valid)
 
 
 _are_states_compiled = jit(are_states)

@@ -31,7 +31,7 @@ _START_STEP = -1
 
 
 @public_function
-def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> jax.Array:
+def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> Array:
     """Draws `h` given `v`. States shaped `(..., columns)` give states shaped `(..., units)`.
 
     Example:
@@ -46,7 +46,7 @@ def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> jax.Array:
 
 
 @public_function
-def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> jax.Array:
+def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> Array:
     """Draws `v` given `h`. States shaped `(..., units)` give states shaped `(..., columns)`.
 
     Example:
@@ -75,7 +75,7 @@ def gibbs(
     num_steps: int = 1,
     observed: ArrayLike | None = None,
     progress: bool | None = None,
-) -> jax.Array:
+) -> Array:
     """Runs one block Gibbs chain from each row of `v`, and returns the last visible states.
 
     Chains can take very long to pass between modes. Where the smaller layer can be enumerated,
@@ -108,9 +108,9 @@ def gibbs(
     max_holes = None
     if rows.mask is not None:
         starts = dense(rows.states)
-        is_empty = select(rows.mask, False, xp.isnan(starts))
+        is_empty = select(~rows.mask, xp.isnan(starts), False)
         # A hole that is not empty starts its chain, so it too must hold a state.
-        starts = check_rows(params, select(is_empty, False, starts)).states
+        starts = check_rows(params, select(~is_empty, starts, False)).states
         tables = [starts, rows.mask, is_empty]
         max_holes = Holes.most_in(layer, rows.mask)
 
@@ -131,7 +131,7 @@ def gibbs(
     # A row holds its features, and as many again for each vector in the basis of its holes.
     numbers = max(params.weights.shape) * (1 + (max_holes or 0))
     cost = RowCost(numbers, terms=2 * terms_per_row(params), steps=num_steps)
-    return xp.asarray(map_rows(run_chains, (params, seed), *tables, cost=cost, progress=progress))
+    return map_rows(run_chains, (params, seed), *tables, cost=cost, progress=progress)
 
 
 def gibbs_step(seeds: Array, params: RBM, holes: Holes | None, step: Array, v: Array) -> Array:
@@ -183,7 +183,7 @@ def _start_chains(
     no_inputs = xp.zeros_like(layer.features(states.values))
     drawn = to_states(layer, layer.draw(random.fold(seeds, _START_STEP), no_inputs))
     v = to_features(layer, states._replace(values=xp.where(clamp.is_empty, drawn, states.values)))
-    v = nan_unless(xp.broadcast_to(clamp.valid[..., None], v.shape), v)
+    v = nan_unless(xp.broadcast_to(xp.expand_dims(clamp.valid, -1), v.shape), v)
     mask = xp.broadcast_to(clamp.mask, states.values.shape)
     return _Chains(seeds, Holes.of(layer, mask, max_holes), v)
 

@@ -11,7 +11,7 @@ from jrbm.layers import standardisation
 from jrbm.layers.base import Layer, check_layer
 from jrbm.model.rbm import BIAS_FIELDS, LAYER_FIELDS, RBM
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar, as_array, concrete, select, to_host
+from jrbm.runtime.arrays import Array, as_array, concrete, select, to_host
 from jrbm.runtime.checks import first_index, nan_unless
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.machine import check_memory
@@ -195,7 +195,7 @@ def _biases_or_nan(params: RBM) -> tuple[Array, Array]:
     )
     values = xp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(must_be_finite)])
     # Zero times anything but a finite number is NaN. One sum compiles faster than many tests.
-    is_valid: Scalar = (0 * values).sum() == 0
+    is_valid = (0 * values).sum() == 0
     if not params.layer.layout.is_binary:
         is_valid = is_valid & _has_states(params.layer, params.visible_bias).all()
     if not params.hidden_layer.layout.is_binary:

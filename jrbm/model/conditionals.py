@@ -10,7 +10,6 @@ Each kind of layer normalises that over its own states, in `Layer.conditional`.
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.tree_util import Partial
 
@@ -37,7 +36,7 @@ _USUAL_NUM_NODES = 32
 
 
 @public_function
-def conditionals(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
+def conditionals(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> Array:
     """The exact mean of each feature given the other columns, for a model of any size.
 
     For a categorical column these are the probabilities of its categories: on a protein, the scan
@@ -63,7 +62,7 @@ def conditionals(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> 
 
 
 @public_function
-def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> jax.Array:
+def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> Array:
     """`Σ_i log p(v_i | the other columns)`, exactly, for a model of any size.
 
     It is on its own scale, and is no bound on `log p(v)`. A Gaussian column gives a density, whose
@@ -139,7 +138,7 @@ def _group_terms(group: Group, params: RBM, v: Array) -> _GroupTerms:
 def _all_conditionals(params: RBM, v: Array) -> tuple[Array, Array]:
     """Returns each row's sum of log p over its columns, and their means. `v` is a matrix."""
     inputs = hidden_input(params, v)
-    total = xp.negative(standardisation.log_scales(params.layer, v.dtype).sum())
+    total = -xp.sum(standardisation.log_scales(params.layer, v.dtype))
     means = []
     for group in params.layer.groups():
         terms = _group_terms(group, params, v)
@@ -164,7 +163,7 @@ def sampled_pseudolikelihood(seed: Array, params: RBM, v: Array, inputs: Array) 
     `(rows, features)`, and `inputs` is their `hidden_input`.
     """
     num_rows = len(v)
-    total = xp.negative(standardisation.log_scales(params.layer, v.dtype).sum())
+    total = -xp.sum(standardisation.log_scales(params.layer, v.dtype))
     for group in params.layer.groups():
         terms = _group_terms(group, params, v)
         num_columns = len(group.columns)
@@ -176,7 +175,7 @@ def sampled_pseudolikelihood(seed: Array, params: RBM, v: Array, inputs: Array) 
     return total
 
 
-def _for_each_row(answer: Partial, params: RBM, v: ArrayLike, progress: bool | None) -> jax.Array:
+def _for_each_row(answer: Partial, params: RBM, v: ArrayLike, progress: bool | None) -> Array:
     """Returns `answer(centred model, a matrix of centred features)` for a user's rows, in batches.
 
     A row whose terms are too large for the working dtype raises, or if traced gives NaN.
@@ -197,7 +196,7 @@ def _for_each_row(answer: Partial, params: RBM, v: ArrayLike, progress: bool | N
     is_valid = precision.check_resolved(largest, "A value times its weight is", remedy)
     if answers.ndim > largest.ndim and np.ndim(is_valid) > 0:
         is_valid = xp.expand_dims(is_valid, -1)
-    return xp.asarray(nan_unless(is_valid, answers))
+    return nan_unless(is_valid, answers)
 
 
 def _answer_batch(answer: Partial, model: CentredModel, states: CastStates) -> tuple[Array, Array]:

@@ -5,7 +5,6 @@ Summing `h` out leaves `Σ normaliser(c + φ·W)` in the log weight of `v`. Its 
     J(v) = W · Cov(h | v) · Wᵀ
 """
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -27,7 +26,7 @@ _BYTES_PER_COUPLING = 24
 
 
 @public_function
-def couplings(params: RBM, v: ArrayLike | None = None) -> jax.Array:
+def couplings(params: RBM, v: ArrayLike | None = None) -> Array:
     """The Hessian of `Σ normaliser(c + φ·W)` in `φ`, averaged over the rows of `v`.
 
     It is the model's nearest pairwise one around those rows. For Gaussian hidden units it is
@@ -63,7 +62,7 @@ def couplings(params: RBM, v: ArrayLike | None = None) -> jax.Array:
 
 
 @where_the_rows_are
-def _mean_hessian(params: RBM, data: Dataset, dtype: DTypeLike) -> jax.Array:
+def _mean_hessian(params: RBM, data: Dataset, dtype: DTypeLike) -> Array:
     hidden = params.hidden_layer
     # Given v, the only hidden features that are related are the categories of one unit.
     units = hidden.layout.spread(np.arange(hidden.num_columns))
@@ -81,4 +80,4 @@ def _mean_hessian(params: RBM, data: Dataset, dtype: DTypeLike) -> jax.Array:
     mean_covariance = reduce_dataset(data, dtype, covariance)
     hessian = dot(dot(params.weights, mean_covariance), params.weights.T)
     is_valid = data.valid & ~xp.isnan(params.hidden_bias).any()
-    return xp.asarray(nan_unless(is_valid, (hessian + hessian.T) / 2))
+    return nan_unless(is_valid, (hessian + hessian.T) / 2)

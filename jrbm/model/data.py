@@ -23,7 +23,6 @@ from jrbm.runtime import checks, labels, meshes, random, xp
 from jrbm.runtime.arrays import (
     Array,
     ArrayLike,
-    Scalar,
     SparseMatrix,
     SparseRows,
     dense,
@@ -88,9 +87,9 @@ class Dataset(NamedTuple):
     shares: Array | None
     observed: Array | None
     residue: Array | None
-    valid: Scalar
+    valid: Array
     picker: Array | None
-    count: Scalar  # type: ignore[assignment]
+    count: Array  # type: ignore[assignment]
 
     def pick(self, seed: Array, count: int) -> Array:
         """Draws so many row numbers, in proportion to the weights.
@@ -121,7 +120,7 @@ class Dataset(NamedTuple):
     def weights(self, row_numbers: Array, dtype: DTypeLike) -> Array:
         """Returns the weights of those rows in a mean over all. A row past the end has none."""
         is_row = row_numbers < self.count
-        weights = is_row.astype(dtype) / xp.asarray(self.count).astype(dtype)
+        weights = is_row.astype(dtype) / self.count.astype(dtype)
         if self.shares is None:
             return weights
         return weights * xp.rows_at(self.shares, row_numbers).astype(dtype)
@@ -139,7 +138,7 @@ class Dataset(NamedTuple):
         if self.shares is None:
             return padded
         shares = pad_rows(self.shares, length)
-        picker = random.sum_tree(xp.put(shares, slice(self.count, None), 0))
+        picker = random.sum_tree(xp.put(shares, slice(int(self.count), None), 0))
         return padded._replace(shares=shares, picker=picker)
 
 
@@ -173,7 +172,7 @@ def check_dataset(
             f"Use reshape(-1, {layer.num_columns})."
         )
 
-    valid = is_mask_valid.all()
+    valid = xp.all(is_mask_valid)
     if xp.has_tracers(rows, mask):
         valid = valid & are_states(layer, dense(rows), mask)
     residue = None
@@ -191,14 +190,16 @@ def check_dataset(
         valid = valid & xp.isfinite(shares).all()
 
     num_rows = rows.shape[0]
+    # NumPy has no symbolic sizes.
+    arrays = jnp if jax.export.is_symbolic_dim(num_rows) else xp
     return Dataset(
         rows=_compact(layer, rows),
         shares=shares,
-        observed=None if mask is None else _for_each_row(mask, rows.shape),
+        observed=None if mask is None else arrays.broadcast_to(mask, rows.shape),
         residue=residue,
         valid=valid,
         picker=picker,
-        count=jnp.int32(num_rows) if jax.export.is_symbolic_dim(num_rows) else np.int32(num_rows),
+        count=arrays.asarray(num_rows, np.int32),
     )
 
 
@@ -211,12 +212,6 @@ def check_optional_dataset(
     if sample_weight is not None or observed is not None:
         raise ValueError("sample_weight and observed describe rows of data. Pass data= too.")
     return None
-
-
-def _for_each_row(mask: Array, shape: tuple[int, ...]) -> Array:
-    # NumPy has no arrays of a symbolic size.
-    broadcast_to = jnp.broadcast_to if jax.export.is_symbolic_dim(shape[0]) else xp.broadcast_to
-    return broadcast_to(mask, shape)
 
 
 def _compact(layer: Layer, rows: Array | SparseMatrix) -> Array | SparseRows:
@@ -260,7 +255,7 @@ def reduce_dataset(
     num_rows = data.rows.shape[0]
 
     def measure_batch(row_numbers: Array) -> Result:
-        last_row = xp.asarray(data.count) - 1
+        last_row = data.count - 1
         rows = data.take(xp.minimum(row_numbers, last_row), dtype)
         return measure(rows, data.weights(row_numbers, dtype))
 
@@ -275,9 +270,9 @@ def average(
     `measure` gives `(rows, features)`. A feature that is never known gets its entry of `if_unseen`.
     """
 
-    def sums(rows: MaskedRows, weights: Array) -> tuple[Array, Scalar]:
+    def sums(rows: MaskedRows, weights: Array) -> tuple[Array, Array]:
         if rows.observed is None:
-            return dot(weights, measure(rows)), weights.sum()
+            return dot(weights, measure(rows)), xp.sum(weights)
         is_known = layer.layout.spread(rows.observed)
         total = dot(weights, xp.where(is_known, measure(rows), 0))
         return total, dot(weights, is_known.astype(weights.dtype))

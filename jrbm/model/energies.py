@@ -10,7 +10,6 @@ functions, `v` and `h` always hold features in standard units, shaped `(..., fea
 import math
 from typing import Any
 
-import jax
 from jax.tree_util import Partial
 
 from jrbm.layers import standardisation
@@ -21,7 +20,7 @@ from jrbm.model.checks import check_params, with_resolved_units
 from jrbm.model.rbm import RBM, swap_layers
 from jrbm.model.rows import check_rows
 from jrbm.runtime import checks, xp
-from jrbm.runtime.arrays import Array, ArrayLike, Scalar, dense
+from jrbm.runtime.arrays import Array, ArrayLike, dense
 from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.compiling import call_compiled, suits_host
 from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank
@@ -52,7 +51,7 @@ def log_weight(params: RBM, v: Array) -> Array:
     return bias_term(v, params.visible_bias) + summed_out
 
 
-def log_base(layer: Layer, features: Array) -> Scalar:
+def log_base(layer: Layer, features: Array) -> Array:
     """Returns `base` summed over the columns, as a density in the data's own units: `(...)`."""
     if layer.layout.is_discrete:
         return features.dtype.type(0)
@@ -61,7 +60,7 @@ def log_base(layer: Layer, features: Array) -> Scalar:
 
 def log_density(params: RBM, v: Array) -> Array:
     """Returns `-F(v)`, the log of the unnormalised probability or density: `(...)`."""
-    return xp.add(log_base(params.layer, v), log_weight(params, v))
+    return log_base(params.layer, v) + log_weight(params, v)
 
 
 def terms_per_row(params: RBM) -> float:
@@ -100,7 +99,7 @@ def means_given_other(params: RBM, v: Array, row_numbers: Array) -> Array:
 
 
 @public_function
-def visible_mean(params: RBM, h: ArrayLike) -> jax.Array:
+def visible_mean(params: RBM, h: ArrayLike) -> Array:
     """The mean of each visible feature given `h`. For a binary unit it is `sigmoid(b + W·h)`.
 
     Args:
@@ -122,7 +121,7 @@ def visible_mean(params: RBM, h: ArrayLike) -> jax.Array:
 
 
 @public_function
-def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
+def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> Array:
     """The energy of joint states: `E(v, h) = -base(v) - base(h) - φ(v)·(b + W·ψ(h)) - c·ψ(h)`.
 
     Args:
@@ -148,7 +147,7 @@ def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
         dtype = params.weights.dtype
         return cast_states(params.layer, v, dtype), cast_states(params.hidden_layer, h, dtype)
 
-    def of_batch(batch: Batch, params: RBM, v: Array, h: Array) -> jax.Array:
+    def of_batch(batch: Batch, params: RBM, v: Array, h: Array) -> Array:
         return batch.call(Partial(_energy), params, *cast(v, h))
 
     if shape in (v.shape[:-1], h.shape[:-1]):
@@ -160,7 +159,7 @@ def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> jax.Array:
     return call_compiled(Partial(_energy), params, visible, hidden)
 
 
-def _energy(params: RBM, visible: CastStates, hidden: CastStates) -> jax.Array:
+def _energy(params: RBM, visible: CastStates, hidden: CastStates) -> Array:
     v = to_features(params.layer, visible)
     h = to_features(params.hidden_layer, hidden)
     v = match_rank(v, h)
@@ -168,4 +167,4 @@ def _energy(params: RBM, visible: CastStates, hidden: CastStates) -> jax.Array:
     of_visible = log_base(params.layer, v) + bias_term(v, params.visible_bias)
     of_hidden = log_base(params.hidden_layer, h) + bias_term(h, params.hidden_bias)
     of_both = (dot(v, params.weights) * h).sum(-1)
-    return xp.negative(of_both + of_visible + of_hidden)
+    return -(of_both + of_visible + of_hidden)

@@ -23,7 +23,7 @@ from jrbm.model.data import (
 )
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, Scalar, as_array, concrete, to_host
+from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, to_host
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.machine import check_memory
 from jrbm.runtime.maths import cholesky, dot, invert_triangle
@@ -239,7 +239,7 @@ def _whitening(
     A score is a rescaled value's deviation from `means`, times `to_scores`. A hole scores 0.
     """
 
-    def sums(rows: MaskedRows, weights: Array) -> tuple[Array, Scalar]:
+    def sums(rows: MaskedRows, weights: Array) -> tuple[Array, Array]:
         scores = group.take(rescaling.deviations(rows, means)) * to_scores[None]
         return dot(scores.T * weights[None], scores), xp.square(weights).sum()
 

@@ -48,11 +48,11 @@ def largest_term(model: CentredModel, climbs: bool = True) -> Array:
     return largest
 
 
-def _largest_parameter(model: CentredModel) -> Scalar:
+def _largest_parameter(model: CentredModel) -> Array:
     params = model.params
     # A weight that centring has added to a bias counts even if it is negative.
     was_added = (model.visible.shift != 0)[:, None] | (model.hidden.shift != 0)[None]
-    weights = xp.where(was_added, abs(params.weights), params.weights)
+    weights = xp.where(was_added, xp.abs(params.weights), params.weights)
     biases = xp.maximum(params.visible_bias[:, None], params.hidden_bias[None])
     return xp.maximum(weights, biases).max()
 
@@ -74,18 +74,18 @@ def largest_input_term(model: CentredModel, v: Array) -> Array:
 
     Those add each feature times its weights to the hidden inputs, or take that away.
     """
-    largest_weights = abs(model.params.weights).max(1)
-    largest_products = abs(v * match_rank(largest_weights, v)).max(-1)
+    largest_weights = xp.abs(model.params.weights).max(1)
+    largest_products = xp.abs(v * match_rank(largest_weights, v)).max(-1)
     largest = xp.maximum(largest_products, _largest_parameter(model))
     return _PARAMETER_FACTOR * xp.stop_gradient(largest)
 
 
-def is_resolved(size: Scalar, dtype: DTypeLike) -> Scalar:
+def is_resolved(size: Scalar, dtype: DTypeLike) -> Array:
     """Returns whether `dtype` resolves terms of that size. NaN passes, as it shows by itself."""
-    return ~xp.greater(xp.abs(size), _MAX_ERROR / float(np.finfo(np.dtype(dtype)).eps))
+    return ~(xp.abs(size) > _MAX_ERROR / float(np.finfo(np.dtype(dtype)).eps))
 
 
-def check_resolved(size: Array, subject: str, remedy: str) -> Scalar | bool:
+def check_resolved(size: Array, subject: str, remedy: str) -> Array | bool:
     """Checks that terms of that size are resolved in its dtype.
 
     An error begins with `subject`, such as "log_z is", and ends with `remedy`.
@@ -100,14 +100,14 @@ def check_resolved(size: Array, subject: str, remedy: str) -> Scalar | bool:
         advice = f"Even float64 is too narrow, so {remedy}."
     else:
         advice = f"Turn on JAX's 64-bit mode and pass float64 parameters, or {remedy}."
-    error = np.nanmax(abs(sizes)) * float(np.finfo(dtype).eps)
+    error = np.nanmax(xp.abs(sizes)) * float(np.finfo(dtype).eps)
     raise ValueError(
         f"{subject} too large for {dtype} to resolve the probabilities: they would be off by up to "
         f"{error:.2g} nats. {advice}"
     )
 
 
-def check_model(size: Array) -> Scalar | bool:
+def check_model(size: Array) -> Array | bool:
     """Checks that a model whose `largest_term` has that size is resolved."""
     remedy = "use smaller parameters (a weight of 30 is already a hard constraint)"
     return check_resolved(size, "The model's log weights are", remedy)
@@ -125,7 +125,7 @@ def resolved(model: CentredModel) -> CentredModel:
     return model._replace(params=params)
 
 
-def check_rows(model: CentredModel) -> Scalar | bool:
+def check_rows(model: CentredModel) -> Array | bool:
     """Checks that the log weights of rows with Gaussian columns are resolved.
 
     Such a column's values are rounded on their way in, in proportion to their mean. They also meet
@@ -139,7 +139,7 @@ def check_rows(model: CentredModel) -> Scalar | bool:
 
 @host_or_jit
 def _largest_row_term(model: CentredModel) -> Array:
-    largest_mean = abs(xp.stop_gradient(model.visible.shift)).max()
+    largest_mean = xp.abs(xp.stop_gradient(model.visible.shift)).max()
     return 2 * xp.maximum(largest_mean, largest_term(model))
 
 

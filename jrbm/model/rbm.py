@@ -149,7 +149,8 @@ def _frozen_mask(connections: ArrayLike) -> np.ndarray:
         raise ValueError(
             "connections is traced, but must be concrete. Make it outside jit, and close over it."
         )
-    if mask.dtype == bool and isinstance(mask.base, bytes) and not mask.flags.writeable:
+    memory: object = mask.base
+    if mask.dtype == bool and isinstance(memory, bytes) and not mask.flags.writeable:
         return mask
     remedy = "must hold True or False for each weight. For example, pass params.weights != 0."
     if mask.ndim != 2:

@@ -78,7 +78,8 @@ def estimate_log_partition(
         key: A JAX random key.
         params: The model.
         data: Rows that the model is meant to fit, shaped `(N, columns)`. They make the estimate
-            better and the check stricter.
+            better and the check stricter. For a model with a schema, pass the states and the mask
+            from `schema.encode`.
         num_sweeps: The Gibbs sweeps of all chains together, at least 1,000. Once the estimate is
             reliable, four times the sweeps halve its error. Until then it suggests a budget.
         mesh: Devices to share the chains among, on one host or many.

@@ -1,7 +1,7 @@
 """Rows with holes, as users pass them: their checks, and their way to an answer."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,28 +14,13 @@ from jrbm.layers.states import cast_states
 from jrbm.model.centring import CentredModel
 from jrbm.model.data import MaskedRows
 from jrbm.model.rbm import RBM, fewest_bits
-from jrbm.model.rows import check_rows
+from jrbm.model.rows import CheckedRows, check_rows
 from jrbm.runtime import meshes, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, Scalar, concrete, select
+from jrbm.runtime.arrays import Array, ArrayLike, concrete, select
 from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import first_index, nan_unless
 
 _REMEDY = "use gibbs(observed=...) to draw the missing units"
-
-
-class Evidence(NamedTuple):
-    """Checked rows.
-
-    Attributes:
-        states: In the dtype in which the user passed them. They may hold anything at a hole.
-        mask: True at the known columns, with leading axes that broadcast against those of the
-            states. It is None if all are known.
-        valid: For each row of a traced mask, whether it held only 0 and 1.
-    """
-
-    states: Array
-    mask: Array | None
-    valid: Scalar
 
 
 def has_evidence(v: ArrayLike | None, observed: ArrayLike | None) -> bool:
@@ -47,12 +32,12 @@ def has_evidence(v: ArrayLike | None, observed: ArrayLike | None) -> bool:
 
 def check_evidence(
     params: RBM, options: Options, v: ArrayLike, observed: ArrayLike | None
-) -> Evidence:
+) -> CheckedRows:
     """Checks a user's rows and any mask, and refuses a row whose sum would be too large."""
     rows = check_rows(params, v, observed)
     if rows.mask is not None:
         check_holes(params, options, rows.mask)
-    return Evidence(*rows)
+    return rows
 
 
 def check_holes(params: RBM, options: Options, mask: Array) -> None:
@@ -94,7 +79,7 @@ def ask_rows(
     question: Question,
     model: CentredModel,
     options: Options,
-    evidence: Evidence,
+    evidence: CheckedRows,
     seed: Array | None = None,
 ) -> Any:
     """Returns the answer to a question for each row, with the rows' leading axes.
@@ -104,7 +89,7 @@ def ask_rows(
     assert evidence.mask is not None
 
     def ask_batch(batch: Batch, context: object, states: Array, mask: Array) -> Any:
-        rows = _cast(model, Evidence(states, mask, evidence.valid))
+        rows = _cast(model, CheckedRows(states, mask, evidence.valid))
         rows, split = _share_out(rows, states, options, seed)
         rows = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), rows)
         if batch.count == 0:
@@ -128,7 +113,7 @@ def ask_rows(
     )
 
 
-def _cast(model: CentredModel, evidence: Evidence) -> MaskedRows:
+def _cast(model: CentredModel, evidence: CheckedRows) -> MaskedRows:
     """Returns rows in the working dtype, with 0 at their holes. The mask is one row, or all."""
     mask = evidence.mask
     assert mask is not None
@@ -139,7 +124,7 @@ def _cast(model: CentredModel, evidence: Evidence) -> MaskedRows:
         mask = xp.broadcast_to(mask, shape)
     if not isinstance(mask, np.ndarray):
         # A bad mask must spoil its row even if it hides every column.
-        valid = evidence.valid[..., None]
+        valid = xp.asarray(evidence.valid)[..., None]
         states = states._replace(values=nan_unless(xp.broadcast_to(valid, shape), states.values))
         mask = mask | ~valid
     return MaskedRows(states, mask)

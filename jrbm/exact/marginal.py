@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm.exact.conditioning import ConditionedModel
-from jrbm.exact.evidence import Evidence, ask_rows, check_holes
+from jrbm.exact.evidence import ask_rows, check_holes
 from jrbm.exact.options import Options
 from jrbm.exact.rows import Question, answer_rows
 from jrbm.exact.solver import choose_solver
@@ -18,7 +18,7 @@ from jrbm.model.centring import CentredLayer, CentredModel, recentre
 from jrbm.model.data import MaskedRows
 from jrbm.model.energies import log_density, map_states
 from jrbm.model.rbm import RBM
-from jrbm.model.rows import check_rows
+from jrbm.model.rows import CheckedRows, check_rows
 from jrbm.runtime import checks, labels, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, select, to_host
 from jrbm.runtime.checks import nan_unless
@@ -38,7 +38,9 @@ def _free_energy(params: RBM, v: Array, row_numbers: Array) -> Array:
     return -log_density(params, v)
 
 
-def log_probabilities(model: CentredModel, rows: Evidence, log_z: Array, options: Options) -> Array:
+def log_probabilities(
+    model: CentredModel, rows: CheckedRows, log_z: Array, options: Options
+) -> Array:
     """Returns the log weight of each row's known columns, less `log_z`, in the centred model."""
     log_z = nan_unless(precision.check_rows(model), log_z)
     if rows.mask is None:
@@ -77,10 +79,10 @@ def check_given(
     params: RBM,
     options: Options,
     v: ArrayLike,
-    rows: Evidence,
+    rows: CheckedRows,
     given: ArrayLike,
     log_z: ArrayLike | None,
-) -> Evidence:
+) -> CheckedRows:
     """Returns `rows` with only the columns known that are also `given`. `v` is the user's rows."""
     if log_z is not None:
         raise ValueError("log Z cancels from a conditional probability. Leave log_z out, or given.")
@@ -91,13 +93,13 @@ def check_given(
     if rows.mask is not None:
         checks.check_broadcast(observed=rows.mask.shape, given=mask.shape)
         mask = select(rows.mask, mask, False)
-        valid = select(rows.valid, valid, False)
+        valid = select(xp.asarray(rows.valid), xp.asarray(valid), False)
     check_holes(params, options, mask)
-    return Evidence(rows.states, mask, valid)
+    return CheckedRows(rows.states, mask, valid)
 
 
 def log_conditionals(
-    model: CentredModel, rows: Evidence, condition: Evidence, options: Options
+    model: CentredModel, rows: CheckedRows, condition: CheckedRows, options: Options
 ) -> Array:
     """Returns `log p(known columns | those of the condition)`, as a ratio of two weights."""
     zero = np.zeros((), model.offset.dtype)
@@ -143,9 +145,3 @@ def check_log_z_precision(model: CentredModel, log_z: Array) -> Array:
     cancels = largest > _MOST_CANCELLATION * xp.abs(log_z)
     valid = precision.check_model(xp.where(cancels, largest, 0))
     return precision.with_resolved_gradient(xp.stop_gradient(model), nan_unless(valid, log_z))
-
-
-def __getattr__(name: str) -> object:  # MOVED
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("jrbm.core"), name)

@@ -170,7 +170,3 @@ def check_enumerable(bits: float, max_units: int, subject: str, remedy: str) -> 
         f"{subject} needs a sum over 2^{round(bits, 1):g} states, which is too large for "
         f"max_units={max_units}. {advice}."
     )
-
-
-def choose_graph(params: RBM, max_units: int, remedy: None) -> object:  # MOVED
-    return sparse.choose_plan(params, max_units)

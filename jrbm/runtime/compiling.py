@@ -164,9 +164,3 @@ def _place(tree: Tree, device: jax.Device | None, least_size: int, copy: bool) -
         return tree
     placed = jax.device_put(on_host, device)
     return jax.tree.unflatten(structure, [placed.get(i, leaf) for i, leaf in enumerate(leaves)])
-
-
-def __getattr__(name: str) -> Any:  # MOVED
-    if name != "public_function":
-        raise AttributeError(name)
-    return __import__("importlib").import_module("jrbm.runtime.public").public_function

@@ -276,12 +276,3 @@ def _step_in_place(step: Partial, index: jax.Array, rows: Tree, *, split: RowSpl
         check_vma=False,
     )
     return mapped(step, index, rows)
-
-
-def run_chains(mesh: Mesh, step: Partial, chains: Tree, num_steps: int, bar: Progress) -> Tree:
-    """As `run_loop`, for a carry whose leading axis holds independent chains."""
-    return run_split_loop(Partial(_ignore_share, step), chains, num_steps, RowSplit.over(mesh), bar)
-
-
-def _ignore_share(step: Partial, share: jax.Array, index: jax.Array, chains: Tree) -> Tree:
-    return step(index, chains)

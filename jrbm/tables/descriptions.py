@@ -14,7 +14,7 @@ Description = dict[str, Any]
 
 # Far more than inference ever chooses. Each node is a copy of every row that is scored.
 _MOST_NODES = 1024
-# Two machines may infer numbers that differ by rounding, relative to the largest of a column.
+# Two machines may infer numbers that differ by rounding, as a share of a column's spread.
 _TOLERANCE = 1e-9
 
 
@@ -89,9 +89,12 @@ def encode_alike(first: Column, second: Column) -> bool:
     """
     if _structure(first) != _structure(second):
         return False
-    pairs = list(zip(_numbers(first), _numbers(second), strict=True))
-    scale = max(abs(number) for number in [first.warp.width or 0, first.warp.softness])
-    return all(math.isclose(a, b, rel_tol=1e-13, abs_tol=_TOLERANCE * scale) for a, b in pairs)
+    if first.support is None:
+        tolerance = _TOLERANCE * (first.warp.width or 0)
+    else:
+        tolerance = _TOLERANCE * (first.support.high - first.support.low)
+    pairs = zip(_numbers(first), _numbers(second), strict=True)
+    return all(abs(a - b) <= tolerance for a, b in pairs)
 
 
 def _structure(column: Column) -> tuple[object, ...]:

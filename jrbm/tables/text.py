@@ -2,6 +2,7 @@
 
 import functools
 import math
+import unicodedata
 from collections.abc import Hashable
 
 _MISSING_WORDS = ["", "?", "na", "n/a", "#n/a", "null"]
@@ -34,5 +35,5 @@ def normalise_label(label: Hashable) -> str | float:
     text = str(label)
     number = parse_number(text)
     if number is None or math.isnan(number):
-        return text.strip().casefold()
+        return unicodedata.normalize("NFC", text.strip().casefold())
     return number

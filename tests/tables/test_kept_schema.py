@@ -59,6 +59,14 @@ def test_another_schema_is_refused(other, params, tmp_path):
         jrbm.save(tmp_path / "model", params, schema=other)
 
 
+@pytest.mark.parametrize("support", [False, True])
+def test_another_schema_is_refused_in_any_units(support):
+    for rows in (1e-12 * TABLE[["mass"]], 1e16 + 100 * TABLE[["mass"]]):
+        params = jrbm.init(KEY, Schema.infer(rows, real="mass", support=support).layer, 2)
+        with pytest.raises(ValueError, match="trained with"):
+            Schema.infer(rows[:50], real="mass", support=support).log_marginal(params, rows)
+
+
 def test_a_frame_is_not_scored_without_the_schema(params):
     with pytest.raises(ValueError, match="schema"):
         jrbm.log_marginal(params, TABLE)

@@ -263,6 +263,13 @@ def test_a_file_that_a_library_wrote_gives_its_frames_result(name, writer, tmp_p
     assert_close(found, schema.log_marginal(params, frame).mean())
 
 
+def test_a_label_matches_however_its_accents_are_composed(tmp_path):
+    schema = Schema.infer(pd.DataFrame({"café": ["thé", "eau"]}))
+    jrbm.save(tmp_path / "m", jrbm.init(jax.random.key(0), schema.layer, 2))
+    (tmp_path / "d.csv").write_text("cafe\u0301\nthe\u0301\n", encoding="utf-8")
+    assert main([str(tmp_path / "m"), str(tmp_path / "d.csv"), "--handle-unknown=error"]) == 0
+
+
 def test_a_question_mark_is_a_hole_and_an_underscore_is_no_number(tmp_path, capsys):
     expected = TRUTH.log_p(np.array([[np.nan, 1, np.nan], [1.5, np.nan, 1]])).mean()
     assert_close(score(tmp_path, capsys, "size,land,wet\n?,DE,?\n1.5, ?, 1\n"), expected)

@@ -265,9 +265,12 @@ class Column:
             numbers = self.usual_range.clip(self.support.reopen_gaps(numbers))
         for flag, spike in enumerate(self.spikes, 1):
             numbers[states[:, 0].round() == flag] = spike
-        values = [None if math.isnan(value) else value for value in numbers.astype(float).tolist()]
+        rounded = numbers.astype(float)
+        values = rounded.tolist()
+        for row in np.flatnonzero(np.isnan(rounded)):
+            values[row] = None
         # float64 would round these, and an integer dtype of up to 128 bits can hold them.
-        for row in np.flatnonzero((abs(numbers) > 2**53) & (abs(numbers) < 2**127)):
+        for row in np.flatnonzero((abs(rounded) >= 2**53) & (abs(rounded) < 2**127)):
             values[row] = int(numbers[row])
         return NewCells(values, self.dtype, ())
 

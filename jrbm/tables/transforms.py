@@ -11,7 +11,6 @@ So a warp maps a column's whole range onto the line. A density over `z` stays no
 `z` leads back to a value within the bounds.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +29,8 @@ _MOST_PLAIN_SOFTNESS = 0.5
 _LEAST_GAIN = 0.03
 # In standard deviations. float32 would blur a column that is measured from further away.
 _FAR_AWAY = 1e4
+# In widths. Its square is still finite, and `hypot`, which needs no such limit, is far slower.
+_LARGEST_RATIO = 1e150
 
 
 class Warp(NamedTuple):
@@ -71,9 +72,11 @@ class Warp(NamedTuple):
     def log_slope(self, x: np.ndarray) -> np.ndarray:
         """Returns `log dz/dx`, which turns a log density over `z` into one over `x`."""
         steepness = [np.exp(-distance) / -np.expm1(-distance) for _, distance in self._distances(x)]
-        centred = self._open_bounds(x) - self.centre
-        bend = np.hypot(1, centred / (self.width or math.inf))
-        return np.log((1 + sum(steepness)) / bend).astype(float)
+        log_slope = np.log1p(sum(steepness)) if steepness else np.zeros(x.shape)
+        if self.width is not None:
+            ratio = abs(self._open_bounds(x) - self.centre) / self.width
+            log_slope = log_slope - np.log1p(ratio.clip(max=_LARGEST_RATIO) ** 2) / 2
+        return log_slope.astype(float)
 
     def _distances(self, x: np.ndarray) -> list[tuple[int, np.ndarray]]:
         """Returns the sign of each bound, and the distance from it in softnesses."""

@@ -20,7 +20,7 @@ from jrbm.model.energies import hidden_input, log_density
 from jrbm.model.rbm import RBM
 from jrbm.model.rows import check_rows
 from jrbm.runtime import checks, labels, xp
-from jrbm.runtime.arrays import Array, ArrayLike, as_array, dense
+from jrbm.runtime.arrays import Array, ArrayLike, dense
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot
 from jrbm.runtime.public import public_function
@@ -59,17 +59,17 @@ def contrastive_loss(
     labels.check_columns(v=v, negatives=negatives)
     labels.check_rows(v=v, sample_weight=sample_weight)
     params = check_params(params)
-    data_states = _check_rows(params, dense(v), "v")
-    negatives = xp.stop_gradient(as_array(negatives, "negatives"))
-    negative_states = _check_rows(params, negatives, "negatives")
+    data_states = _cast_rows(params, v, "v")
+    negative_states = xp.stop_gradient(_cast_rows(params, negatives, "negatives"))
     weights = None
     if sample_weight is not None:
         weights = checks.check_sample_weight(sample_weight, data_states.values.shape[:-1])
     return _free_energy_gap(params, data_states, negative_states, weights)
 
 
-def _check_rows(params: RBM, rows: ArrayLike, name: str) -> CastStates:
-    states = check_rows(params, rows, name=name).states
+def _cast_rows(params: RBM, rows: ArrayLike, name: str) -> CastStates:
+    """Checks some rows, and returns them in the model's dtype."""
+    states = check_rows(params, dense(rows), name=name).states
     if states.size == 0:
         raise ValueError(f"{name} is empty, so it has no mean. Pass at least one row.")
     return cast_states(params.layer, states, params.weights.dtype)

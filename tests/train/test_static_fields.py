@@ -103,3 +103,14 @@ def test_an_optimizers_mask_need_not_have_the_fields(is_mapped):
     assert_fields_kept(result, model)
     np.testing.assert_array_equal(result.params.visible_bias, model.visible_bias)
     assert (result.params.weights != model.weights).all()
+
+
+def test_a_model_with_a_schema_refuses_a_raw_table():
+    model = START.replace(schema=schema_of("abcdefgh"))
+    table = pd.DataFrame(FEW_ROWS, columns=list("abcdefgh"))
+    with pytest.raises(ValueError, match=r"data .*schema"):
+        fit(model, data=table, num_steps=0)
+    with pytest.raises(ValueError, match=r"validation .*schema"):
+        fit(model, validation=table, num_steps=0)
+    with pytest.raises(ValueError, match=r"negatives .*schema"):
+        jrbm.contrastive_loss(model, FEW_ROWS, table)

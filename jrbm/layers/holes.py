@@ -14,6 +14,7 @@ from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, concrete
+from jrbm.runtime.batches import gather_rows
 from jrbm.runtime.maths import match_rank
 
 # A count of holes is rounded up to a multiple of this, so that few programs serve all masks.
@@ -43,7 +44,8 @@ def hole_basis(triangle: Array, holes: Array) -> tuple[Array, Array]:
         The basis, shaped `(..., count, Gaussian columns)`, with zeros for a spare hole. And the log
         of the volume that the moves span, shaped `(...)`.
     """
-    moves = xp.rows_at(triangle.T, holes, 0)
+    # The row of zeros at the end is the move of a spare hole.
+    moves = gather_rows(xp.pad(triangle.T, ((0, 1), (0, 0))), holes)
     count = holes.shape[-1]
     ranks = match_rank(np.arange(count, dtype=np.int32)[:, None], moves)
 

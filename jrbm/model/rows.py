@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jrbm.layers.states import check_values, check_width
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, labels, xp
-from jrbm.runtime.arrays import Array, ArrayLike, Scalar, stays_on_device, to_host
+from jrbm.runtime.arrays import Array, ArrayLike, Scalar, concrete, stays_on_device
+from jrbm.runtime.compiling import is_traced
 
 
 class CheckedRows(NamedTuple):
@@ -56,9 +58,7 @@ def check_rows(
             "the mask from params.schema.encode(table)."
         )
     labels.check_mask(name, v, observed)
-    states = check_width(params.layer, v, name)
-    if not stays_on_device(states):
-        states = to_host(states)
+    states = _to_host_unless_placed(check_width(params.layer, v, name))
     mask = None
     valid: Scalar = np.True_
     if observed is not None:
@@ -66,6 +66,17 @@ def check_rows(
     if not xp.has_tracers(states, mask):
         check_values(params.layer, states, name, mask)
     return CheckedRows(states, mask, valid)
+
+
+def _to_host_unless_placed(states: Array) -> Array:
+    """Returns concrete states in NumPy, unless they are sharded or on an accelerator."""
+    if stays_on_device(states):
+        # A `jit` that closes over rows holds them as constants, and never learns of their devices.
+        is_constant = is_traced() and jax.sharding.get_abstract_mesh().empty
+        if not is_constant:
+            return states
+    values = concrete(states)
+    return states if values is None else values
 
 
 def _has_named_columns(v: ArrayLike) -> bool:

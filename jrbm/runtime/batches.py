@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jax.tree_util import Partial
 
 from jrbm.runtime import xp
@@ -313,11 +312,16 @@ def reduce_rows(
 
 
 def gather_rows(table: Array | SparseRows, rows: Array) -> Array:
-    """Returns `table[rows]`. If the table is split over Explicit axes, every device gets them."""
-    if not isinstance(table, jax.Array) or not any(jax.typeof(table).sharding.spec):
+    """Returns `table[rows]`, split as `rows` is, even if either is split over Explicit axes."""
+    if isinstance(table, SparseRows) or xp.is_host(table, rows):
         return table[rows]
-    sharding: Any = jax.typeof(table).sharding if is_traced(table) else table.sharding
-    return table.at[rows].get(out_sharding=sharding.update(spec=PartitionSpec()))
+    table = jnp.asarray(table)
+    split: list[Any] = [array for array in (rows, table) if any(jax.typeof(array).sharding.spec)]
+    if not split:
+        return table[rows]
+    # JAX does not infer how such a result lies. Outside a trace it needs the devices too.
+    sharding = jax.typeof(split[0]).sharding if is_traced(split) else split[0].sharding
+    return table.at[rows].get(out_sharding=sharding.update(spec=jax.typeof(rows).sharding.spec))
 
 
 def _as_matrix(table: Array | SparseMatrix, shape: tuple[int, ...]) -> np.ndarray | SparseMatrix:

@@ -52,15 +52,20 @@ CALLS = {
 
 
 def lower(function, platforms, params=PARAMS):
+    """Returns the text of `function(params, V)`, lowered for those platforms."""
     flat = jax.jit(lambda *args: jax.tree.leaves(function(*args)))
     return jax.export.export(flat, platforms=platforms)(params, V).mlir_module()
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_every_product_has_full_precision(name):
-    products = re.findall(r"stablehlo\.dot_general.*", lower(CALLS[name], ["cuda", "tpu"]))
+def assert_full_precision(text):
+    products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_product_has_full_precision(name):
+    assert_full_precision(lower(CALLS[name], ["cuda", "tpu"]))
 
 
 @pytest.mark.parametrize(
@@ -74,16 +79,33 @@ def test_every_product_has_full_precision(name):
     ids=["gaussian", "correlated", "mixed", "rectified"],
 )
 def test_other_layers_too(kinds, hidden, sheared):
+    names = ["gibbs", "losses", "fit pcd"]
+    if hidden[0] == "b":
+        names.append("log_marginal")
+    if kinds[1] == "g":
+        names.append("sample")
+
     def calls(params, v):
-        names = ["gibbs", "losses", "fit pcd"] + ["log_marginal"] * (hidden[0] == "b")
-        names += ["sample"] * (kinds[1] == "g")
         return [CALLS[name](params, v) for name in names]
 
-    text = lower(calls, ["cuda", "tpu"], Joint(kinds, hidden, sheared=sheared).params)
-    assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("stablehlo.dot_general") > 0
+    params = Joint(kinds, hidden, sheared=sheared).params
+    assert_full_precision(lower(calls, ["cuda", "tpu"], params))
+
+
+@pytest.mark.parametrize("kinds", [["g", "b", 3, 40] * 10, "g" * 40], ids=["mixed", "gaussian"])
+def test_no_float64_is_read_as_an_integer_on_a_tpu(kinds, x64):
+    def calls(params, v):
+        curvature = jax.jvp(jax.grad(jrbm.log_partition), (params,), (params,))
+        return curvature, jrbm.sample(KEY, params, 3)
+
+    text = lower(calls, ["tpu"], Joint(kinds, "b" * 24, dtype=np.float64).params)
+    assert "xf64>" in text
+    assert not re.findall(r"bitcast_convert.*f64>", text)
 
 
 @pytest.mark.parametrize(("platform", "high_states"), [("cpu", 256), ("cuda", 2048), ("tpu", 2048)])
 def test_tiles_suit_the_platform(platform, high_states):
     text = lower(lambda p, v: jrbm.log_partition(p), [platform])
     assert set(re.findall(r"exponential %\d+ : tensor<(\d+)x1024xf32>", text)) == {str(high_states)}
+    # Only the loops of a CPU read floats as integers.
+    assert ("bitcast_convert" in text) == (platform == "cpu")

@@ -1,4 +1,4 @@
-"""The planner runs in NumPy or inside a program. Either way, the sums and the draws are the same."""
+"""The planner runs in NumPy or inside a program. Either way, sums and draws are the same."""
 
 import jax
 import numpy as np

@@ -95,6 +95,13 @@ class FactoredKernel(NamedTuple):
         return self.columns.high_inputs(high) + self.least_low_input[None]
 
 
+class _AnyScaleKernel(plain.PlainKernel):
+    """The kernel for a block of units that are out of range. It takes one log for many."""
+
+    def add_normalisers(self, high: Array, total: Array) -> Array:
+        return total + _sum_softplus_at_any_scale(self.columns, high)
+
+
 # The arithmetic of a tile, and its derivatives.
 
 
@@ -185,9 +192,7 @@ def make_kernels(columns: ColumnGroup, hidden_bias: Array) -> list[GroupKernel]:
         least_log_z = _least_log_z(constants, xp.stop_gradient(hidden_bias))
         is_precise = num_live.astype(spans.dtype) <= _MOST_UNITS_PER_NAT * (1 + least_log_z)
         num_left_out = xp.where(for_every_model(is_precise), num_left_out, num_live)
-    slower_kernels = plain.kernels_for_out_of_range(
-        columns, ranked, num_left_out, _sum_softplus_at_any_scale
-    )
+    slower_kernels = plain.kernels_for_out_of_range(columns, ranked, num_left_out, _AnyScaleKernel)
 
     num_blocks, block_size = _choose_blocks(columns)
     ranks = _deal_into_runs(num_blocks * block_size) + num_left_out.astype(np.int32)

@@ -13,9 +13,8 @@ exponential for each state and unit:
 
 In either form a *run* of eight units shares one log.
 
-A GPU's compiler cuts the long loops of `binary_loops.py` into pieces, and stores each. It fuses
-these whole, so nothing is stored that has an entry for each state and each unit or run. After any
-change, check that with `python -m benchmarks.accelerator --compile-only`.
+A GPU's compiler would cut the long loops of `binary_loops.py` into pieces, and store each. These
+sums are laid out as `fusing.py` describes, so it stores nothing for each state and unit.
 """
 
 from collections.abc import Callable
@@ -27,7 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jrbm.exact.enumeration.kernels import binary, binary_loops
+from jrbm.exact.enumeration.kernels import binary, binary_loops, fusing
 from jrbm.exact.enumeration.kernels.batching import for_every_model
 from jrbm.exact.enumeration.kernels.binary_loops import RUN_LENGTH
 from jrbm.exact.enumeration.kernels.columns import ColumnGroup, Halves
@@ -99,8 +98,7 @@ def _with_positive_low(inputs: Halves) -> Halves:
     return Halves(low=inputs.low - least, high=inputs.high + least)
 
 
-# Log weights. Before each reduction stands a barrier, which makes XLA store the small tables.
-# Otherwise it may compute their entries again for every state.
+# Log weights.
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -112,31 +110,21 @@ def _sum_softplus(is_factored: bool, inputs: Halves) -> Array:
 
 
 def _sum_softplus_factored(inputs: Halves) -> Array:
-    lows, highs = _unrolled(
-        _in_runs(jnp.expm1(inputs.low), fill=0), _in_runs(lax.logistic(inputs.high), fill=0)
-    )
+    table = _in_runs(jnp.expm1(inputs.low), fill=0)
+    sigmoids = _in_runs(lax.logistic(inputs.high), fill=0)
     # Factors are held less 1, so that those of many nearly silent units are not rounded away.
-    excesses = [lax.mul(low, high) for low, high in zip(lows, highs, strict=True)]
+    excesses = [lax.mul(low, high) for low, high in fusing.unroll(table, sigmoids)]
     log_runs = lax.log1p(tree_reduce(multiply_excesses, excesses))
     return softplus(inputs.high).sum(1, keepdims=True) + log_runs.sum(0)
 
 
 def _sum_softplus_at_any_scale(inputs: Halves) -> Array:
-    lows, highs = _unrolled(_in_runs(inputs.low, fill=0), _in_runs(inputs.high, fill=-np.inf))
-    zero = inputs.low.dtype.type(0)
-    whole_inputs = [lax.add(low, high) for low, high in zip(lows, highs, strict=True)]
-    ramps = [lax.max(x, zero) for x in whole_inputs]
+    halves = fusing.unroll(_in_runs(inputs.low, fill=0), _in_runs(inputs.high, fill=-np.inf))
+    whole_inputs = [lax.add(low, high) for low, high in halves]
+    ramps = [lax.max(x, x.dtype.type(0)) for x in whole_inputs]
     tails = [lax.exp(lax.neg(lax.abs(x))) for x in whole_inputs]
-    return (tree_reduce(lax.add, ramps) + lax.log1p(tree_reduce(multiply_excesses, tails))).sum(0)
-
-
-def _unrolled(low: Array, high: Array) -> tuple[list[Array], list[Array]]:
-    """Returns a slice of each table of `_in_runs` for each unit of a run.
-
-    The slices broadcast to `(runs, high states, low states)`.
-    """
-    low, high = lax.optimization_barrier((low, high))
-    return list(jnp.unstack(low[:, :, None, :])), list(jnp.unstack(high[:, :, :, None]))
+    log_runs = tree_reduce(lax.add, ramps) + lax.log1p(tree_reduce(multiply_excesses, tails))
+    return log_runs.sum(0)
 
 
 # Derivatives. Their terms are shaped (high states, low states, units).
@@ -159,15 +147,6 @@ def _on_and_off(is_factored: bool, tables: Halves) -> tuple[Array, Array]:
     return tables.low[None] * inverse, tables.high[:, None] * inverse
 
 
-def _sum_both_ways(make_terms: Callable[..., Array], *operands: Array | Halves) -> Halves:
-    """Returns the sums of `make_terms(*operands)` for each low state, and for each high one."""
-    operands = lax.optimization_barrier(operands)
-    for_each_low = make_terms(*operands).sum(0)
-    # If XLA could see that both sums have the same terms, it would store them to share them.
-    operands, for_each_low = lax.optimization_barrier((operands, for_each_low))
-    return Halves(low=for_each_low, high=make_terms(*operands).sum(1))
-
-
 @_sum_softplus.defjvp
 def _sum_softplus_jvp(
     is_factored: bool, primals: tuple[Halves], tangents: tuple[Halves]
@@ -188,7 +167,7 @@ def _weighted_means(is_factored: bool, inputs: Halves, weights: Array) -> Halves
         on, _ = _on_and_off(is_factored, tables)
         return weights[:, :, None] * on
 
-    return _sum_both_ways(make_terms, _tables_for_means(is_factored, inputs), weights)
+    return fusing.sum_both_ways(make_terms, _tables_for_means(is_factored, inputs), weights)
 
 
 @_weighted_means.defjvp
@@ -203,5 +182,5 @@ def _weighted_means_jvp(
 
     inputs, weights = primals
     tables = _tables_for_means(is_factored, inputs)
-    change = _sum_both_ways(make_terms, tables, weights, *tangents)
+    change = fusing.sum_both_ways(make_terms, tables, weights, *tangents)
     return _weighted_means(is_factored, inputs, weights), change

@@ -7,7 +7,7 @@ state and `a` from the rest. Then
 
 The argument of the log is the column's *factor*. For a whole tile, the factors are one matrix
 product, as deep as there are categories. Columns are taken in blocks, and on a CPU the factors of a
-block share one log.
+block share one log. An accelerator would store the product, so there a shallow one is written out.
 """
 
 import math
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jrbm.exact.enumeration.kernels import floats, plain
+from jrbm.exact.enumeration.kernels import floats, fusing, plain
 from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKernel, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
@@ -26,6 +26,8 @@ from jrbm.runtime.maths import dot
 
 # With fewer, the logs take a noticeable share of the time. With more, the factors leave the cache.
 _MOST_COLUMNS_PER_BLOCK = 8
+# A deeper product does enough arithmetic for each factor to repay storing it.
+_MOST_CATEGORIES_UNROLLED = 32
 
 
 class CategoricalKernel(NamedTuple):
@@ -44,19 +46,33 @@ class CategoricalKernel(NamedTuple):
     low_terms: Array
 
     def add_normalisers(self, high: Array, total: Array) -> Array:
-        def add_block(logs: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-            probabilities, table = block
-            factors = dot(probabilities, table)
-            if self.columns.tiling.limits.fused:
-                return logs + jnp.log(factors).sum(0), None
-            return logs + _sum_with_one_log(factors), None
-
         high_inputs = self.columns.high_inputs(high)
-        blocks = (self._softmax_in_blocks(high_inputs), self.table)
+        probabilities = self._softmax_in_blocks(high_inputs)
         high_terms = self.columns.layer.normaliser(high_inputs).sum(1, keepdims=True)
         separate_terms = high_terms + self.low_terms[None]
-        logs, _ = lax.scan(add_block, xp.zeros_like(separate_terms), blocks)
-        return total + separate_terms + logs
+        return total + separate_terms + self._sum_log_factors(probabilities)
+
+    def _sum_log_factors(self, probabilities: Array) -> Array:
+        """Returns `Σ log(factor)` over the columns, shaped `(high states, low states)`."""
+        _, _, num_high, num_categories = probabilities.shape
+        num_low = len(self.low_terms)
+        is_fused = self.columns.tiling.limits.fused
+        if is_fused and num_categories <= _MOST_CATEGORIES_UNROLLED:
+            pairs = fusing.unroll(
+                low=self.table.reshape(-1, num_categories, num_low).transpose(1, 0, 2),
+                high=probabilities.reshape(-1, num_high, num_categories).transpose(2, 0, 1),
+            )
+            factors = floats.tree_reduce(lax.add, [lax.mul(low, high) for low, high in pairs])
+            return jnp.log(factors).sum(0)
+
+        def add_block(logs: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            factors = dot(*block)
+            block_logs = jnp.log(factors).sum(0) if is_fused else _sum_with_one_log(factors)
+            return logs + block_logs, None
+
+        zeros: Array = jnp.zeros_like(probabilities, shape=(num_high, num_low))
+        logs, _ = lax.scan(add_block, zeros, (probabilities, self.table))
+        return logs
 
     def sums(self, high: Array, weights: Array) -> Array:
         def sum_block(block: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -91,6 +107,27 @@ def _sum_with_one_log(factors: Array) -> Array:
 _sum_with_one_log.defjvps(lambda changes, _, factors: (changes / factors).sum(0))
 
 
+class _FusedAnyScaleKernel(plain.PlainKernel):
+    """The kernel for a block of columns that are out of range, on an accelerator.
+
+    It stores only the two sums of each softmax, and computes the means again for either half.
+    """
+
+    def sums(self, high: Array, weights: Array) -> Array:
+        shape = (*weights.shape, self.columns.layer.num_columns, -1)
+
+        def make_terms(inputs: Halves, tops: Array, scaled_weights: Array) -> Array:
+            terms = scaled_weights * jnp.exp(inputs.added().reshape(shape) - tops)
+            return terms.reshape(*weights.shape, -1)
+
+        inputs = self.columns.inputs(high)
+        logits = inputs.added().reshape(shape)
+        tops = lax.stop_gradient(logits).max(3, keepdims=True)
+        scaled_weights = weights[:, :, None, None] / jnp.exp(logits - tops).sum(3, keepdims=True)
+        weighted_means = fusing.sum_both_ways(make_terms, inputs, tops, scaled_weights)
+        return self.columns.gradient(high, weighted_means)
+
+
 def make_kernels(columns: ColumnGroup) -> list[GroupKernel]:
     """Returns this kernel, and a plain one for any columns whose weights are out of its range."""
     num_columns = columns.layer.num_columns
@@ -117,4 +154,6 @@ def make_kernels(columns: ColumnGroup) -> list[GroupKernel]:
         low_terms=xp.where(is_out_of_range[:, None], 0, tops).sum(0),
     )
     ranked = xp.argsort(~is_out_of_range, stable=True).astype(np.int32)
-    return [kernel, *plain.kernels_for_out_of_range(columns, ranked, is_out_of_range.sum())]
+    block_kernel = _FusedAnyScaleKernel if columns.tiling.limits.fused else plain.PlainKernel
+    count = is_out_of_range.sum()
+    return [kernel, *plain.kernels_for_out_of_range(columns, ranked, count, block_kernel)]

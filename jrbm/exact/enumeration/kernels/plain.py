@@ -5,7 +5,6 @@ columns whose weights are too large for the fast kernel of their kind.
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -57,27 +56,25 @@ class OutOfRangeKernel(NamedTuple):
         columns: Those that were left out, followed by padding.
         places: Which of the group's features each of its own is.
         num_blocks: How many blocks are in use. It is a float, as `model_by_model` requires.
-        block_normalisers: `normalisers`, or a faster function that gives the same.
+        block_kernel: It makes the kernel for one block: `PlainKernel`, or a variant of it.
     """
 
     columns: ColumnGroup
     places: Array
     num_blocks: Array
-    block_normalisers: Partial
+    block_kernel: Partial
 
     def add_normalisers(self, high: Array, total: Array) -> Array:
-        add_blocks = partial(_add_normalisers_of_blocks, self.block_normalisers)
+        add_blocks = partial(_add_normalisers_of_blocks, self.block_kernel)
         return model_by_model(add_blocks, self.columns, self.num_blocks, high, total)
 
     def sums(self, high: Array, weights: Array) -> Array:
-        return model_by_model(_sums_of_blocks, self.columns, self.num_blocks, high, weights)
+        sum_blocks = partial(_sums_of_blocks, self.block_kernel)
+        return model_by_model(sum_blocks, self.columns, self.num_blocks, high, weights)
 
 
 def kernels_for_out_of_range(
-    columns: ColumnGroup,
-    ranked: Array,
-    count: Array,
-    block_normalisers: Callable[[ColumnGroup, Array], Array] = normalisers,
+    columns: ColumnGroup, ranked: Array, count: Array, block_kernel: type[PlainKernel]
 ) -> list[GroupKernel]:
     """Returns a kernel for the columns `ranked[:count]`, or none if `count` is known to be 0."""
     if xp.is_host(count) and count == 0:
@@ -88,7 +85,7 @@ def kernels_for_out_of_range(
     ranks = np.arange(most_blocks * block_size, dtype=np.int32)
     chosen, places = columns.select(xp.where(ranks < count, xp.rows_at(ranked, ranks), PADDING))
     num_blocks = xp.ceil(count.astype(columns.bias.dtype) / block_size)
-    return [OutOfRangeKernel(chosen, places, num_blocks, Partial(block_normalisers))]
+    return [OutOfRangeKernel(chosen, places, num_blocks, Partial(block_kernel))]
 
 
 def _columns_per_block(columns: ColumnGroup) -> int:
@@ -106,17 +103,19 @@ def _block(columns: ColumnGroup, index: Array) -> ColumnGroup:
 
 
 def _add_normalisers_of_blocks(
-    block_normalisers: Partial, columns: ColumnGroup, num_blocks: Array, high: Array, total: Array
+    block_kernel: Partial, columns: ColumnGroup, num_blocks: Array, high: Array, total: Array
 ) -> Array:
     def add_block(index: Array, total: Array) -> Array:
-        return total + block_normalisers(_block(columns, index), high)
+        return block_kernel(_block(columns, index)).add_normalisers(high, total)
 
     return xp.loop(np.int32(0), num_blocks.astype(np.int32), add_block, total)
 
 
-def _sums_of_blocks(columns: ColumnGroup, num_blocks: Array, high: Array, weights: Array) -> Array:
+def _sums_of_blocks(
+    block_kernel: Partial, columns: ColumnGroup, num_blocks: Array, high: Array, weights: Array
+) -> Array:
     def fill_block(index: Array, sums: Array) -> Array:
-        of_block = PlainKernel(_block(columns, index)).sums(high, weights)
+        of_block = block_kernel(_block(columns, index)).sums(high, weights)
         return lax.dynamic_update_slice_in_dim(sums, of_block, index * of_block.shape[1], axis=1)
 
     num_features, num_units = columns.weights.shape

@@ -1,4 +1,5 @@
-import dataclasses
+"""Exact sums with categorical, Gaussian and mixed visible layers, against float64."""
+
 from functools import partial
 
 import jax
@@ -20,10 +21,13 @@ WIDE = {"categorical": [5] * 19, "gaussian": "g" * 70, "mixed": ["g", 3, "b", 6,
 wide = pytest.mark.parametrize("kinds", WIDE.values(), ids=WIDE)
 
 
-def assert_exact(truth, found, gradient, atol):
-    expected, slopes = truth.log_z(), truth.gradient()
-    assert_close(found, expected, oracle.tolerance(truth.params, expected))
-    assert_fields_close(gradient, slopes, atol * max(1, abs(slopes[1]).max()))
+def assert_exact(truth, log_z, gradient, atol):
+    """Checks log Z to the bound in the manual, and its gradient relative to the largest mean."""
+    expected = truth.log_z()
+    assert_close(log_z, expected, oracle.tolerance(truth.params, expected))
+    slopes = truth.gradient()
+    _, visible_means, _ = slopes
+    assert_fields_close(gradient, slopes, atol * max(1, abs(visible_means).max()))
 
 
 @wide
@@ -31,9 +35,8 @@ def assert_exact(truth, found, gradient, atol):
 def test_every_kernel_in_float32(kinds):
     for scale in (0.01, 0.1, 0.3, 1, 3, 6, 30):
         truth = Truth(kinds, 12, scale)
-        assert_exact(
-            truth, value(truth.params), value_and_grad(truth.params)[1], 2e-5 * max(1, scale)
-        )
+        _, gradient = value_and_grad(truth.params)
+        assert_exact(truth, value(truth.params), gradient, 2e-5 * max(1, scale))
 
 
 @wide
@@ -54,18 +57,16 @@ def test_extreme_biases_in_the_kernels(kinds):
 @wide
 def test_many_tiles_on_a_mesh_and_their_samples(kinds, monkeypatch, cpu_devices):
     monkeypatch.setenv("JRBM_TILES", "state_bits=10, product_bits=3, lanes=16")
-    truth, mesh = (
-        Truth(kinds, 14, 0.15),
-        jax.make_mesh((3,), ("tiles",), devices=jax.devices("cpu")),
-    )
-    assert_exact(
-        truth, *jax.value_and_grad(partial(jrbm.log_partition, mesh=mesh))(truth.params), 2e-5
-    )
-    h = np.float64(
-        jrbm.sample_hidden(KEY, truth.params, jrbm.sample(jax.random.key(1), truth.params, 40_000))
-    )
+    truth = Truth(kinds, 14, 0.15)
+    mesh = jax.make_mesh((3,), ("tiles",), devices=jax.devices("cpu"))
+    log_z, gradient = jax.value_and_grad(partial(jrbm.log_partition, mesh=mesh))(truth.params)
+    assert_exact(truth, log_z, gradient, 2e-5)
+
+    v = jrbm.sample(jax.random.key(1), truth.params, 40_000)
+    h = np.float64(jrbm.sample_hidden(KEY, truth.params, v))
+    log_weights, _ = truth.table(truth.unknown)
     states = oracle.states(14)
-    pairs = states.T * softmax(truth.table(truth.unknown)[0]) @ states
+    pairs = states.T * softmax(log_weights) @ states
     assert_close(h.T @ h / len(h), pairs, atol=0.012)
 
 
@@ -88,8 +89,10 @@ def test_either_layer_is_listed(kinds, num_hidden):
 
 
 def test_holes_and_every_gradient(truth):
-    rows, params = punch(truth.draw(12), 0.4), truth.params
-    rows[0], rows[1] = np.nan, truth.draw(1)
+    params = truth.params
+    rows = punch(truth.draw(12), 0.4)
+    rows[0] = np.nan
+    rows[1] = truth.draw(1)
     known = ~np.isnan(rows)
     assert_close(jrbm.log_marginal(params, rows[1]), truth.log_p(rows[1:2])[0])
     assert_close(jrbm.log_marginal(params, rows, observed=known), truth.log_p(rows))
@@ -106,9 +109,7 @@ def test_holes_and_every_gradient(truth):
 
 
 def test_second_derivatives(truth):
-    hessian = jax.hessian(
-        lambda b: jrbm.log_partition(dataclasses.replace(truth.params, visible_bias=b))
-    )
+    hessian = jax.hessian(lambda b: jrbm.log_partition(truth.params.replace(visible_bias=b)))
     expected = truth.slopes(lambda: truth.gradient()[1][0])[1]
     assert_close(jax.jit(hessian)(truth.params.visible_bias)[0], expected)
 
@@ -118,10 +119,13 @@ def test_second_derivatives(truth):
     [([20] * 9, [0, 4, 8]), ([3, "g", 6, "b", 3] * 3, [0, 2, 3, 4, 5, 8, 9, 10])],
 )
 def test_discrete_holes_among_any_number_of_hidden_units(kinds, holes):
-    truth, few = Truth(kinds, 100, 0.2), Truth([kinds[i] for i in holes], 1)
-    rows = np.ones((len(few.all_rows()), len(kinds)))
-    rows[:, holes] = few.all_rows()
-    truth.loc[:], truth.log_scale[:] = 0, 0
+    truth = Truth(kinds, 100, 0.2)
+    truth.loc[:] = 0
+    truth.log_scale[:] = 0
+    # Every way to fill the holes of a row of ones.
+    fillings = Truth([kinds[i] for i in holes], 1).all_rows()
+    rows = np.ones((len(fillings), len(kinds)))
+    rows[:, holes] = fillings
     parts = [
         x[:, None] if isinstance(k, str) else np.eye(k)[np.int64(x)]
         for k, x in zip(kinds, rows.T, strict=True)
@@ -174,25 +178,35 @@ def test_hessian_vector_products_in_both_modes(kinds):
 
     @jax.jit
     def products(params, change):
-        forward = jax.jvp(gradient, (params,), (change,))[1]
-        return forward, jax.vjp(gradient, params)[1](change)[0] if kinds[0] == "b" else forward
+        _, forward = jax.jvp(gradient, (params,), (change,))
+        if kinds[0] != "b":
+            # Reverse mode has one rule for all kinds, so one compilation of it is enough.
+            return [forward]
+        _, pull_back = jax.vjp(gradient, params)
+        return [forward, *pull_back(change)]
 
     change = Truth(kinds, 12, seed=1)
+
+    def gradient_after_moving(truth, step):
+        truth.w += step * change.w
+        truth.b += step * change.b
+        truth.c += step * change.c
+        return truth.gradient()
+
     for scale in (0, 0.2, 8):
-        truth, ends = Truth(kinds, 12, scale), []
-        # Hidden biases that leave every unit in doubt, or large weights would give no curvature.
-        for unit, logs in enumerate(truth.table(truth.unknown)[0].reshape(2, -1).max(1)):
-            truth.c[0] = truth.stored(truth.c[0] + (1 - 2 * unit) * logs)
-        found = products(truth.params, change.params)
-        for step in (1e-7, -2e-7):
-            for name in "wbc":
-                getattr(truth, name)[:] += step * getattr(change, name)
-            ends.append(truth.gradient())
-        expected = [(after - before) / 2e-7 for after, before in zip(*ends, strict=True)]
-        for product in found:
-            assert_fields_close(
-                product, expected, (2e-2 if scale > 1 else 1e-4) * abs(expected[0]).max()
-            )
+        truth = Truth(kinds, 12, scale)
+        # Both states of one hidden unit are made likely, or large weights would give no curvature.
+        log_weights, _ = truth.table(truth.unknown)
+        if_off, if_on = log_weights.reshape(2, -1).max(1)
+        truth.c[0] = truth.stored(truth.c[0] + if_off - if_on)
+        actual = products(truth.params, change.params)
+
+        above = gradient_after_moving(truth, 1e-7)
+        below = gradient_after_moving(truth, -2e-7)
+        expected = [(high - low) / 2e-7 for high, low in zip(above, below, strict=True)]
+        rtol = 2e-2 if scale > 1 else 1e-4
+        for product in actual:
+            assert_fields_close(product, expected, rtol * abs(expected[0]).max())
 
 
 def test_third_derivatives():
@@ -203,7 +217,7 @@ def test_third_derivatives():
     assert_close(jax.grad(jax.grad(jax.grad(log_z)))(0.5), p * (1 - p) * (1 - 2 * p))
 
 
-@pytest.mark.parametrize("text", ["lanes=12", "size=4", "lanes", "state_bits=99"])
+@pytest.mark.parametrize("text", ["lanes=12", "size=4", "lanes", "state_bits=99", "fused=2"])
 def test_a_bad_tile_shape(text, monkeypatch):
     monkeypatch.setenv("JRBM_TILES", text)
     with pytest.raises(ValueError, match=r"JRBM_TILES.*state_bits from 9"):

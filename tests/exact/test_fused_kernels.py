@@ -14,7 +14,7 @@ from tests.oracle import assert_close, assert_fields_close
 
 pytestmark = pytest.mark.slow
 
-# Each is just wide enough for a fast kernel, with a number of columns that needs padding.
+# It is just wide enough for a fast kernel, with a number of columns that needs padding.
 BINARY = jrbm.Binary(131)
 NUM_HIDDEN = 11
 
@@ -103,7 +103,7 @@ def test_the_ends_of_the_factored_range():
         params = jrbm.RBM(
             weights=np.full((131, NUM_HIDDEN), weight, np.float32),
             visible_bias=np.full(131, middle - 6 * weight, np.float32),
-            hidden_bias=np.full(NUM_HIDDEN, -131 * weight * (middle >= 0), np.float32),
+            hidden_bias=np.full(NUM_HIDDEN, -131 * weight if middle >= 0 else 0, np.float32),
             visible=BINARY,
         )
         assert_exact(params, 1e-3)

@@ -1,4 +1,5 @@
-import dataclasses
+"""log Z of binary models and its derivatives, against float64, at every scale of weight."""
+
 from functools import partial
 
 import jax
@@ -21,6 +22,15 @@ value_and_grad = jax.jit(jax.value_and_grad(jrbm.log_partition))
 WIDE = (131, 12)
 
 
+def assert_exact(params, gradient_atol, rtol=None):
+    """Checks log Z to `rtol`, or else to the bound in the manual, and its gradient."""
+    expected, moments = oracle.summed(params)
+    log_z, gradient = value_and_grad(params)
+    atol = oracle.tolerance(params, expected) if rtol is None else 1e-5
+    assert_close(log_z, expected, atol, rtol or 0)
+    assert_fields_close(gradient, moments, gradient_atol)
+
+
 @given(
     shape=st.sampled_from([(1, 1), (1, 6), (7, 1), (4, 7), (7, 4), (6, 6)]),
     log_scale=st.floats(-2, np.log10(300)),
@@ -36,7 +46,7 @@ def test_small_models_match_the_joint_table(shape, log_scale, seed):
 @given(log_scale=st.floats(-2, np.log10(300)), seed=st.integers(0, 1000))
 def test_wide_models_match_the_plain_sum(log_scale, seed):
     params = oracle.random_model(*WIDE, 10**log_scale, seed)
-    expected = oracle.summed(params)[0]
+    expected, _ = oracle.summed(params)
     assert kernel_of(params, is_traced=True) == "Factored"
     assert_close(value(params), expected, oracle.tolerance(params, expected))
 
@@ -54,28 +64,23 @@ def test_every_kernel_in_float32(scale):
 @pytest.mark.parametrize("scale", [0.01, 1, 10, 20, 40, 300])
 @pytest.mark.slow
 def test_every_kernel_in_float64(scale, x64):
-    params = oracle.random_model(*WIDE, scale, dtype=np.float64)
-    expected, moments = oracle.summed(params)
-    actual, gradient = value_and_grad(params)
-    assert_close(actual, expected, oracle.tolerance(params, expected))
-    assert_fields_close(gradient, moments, 1e-10)
+    assert_exact(oracle.random_model(*WIDE, scale, dtype=np.float64), 1e-10)
 
 
 @pytest.mark.parametrize("weight", [1.5, -1.5, 1.55, 6, -6, 6.5])
 @pytest.mark.parametrize("middle", [-100, -40, 0, 40])
 def test_equal_weights_fill_the_range_of_a_product(weight, middle):
     visible_bias = np.full(131, middle - 6 * weight, np.float32)
-    hidden_bias = np.full(12, -131 * weight * (middle >= 0), np.float32)
+    # Where the visible units are on, this takes back their pull.
+    hidden_bias = np.full(12, -131 * weight if middle >= 0 else 0, np.float32)
     params = jrbm.RBM(np.full(WIDE, weight, np.float32), visible_bias, hidden_bias)
-    expected, moments = oracle.summed(params)
-    actual, gradient = value_and_grad(params)
-    assert_close(actual, expected, oracle.tolerance(params, expected))
-    assert_fields_close(gradient, moments, 1e-3)
+    assert_exact(params, 1e-3)
 
 
 def test_one_unit_with_huge_weights_among_small_ones():
     params = oracle.random_model(*WIDE, 0.1)
-    params.weights[5], params.visible_bias[5] = 11.5, -135
+    params.weights[5] = 11.5
+    params.visible_bias[5] = -135
     expected, moments = oracle.summed(params)
     assert_close(value(params), expected, rtol=2e-6)
     assert_fields_close(value_and_grad(params)[1], moments, 2e-5)
@@ -86,18 +91,16 @@ def test_one_unit_with_huge_weights_among_small_ones():
 def test_many_nearly_silent_units_still_count():
     params = jrbm.RBM(np.full((4000, 9), 0.1), np.full(4000, -17.0), np.zeros(9))
     assert kernel_of(params, is_traced=True) == "Factored"
+    expected, _ = oracle.summed(params)
     for function in (jrbm.log_partition, value):
-        assert_close(function(params), oracle.summed(params)[0], atol=2e-6, rtol=2e-6)
+        assert_close(function(params), expected, atol=2e-6, rtol=2e-6)
 
 
 def test_extreme_biases_in_the_factored_kernel():
     params = oracle.random_model(*WIDE, 0.5)
     params.visible_bias[:3] = [-np.inf, 1e6, -1e9]
     params.hidden_bias[:2] = [-np.inf, 1e6]
-    expected, moments = oracle.summed(params)
-    actual, gradient = value_and_grad(params)
-    assert_close(actual, expected, rtol=2e-6)
-    assert_fields_close(gradient, moments)
+    assert_exact(params, 1e-5, rtol=2e-6)
 
 
 @pytest.mark.parametrize("method", ["auto", "direct"])
@@ -143,7 +146,7 @@ def test_reference_models(reference, name, log_z, mean_log_p):
 @pytest.mark.slow
 def test_vmap_over_models_that_need_different_kernels():
     models = [oracle.random_model(*WIDE, scale) for scale in (0.1, 3, 50)]
-    broken = dataclasses.replace(models[0], hidden_bias=np.full(12, np.nan, np.float32))
+    broken = models[0].replace(hidden_bias=np.full(12, np.nan, np.float32))
     batch = jax.tree.map(lambda *leaves: np.stack(leaves), *models, broken)
     values, gradients = jax.vmap(value_and_grad)(batch)
     for index, params in enumerate(models):
@@ -160,10 +163,11 @@ def test_second_derivatives(second, shape):
     params = oracle.random_model(*shape, 0.3)
 
     def with_bias(bias):
-        return dataclasses.replace(params, hidden_bias=bias)
+        return params.replace(hidden_bias=bias)
 
     def mean(change):
-        return oracle.summed(with_bias(params.hidden_bias + change))[1][2]
+        _, (_, _, hidden_means) = oracle.summed(with_bias(params.hidden_bias + change))
+        return hidden_means
 
     expected = [(mean(step) - mean(-step)) / 2e-5 for step in 1e-5 * np.eye(shape[1])]
     hessian = jax.jit(second(lambda bias: jrbm.log_partition(with_bias(bias))))
@@ -196,6 +200,5 @@ def test_an_untraced_call_compiles_only_the_kernel_that_its_weights_need():
 @pytest.mark.slow
 def test_memory_is_bounded_at_2_to_the_32_states(function):
     compiled = jax.jit(function).lower(oracle.random_model(784, 32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < (
-        2e8 if jax.default_backend() == "cpu" else 2e9
-    )
+    most_bytes = 2e8 if jax.default_backend() == "cpu" else 2e9
+    assert compiled.memory_analysis().temp_size_in_bytes < most_bytes

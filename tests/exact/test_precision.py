@@ -1,5 +1,7 @@
 """Every exact answer is right, or says that its dtype cannot resolve it."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -33,7 +35,9 @@ def test_evidence_of_probability_zero():
 
 
 def awkward(kinds, seed):
-    truth, random = Truth(kinds, 3, seed=seed), np.random.default_rng(seed)
+    """Returns a small model that may have heavy tails, huge entries, or two equal hidden units."""
+    truth = Truth(kinds, 3, seed=seed)
+    random = np.random.default_rng(seed)
     if seed % 3 == 0:
         truth.w = truth.stored(random.standard_cauchy(truth.w.shape) * 3)
     for _ in range(random.integers(3)):
@@ -41,7 +45,8 @@ def awkward(kinds, seed):
         huge = np.float32(random.choice([-1, 1]) * 10 ** random.uniform(1, 9))
         field.flat[random.integers(field.size)] = huge
     if seed % 4 == 0:
-        truth.w[:, 1], truth.c[1] = truth.w[:, 0], truth.c[0]
+        truth.w[:, 1] = truth.w[:, 0]
+        truth.c[1] = truth.c[0]
     return truth
 
 
@@ -50,21 +55,23 @@ def test_awkward_models_are_right_or_flagged(kinds):
     answered = []
     for seed in range(60):
         truth = awkward(kinds, seed)
-        params, rows = truth.params, truth.stored(truth.draw(3, seed))
+        params = truth.params
+        rows = truth.stored(truth.draw(3, seed))
         holed = rows.copy()
         holed[:, 0] = np.nan
         seen = ~np.isnan(holed)
+        _, _, hidden_means = truth.moments()
         cases = [
-            (jrbm.log_partition, (), {}, truth.log_z()),
-            (jrbm.log_marginal, (rows,), {}, truth.log_p(rows)),
-            (jrbm.log_marginal, (holed,), {"observed": seen}, truth.log_p(holed)),
-            (jrbm.impute, (holed, seen), {}, truth.impute(holed)),
-            (lambda p: jrbm.moments(p).hidden, (), {}, truth.moments()[2]),
-            (lambda p: jrbm.expectation(abs, p, layer="hidden"), (), {}, truth.moments()[2]),
+            (jrbm.log_partition, truth.log_z()),
+            (partial(jrbm.log_marginal, v=rows), truth.log_p(rows)),
+            (partial(jrbm.log_marginal, v=holed, observed=seen), truth.log_p(holed)),
+            (partial(jrbm.impute, v=holed, observed=seen), truth.impute(holed)),
+            (lambda params: jrbm.moments(params).hidden, hidden_means),
+            (partial(jrbm.expectation, abs, layer="hidden"), hidden_means),
         ]
-        for number, (function, arguments, options, expected) in enumerate(cases):
+        for number, (function, expected) in enumerate(cases):
             try:
-                found = function(params, *arguments, **options)
+                actual = function(params)
             except ValueError as error:
                 if "float64" not in str(error):
                     raise
@@ -72,5 +79,5 @@ def test_awkward_models_are_right_or_flagged(kinds):
                 continue
             answered.append(True)
             # The bound that docs/method.md states.
-            np.testing.assert_allclose(found, expected, 1e-3, 2**-4, err_msg=f"{seed=} {number=}")
+            np.testing.assert_allclose(actual, expected, 1e-3, 2**-4, err_msg=f"{seed=} {number=}")
     assert 0.5 < np.mean(answered) < 1

@@ -40,7 +40,8 @@ def test_tiles_at_the_far_end_of_a_huge_range(num_units):
     tiling = plan.tiling
     w, b, c = oracle.arrays(params)
     size = 2**num_units // tiling.num_tiles
-    total, expected = RunningSum.empty(np.float32), []
+    total = RunningSum.empty(np.float32)
+    expected = []
     for tile in (tiling.num_tiles // 2 + 1, tiling.num_tiles - 1):
         numbers = tile * size + np.arange(size, dtype=np.int64)
         h = (numbers[:, None] >> np.asarray(plan.unit_places)) & 1

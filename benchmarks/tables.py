@@ -154,8 +154,9 @@ def small_modes():
         with warnings.catch_warnings(record=True, action="always") as caught:
             runs = [train(seed).astype(float) for seed in range(20)]
         means = [run.clip(table.min(), table.max(), axis=1).mean() for run in runs]
-        gaps = [abs(mean - table.mean()) / table.std() for mean in means]
-        row = {"through": train.__name__, "worst gap": np.max(gaps), "warnings": len(caught)}
+        # A constant column gives NaN, which pandas leaves out.
+        gaps = pd.concat([abs(mean - table.mean()) / table.std() for mean in means])
+        row = {"through": train.__name__, "worst gap": gaps.max(), "warnings": len(caught)}
         if train is by_estimator:
             yield row | {"impossible cells": sum(_count_impossible(run, table) for run in runs)}
         else:

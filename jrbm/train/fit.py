@@ -20,7 +20,7 @@ from jrbm.model.checks import check_finite_biases, check_params, check_room
 from jrbm.model.data import Dataset, check_dataset
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, labels, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, to_host
+from jrbm.runtime.arrays import Array, ArrayLike, concrete, to_host
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import is_traced
 from jrbm.runtime.public import public_function
@@ -173,6 +173,8 @@ def fit(
             "A callback or a checkpoint cannot run under jit or vmap. Leave it out, or call fit "
             "outside them."
         )
+    if is_traced():
+        config = jax.tree.map(_as_constant, config)
 
     # The schema is no concern of training, and each new one would compile a loop. So it is taken
     # off here, and every result gets it back.
@@ -243,6 +245,12 @@ def _make_optimizer(
             "or use the optimizer's own decay, as in optax.adamw."
         )
     return check_optimizer(transformation, params)
+
+
+def _as_constant(leaf: Array) -> Array:
+    """Fetches a concrete array that a `jit` closes over, since that `jit` may not span its mesh."""
+    values = concrete(leaf)
+    return leaf if values is None else values
 
 
 def _nan_unless_data_is_valid(config: FitConfig, params: RBM) -> RBM:

@@ -19,7 +19,7 @@ from jrbm.model.checks import check_params
 from jrbm.model.energies import hidden_input, log_density
 from jrbm.model.rbm import RBM
 from jrbm.model.rows import check_rows
-from jrbm.runtime import checks, labels, xp
+from jrbm.runtime import checks, labels, meshes, xp
 from jrbm.runtime.arrays import Array, ArrayLike, dense
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot
@@ -64,7 +64,11 @@ def contrastive_loss(
     weights = None
     if sample_weight is not None:
         weights = checks.check_sample_weight(sample_weight, data_states.values.shape[:-1])
-    return _free_energy_gap(params, data_states, negative_states, weights)
+    arrays = (data_states, negative_states, weights)
+    if jax.sharding.get_abstract_mesh().empty:
+        # Outside `jax.set_mesh`, JAX cannot differentiate a sum over rows on Explicit axes.
+        arrays = meshes.replicated(arrays)
+    return _free_energy_gap(params, *arrays)
 
 
 def _cast_rows(params: RBM, rows: ArrayLike, name: str) -> CastStates:

@@ -63,6 +63,24 @@ def test_rows_on_the_default_mesh(transform, is_set, expected):
     assert_same_run(result, expected)
 
 
+@pytest.mark.usefixtures("cpu_devices")
+def test_a_jit_may_close_over_rows_on_the_default_mesh(expected):
+    sharding = NamedSharding(jax.make_mesh((2,), ("rows",)), P("rows"))
+    arrays = jax.device_put((ROWS, OBSERVED, WEIGHTS), sharding)
+    assert_same_run(jax.jit(lambda: train(*arrays))(), expected)
+
+
+@pytest.mark.usefixtures("cpu_devices")
+def test_the_gradient_of_the_loss_on_the_default_mesh():
+    @jax.jit
+    def gradient(rows, weights):
+        return jax.grad(jrbm.contrastive_loss)(START, rows, ~rows, sample_weight=weights)
+
+    sharding = NamedSharding(jax.make_mesh((2,), ("rows",)), P("rows"))
+    sharded = jax.device_get(gradient(*jax.device_put((ROWS, WEIGHTS), sharding)))
+    chex.assert_trees_all_close(sharded, gradient(ROWS, WEIGHTS), atol=1e-6)
+
+
 def test_strict_promotion_with_traced_booleans_and_integers(expected):
     def loss(rows, weights):
         return jax.value_and_grad(jrbm.contrastive_loss)(START, rows, ~rows, sample_weight=weights)

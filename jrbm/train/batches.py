@@ -92,6 +92,7 @@ def fill_holes(
     """
     layer = params.layer
     observed = batch.rows.observed
+    assert observed is not None
     known, residue = batch.rows.states
 
     start = jnp.where(observed, known, guesses[batch.row_numbers].astype(known.dtype))

@@ -93,9 +93,9 @@ def _free_energy_gap(
     of_data = minus_free_energy(data)
     of_negatives = minus_free_energy(negatives)
     if weights is None:
-        return of_negatives.mean() - of_data.mean()
+        return xp.mean(of_negatives) - xp.mean(of_data)
     shares = weights.astype(of_data.dtype) / weights.size
-    return of_negatives.mean() - weighted_sum(of_data, shares)
+    return xp.mean(of_negatives) - weighted_sum(of_data, shares)
 
 
 def contrastive_gradient(params: RBM, batch: Batch, negatives: Array) -> tuple[RBM, Array]:

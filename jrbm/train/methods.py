@@ -239,12 +239,12 @@ class ParallelTempering(Method):
             swap_rates = swap_rates + acceptance.mean(1) / self.gibbs_steps
             return drawn.visible[sources], drawn.hidden[sources][0], swap_rates
 
-        h = jnp.zeros_like(state.chains, shape=(self.num_chains, len(params.hidden_bias)))
+        h: Array = jnp.zeros_like(state.chains, shape=(self.num_chains, len(params.hidden_bias)))
         start: tuple[Array, Array, Array] = (state.chains, h, jnp.zeros_like(gaps))
         v, h, swap_rates = xp.loop(0, self.gibbs_steps, sweep_and_swap, start)
 
         estimate = _estimate_from_chains(params, batch, v[0], h)
-        estimate.figures["swap_rate"] = swap_rates.mean()
+        estimate.figures["swap_rate"] = jnp.mean(swap_rates)
         return estimate, dataclasses.replace(state, chains=v, betas=_tune_ladder(gaps, swap_rates))
 
 

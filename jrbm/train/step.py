@@ -225,7 +225,10 @@ def _descend(
 
 
 def _shear(params: RBM) -> Array:
-    return params.layer.part(Gaussian).shear
+    gaussian = params.layer.part(Gaussian)
+    assert gaussian is not None
+    assert gaussian.shear is not None
+    return gaussian.shear
 
 
 def _refuse_line_search() -> NoReturn:

@@ -28,7 +28,7 @@ def formula_log_z(params):
 
 def formula_free_energy(params, v):
     inputs = params.hidden_bias + v @ params.weights
-    return -v @ params.visible_bias - jax.nn.softplus(inputs).sum(-1)
+    return -(v @ params.visible_bias) - jax.nn.softplus(inputs).sum(-1)
 
 
 def formula_log_p(params, v):

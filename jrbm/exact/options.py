@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from jrbm.exact.enumeration import tiles
 from jrbm.model.rbm import RBM
-from jrbm.runtime import checks, meshes
+from jrbm.runtime import checks, machine, meshes
 
 LayerName: TypeAlias = Literal["visible", "hidden"]
 
@@ -47,9 +47,14 @@ class Options:
         """Returns a copy with those fields changed."""
         return dataclasses.replace(self, **fields)
 
-    def for_platform(self, platform: str) -> "Options":
-        """Returns a copy whose `limits` suit a platform, such as `"cpu"` or `"gpu"`."""
+    def for_platform(self, platform: str, is_own_program: bool = False) -> "Options":
+        """Returns a copy whose `limits` suit a platform, such as `"cpu"` or `"gpu"`.
+
+        Only a program of the library's own can ask XLA for a CPU's widest vectors.
+        """
         usual = tiles.CPU if platform == "cpu" else tiles.ACCELERATOR
+        if platform == "cpu" and is_own_program and machine.has_avx512():
+            usual = usual._replace(lanes=16)
         return self.replace(limits=usual._replace(**dict(self.own_limits)))
 
 

@@ -214,7 +214,8 @@ def _job_from_host(call: _Call, group: _RowGroup) -> Job:
     if terms > _MOST_TERMS_UNINTERRUPTED or ((are_few or are_long) and not shares_long_sums):
         return Job(partial(_answer_lone_row, call, group.capacity), group.rows, 1, terms)
 
-    options = call.options.replace(mesh=None).for_platform(default_device().platform)
+    platform = default_device().platform
+    options = call.options.replace(mesh=None).for_platform(platform, is_own_program=True)
     job = _traceable_job(for_many_calls(call._replace(options=options)), group, None)
     compiled = partial(call_compiled, job.function, is_heavy=is_heavy(call.model.params))
     return job._replace(function=compiled)

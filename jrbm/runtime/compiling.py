@@ -11,7 +11,7 @@ import numpy as np
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import to_host
-from jrbm.runtime.machine import default_device
+from jrbm.runtime.machine import default_device, has_avx512
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Tree = TypeVar("Tree")
@@ -73,6 +73,8 @@ def _cpu_options(level: int, is_heavy: bool) -> dict[str, int | bool]:
     # draws, gathers and short products run half as fast, which shows only in a heavy program.
     if not is_heavy and jaxlib.version.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
+    if has_avx512():
+        options["xla_cpu_prefer_vector_width"] = 512
     return options
 
 

@@ -1,11 +1,13 @@
 """The device that a call will run on, and its memory."""
 
 import contextlib
+import functools
 import math
 import os
 from pathlib import Path
 
 import jax
+import numpy as np
 
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
@@ -20,6 +22,14 @@ def default_device() -> jax.Device:
         return chosen
     # It is the name of a platform, or None for the default one.
     return jax.local_devices(backend=chosen)[0]
+
+
+@functools.cache
+def has_avx512() -> bool:
+    """Whether this CPU has vectors of 512 bits, of which XLA by default uses only half."""
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    present = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    return "AVX512F" in present or "X86_V4" in present
 
 
 def _container_limit() -> float:

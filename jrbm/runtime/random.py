@@ -185,6 +185,11 @@ def fingerprint(tree: object) -> Array:
         array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
         if array.itemsize < 4:
             array = array.astype(np.uint32)
+        if array.itemsize > 4 and array.dtype.kind == "f":
+            # A TPU cannot view a float64 as integers, so it is cut in two floats first.
+            leading = array.astype(np.float32)
+            rest = xp.where(xp.isfinite(leading), array - leading.astype(array.dtype), 0)
+            array = xp.stack([leading, rest.astype(np.float32)])
         words = array.ravel().view(np.uint32)
         positions = _scramble(_counters(words, len(words)) + 1)
         hashed = _scramble(hashed + _scramble(words ^ positions).sum(dtype=np.uint32))

@@ -30,6 +30,7 @@ def _holds_jax_array(values: Sequence[object]) -> bool:
     return False
 
 
+@functools.cache
 def __getattr__(name: str) -> Callable[..., Any]:
     in_numpy = getattr(np, name)
     in_jax = getattr(jnp, name)
@@ -38,7 +39,6 @@ def __getattr__(name: str) -> Callable[..., Any]:
         function = in_jax if _holds_jax_array(args) else in_numpy
         return function(*args, **options)
 
-    globals()[name] = dispatch
     return dispatch
 
 

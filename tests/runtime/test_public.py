@@ -12,6 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jrbm
 from benchmarks.growth import count_compilations
+from jrbm.exact.enumeration import loop
+from jrbm.exact.enumeration.kernels.choice import make_plan
+from jrbm.runtime import machine
 from tests import oracle
 from tests.joint import Joint
 from tests.oracle import M, assert_close
@@ -85,8 +88,9 @@ def test_no_function_gets_the_program_of_another(cpu_devices):
         return lambda v: jax.pure_callback(scale, v[0], v[0], vmap_method="expand_dims")
 
     def through_jit(factor):
-        weights = np.full(6, factor, np.float32)
-        return jax.jit(lambda v: (v * weights)[0])
+        # Large enough for JAX to leave it out of the program's text.
+        weights = np.linspace(0, 2 * factor, 5001, dtype=np.float32)
+        return jax.jit(lambda v: (v[0] * weights).mean())
 
     mean = oracle.moments(PARAMS)[1][0]
     for make in (through_python, through_jit):
@@ -204,3 +208,15 @@ def test_a_gradient_without_jit_runs_where_its_arguments_are(cpu_devices, monkey
     monkeypatch.setattr(jax, "block_until_ready", note_devices)
     gradient = jax.grad(jrbm.log_partition)(jax.device_put(oracle.random_model(131, 14), device))
     assert used == gradient.weights.devices() == {device}
+
+
+@pytest.mark.slow
+def test_a_cpu_with_wide_vectors_gets_longer_lanes(monkeypatch, cpu_devices):
+    lanes = []
+    monkeypatch.setattr(machine, "has_avx512", lambda: True)
+    monkeypatch.setattr(
+        loop, "make_plan", lambda *args: lanes.append(args[2].lanes) or make_plan(*args)
+    )
+    params = oracle.random_model(131, 14, 0.5)
+    assert_close(jrbm.log_partition(params), oracle.summed(params)[0], rtol=2e-6)
+    assert lanes == [16]

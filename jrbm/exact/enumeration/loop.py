@@ -54,7 +54,8 @@ def for_each_platform(function: Function) -> Function:
                 platform = options.mesh.devices.flat[0].platform
                 return function(model, options.for_platform(platform), *args)
             if not is_traced(model, args):
-                return function(model, options.for_platform(default_device().platform), *args)
+                platform = default_device().platform
+                return function(model, options.for_platform(platform, is_own_program=True), *args)
             if xp.is_host(model) and is_traced():
                 # A model that a jitted function closes over is still planned in NumPy.
                 return on_either(model, options, *args)

@@ -1,53 +1,139 @@
-"""Sums that take out one bit at a time, as a `Graph` plans it.
+"""The solver that sums a sparse RBM along its connections, by variable elimination.
 
-The pass forward gives log Z. One back through the same steps gives the moments, or chooses each bit
-given the later ones: at random for a sample, or the likelier way.
+Elimination knows binary variables and factors. So each column of either layer becomes as many bits
+as its codes need, with a factor that holds its biases. Each pair of connected columns gets a factor
+that holds their weights. Every entry of a factor is thus one of the model's parameters, or 0, or
+-inf for a code that its column lacks.
 """
 
 import dataclasses
+import functools
 import math
-from functools import partial
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.tree_util import Partial
 
-from jrbm.exact.enumeration.solver import EnumerationSolver
+from jrbm.exact.elimination import plan as plans
+from jrbm.exact.elimination import sums
+from jrbm.exact.elimination.ordering import MAX_WIDTH
+from jrbm.exact.elimination.plan import Plan
 from jrbm.exact.enumeration.tiles import MAX_UNITS
-from jrbm.exact.graphs import Graph, Steps, make_graph
 from jrbm.exact.interface import BestStates, Draws, slope_along
 from jrbm.exact.options import Options
-from jrbm.model.centring import with_finite_biases
+from jrbm.layers.layout import Layout
 from jrbm.model.rbm import RBM, fewest_bits
-from jrbm.runtime import machine, random, xp
+from jrbm.runtime import machine, xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.batches import padded_count
-from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import host_or_jit, is_traced
-from jrbm.runtime.loops import Progress, run_loop
-from jrbm.runtime.maths import dot, sigmoid
+from jrbm.runtime.compiling import host_or_jit
 
-# The states of a table are numbered in int32.
-MOST_WIDTH = 29
-# What one step holds beside the stack.
-_WORKING_TABLES = 6
-_LEAST_DRAWS = 256
-
-
-# The kernels list about 2 to this power states in the time that a sparse sum takes for one entry.
+# The kernels list about 2 to this power states in the time that elimination takes for one entry.
 _LISTING_LEAD = 5
-# It is static and hashable. Outside this file only its `width` and `terms` are read.
-EliminationPlan = Graph
+# Where a layer could be listed instead, elimination needs room for so many of its widest tables.
+_TABLES_TO_FIT = 64
+# These stand for no feature and for no parameter. As indices, they pick from the end of an array.
+_NOTHING = -2
+_FORBIDDEN = -1
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Pass:
-    graph: Graph
-    progress: bool | None
+@dataclasses.dataclass(frozen=True, eq=False)
+class EliminationPlan:
+    """A sparse RBM's structure as a factor graph. It is static, and equal only to itself.
+
+    Columns are numbered through both layers, the visible one first. Factor `i` holds the biases of
+    column `i`, and the factors of the pairs of columns follow.
+
+    Attributes:
+        graph: The plan of the sum over the bits.
+        visible: The visible layer's layout.
+        hidden: The hidden layer's layout.
+        connections: As in the model.
+        links: The pairs of connected columns, shaped `(pairs, 2)`.
+    """
+
+    graph: Plan
+    visible: Layout
+    hidden: Layout
+    connections: np.ndarray
+    links: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return self.graph.width
+
+    @property
+    def terms(self) -> int:
+        return self.graph.terms
+
+    @functools.cached_property
+    def sources(self) -> np.ndarray:
+        """For each entry of the factors, its place among the flattened parameters of the model."""
+        num_visible, num_hidden = self.connections.shape
+        features = _features_of_codes(self.visible) + _features_of_codes(self.hidden)
+        pieces = []
+        for column, of_codes in enumerate(features):
+            start = self.connections.size
+            if column >= len(self.visible.sizes):
+                start += num_visible
+            pieces.append(np.where(of_codes >= 0, start + of_codes, of_codes))
+        for first, second in self.links:
+            rows = features[first][:, None]
+            columns = features[second][None]
+            has_weight = (rows >= 0) & (columns >= 0)
+            has_weight &= self.connections[rows.clip(0), columns.clip(0)]
+            pieces.append(np.where(has_weight, rows * num_hidden + columns, _NOTHING).ravel())
+        return np.concatenate(pieces).astype(np.int32)
+
+    @functools.cached_property
+    def visible_entries(self) -> np.ndarray:
+        """For each visible feature, the entry of the factors that holds its bias."""
+        features = self.sources - self.connections.size
+        return np.flatnonzero((features >= 0) & (features < self.visible.num_features))
+
+
+def _bits_per_column(layout: Layout) -> np.ndarray:
+    return np.ceil(np.log2(layout.sizes)).clip(1).astype(int)
+
+
+def _features_of_codes(layout: Layout) -> list[np.ndarray]:
+    """Returns, for each column, the feature that each setting of its bits turns on."""
+    features = []
+    for choices, size, bits in zip(
+        layout.choices, layout.sizes.astype(int), _bits_per_column(layout), strict=True
+    ):
+        of_codes = np.full(2**bits, _FORBIDDEN)
+        of_codes[:size] = np.where(choices[:size] < layout.num_features, choices[:size], _NOTHING)
+        features.append(of_codes)
+    return features
+
+
+def _plan_for(params: RBM, max_units: int) -> EliminationPlan:
+    """Equal connections give the same object, so they are ordered once, and compiled once."""
+    assert params.connections is not None
+    packed = np.packbits(params.connections).tobytes()
+    max_width = min(max_units, MAX_WIDTH)
+    return _make_plan(params.layer.layout, params.hidden_layer.layout, packed, max_width)
+
+
+@functools.lru_cache(maxsize=8)
+def _make_plan(visible: Layout, hidden: Layout, packed: bytes, max_width: int) -> EliminationPlan:
+    shape = (visible.num_features, hidden.num_features)
+    flags = np.unpackbits(np.frombuffer(packed, np.uint8), count=math.prod(shape))
+    connections = flags.reshape(shape).astype(bool)
+    are_linked = connections
+    for axis, layout in enumerate([visible, hidden]):
+        first_features = np.cumsum(layout.widths) - layout.widths
+        are_linked = np.logical_or.reduceat(are_linked, first_features, axis)
+    links = np.argwhere(are_linked) + np.array([0, len(visible.sizes)])
+
+    bit_counts = np.append(_bits_per_column(visible), _bits_per_column(hidden))
+    ends = np.cumsum(bit_counts).tolist()
+    bits = [tuple(range(end - count, end)) for end, count in zip(ends, bit_counts, strict=True)]
+    scopes = bits + [bits[first] + bits[second] for first, second in links.tolist()]
+    num_visible_bits = ends[len(visible.sizes) - 1]
+    layers = [range(num_visible_bits), range(num_visible_bits, ends[-1])]
+    graph = plans.make_plan(ends[-1], scopes, max_width, groups=layers)
+    return EliminationPlan(graph, visible, hidden, connections, links)
 
 
 def can_eliminate(params: RBM) -> bool:
@@ -60,274 +146,97 @@ def choose_plan(params: RBM, max_units: int) -> EliminationPlan | None:
     """Returns the plan of a sum along the connections, if it is allowed and beats enumeration."""
     if not can_eliminate(params):
         return None
-    graph = make_graph(params.layer.layout, params.hidden_layer.layout, params.connections)
-    if graph.width > min(max_units, MOST_WIDTH):
+    plan = _plan_for(params, max_units)
+    if not plans.is_within(plan.graph, max_units):
         return None
     bits = fewest_bits(params)
     if bits > min(max_units, MAX_UNITS):
-        return graph
-    if bits <= graph.width + _LISTING_LEAD:
+        return plan
+    if bits <= plan.width + _LISTING_LEAD:
         return None
-    return (
-        graph if memory_needed(graph, params.weights.dtype, True) < machine.memory_size() else None
-    )
+    num_bytes = _TABLES_TO_FIT * np.dtype(np.float64).itemsize << plan.width
+    return plan if num_bytes < machine.memory_size() else None
 
 
 def check_width(params: RBM, max_units: int, remedy: str) -> None:
-    """Raises if the connections are too wide to sum along."""
-    graph = make_graph(params.layer.layout, params.hidden_layer.layout, params.connections)
-    if graph.width <= min(max_units, MOST_WIDTH):
-        return
-    if graph.width > MOST_WIDTH:
-        limit = f"whose tables no memory holds (the limit is {MOST_WIDTH}). Use fewer connections"
-    else:
-        limit = f"more than max_units={max_units}. Pass max_units={graph.width}"
-    raise ValueError(f"The connections have a width of {graph.width}, {limit}, or {remedy}.")
+    """Raises if the connections are too wide to sum along. The error ends with the `remedy`."""
+    plans.check_width(_plan_for(params, max_units).graph, max_units, "The connections have", remedy)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class EliminationSolver:
-    """A `Solver` that sums along a model's connections."""
+    """A `Solver` that sums along a model's connections. It runs on one device."""
 
     params: RBM
     options: Options
     plan: EliminationPlan
 
+    @property
+    def _log_factors(self) -> Array:
+        return _to_log_factors(self.params, self.plan)
+
     def log_z(self) -> Array:
-        return log_z(self.params, _Pass(self.plan, self.options.progress))
+        return sums.log_z(self.plan.graph, self._log_factors, self.options.progress)
 
     def log_z_and_gradient(self) -> tuple[Array, RBM]:
-        return log_z_and_gradient(self.params, _Pass(self.plan, self.options.progress))
+        """The products of units that are not connected are left at 0."""
+        log_z, marginals = sums.log_z_and_marginals(
+            self.plan.graph, self._log_factors, self.options.progress
+        )
+        return log_z, _to_gradient(self.params, self.plan, marginals)
 
     def log_z_and_slope(self, direction: RBM) -> tuple[Array, Array]:
-        value, gradient = self.log_z_and_gradient()
-        return value, slope_along(gradient, direction)
-
-    def draw(self, seeds: Array) -> Draws:
-        return Draws("visible", draw(self.params, _Pass(self.plan, self.options.progress), seeds))
-
-    def top_k(self, k: int) -> BestStates:
-        if k > 1:
-            return self._enumerating().top_k(k)
-        params = xp.stop_gradient(self.params)
-        return BestStates(*likeliest(params, _Pass(self.plan, self.options.progress)))
+        log_z, gradient = self.log_z_and_gradient()
+        return log_z, slope_along(gradient, direction)
 
     def covariance(self) -> Array:
-        return self._enumerating().covariance()
+        entries = self.plan.visible_entries
+        return sums.covariance(self.plan.graph, self._log_factors, entries, self.options.progress)
 
-    def _enumerating(self) -> EnumerationSolver:
-        if fewest_bits(self.params) > 32:
-            raise ValueError("This question cannot follow the connections. Use a smaller model.")
-        return EnumerationSolver(self.params.replace(connections=None), self.options)
+    def draw(self, seeds: Array) -> Draws:
+        bits = sums.draw(self.plan.graph, self._log_factors, seeds, self.options.progress)
+        visible, _ = _to_codes(self.plan, bits)
+        return Draws("visible", visible)
 
-
-def memory_needed(graph: Graph, dtype: Any, with_gradient: bool) -> int:
-    """In bytes."""
-    (num_chunks, size), depth = graph.steps.bit.shape, int(graph.steps.level.max()) + 1
-    tables = _WORKING_TABLES + 2 * depth + with_gradient * (2 * num_chunks * depth + size)
-    return tables * np.dtype(dtype).itemsize << graph.width + 1
-
-
-def _check_memory(graph: Graph, dtype: Any, with_gradient: bool) -> None:
-    machine.check_memory(
-        memory_needed(graph, dtype, with_gradient),
-        f"The connections have a width of {graph.width}, so the sum",
-        "Use fewer connections, or estimate_log_partition.",
-    )
-
-
-def _partner(table: Array, bit: Array) -> Array:
-    """`table[states ^ bit]`. Two shifted slices are quicker than a gather, and in reverse too."""
-    size = len(table)
-    padded = jnp.pad(table, size // 2)
-    below, above = (lax.dynamic_slice(padded, [size // 2 + x], [size]) for x in (-bit, bit))
-    return jnp.where(jnp.arange(size, dtype=np.int32) & bit != 0, below, above)
-
-
-def _matches(step: Steps, table: Array) -> list[Array]:
-    """Which terms hold, for each setting of a state's high bits and of its low ones."""
-    low = 2 ** (len(table).bit_length() // 2)
-    halves = (np.arange(0, len(table), low), -low), (np.arange(low), low - 1)
-    return [
-        ((jnp.int32(states)[:, None] ^ step.values[None]) & (step.masks[None] & own) == 0).astype(
-            table.dtype
+    def top_k(self, k: int) -> BestStates:
+        scores, bits = sums.best_states(
+            self.plan.graph, self._log_factors, k, self.options.progress
         )
-        for states, own in halves
-    ]
-
-
-@jax.custom_jvp
-def _log_add(own: Array, other: Array) -> Array:
-    return jnp.maximum(own, other) + jnp.log1p(jnp.exp(-jnp.abs(own - other)))
-
-
-@_log_add.defjvp
-def _log_add_jvp(logs: tuple[Array, ...], changes: tuple[Array, ...]) -> Any:
-    # The stock rule's shares add up to 2 where both terms are forbidden.
-    gap = logs[0] - logs[1]
-    return _log_add(*logs), sigmoid(gap) * changes[0] + sigmoid(-gap) * changes[1]
-
-
-def _sum_out(join: Partial, stack: Array, step: Steps) -> tuple[Array, tuple[Array, Array]]:
-    """The new stack, the log weight taken out of it, and the bit's log odds given its table.
-
-    `join` adds two log weights, or takes the larger.
-    """
-    high, low = _matches(step, stack[0])
-    own = dot(high * step.parameters[None], low.T).ravel()
-    table = own + jnp.where(step.is_leaf, 0, stack[step.level])
-    top, other = lax.stop_gradient(table.max()), _partner(table, step.bit)
-    summed = join(table - top, other - top)
-    siblings = jnp.where(step.level == step.target, 0, stack[step.target])
-    stack = stack.at[step.target].set(summed + siblings)
-    return stack, (top + jnp.where(step.is_root, stack[0, 0], 0), table - other)
-
-
-def _spread(shares: Array, taken: tuple[Steps, Array]) -> tuple[Array, Array]:
-    """From the distribution over a parent's table to its child's, and the terms' means."""
-    step, odds = taken
-    given = jnp.where(step.is_root, 1 / len(odds), shares[step.target])
-    own = (given + _partner(given, step.bit)) * sigmoid(odds)
-    high, low = _matches(step, odds)
-    means = (high * dot(own.reshape(len(high), -1), low)).sum(0)
-    return shares.at[step.level].set(own), means
-
-
-def _choose(seeds: Array | None, states: Array, taken: tuple[Steps, Array]) -> tuple[Array, Array]:
-    """From each draw's state in a parent's table to that in its child's, and the child's bit."""
-    step, odds = taken
-    given = jnp.where(step.is_root, 0, states[step.target]) | step.bit
-    is_on = odds[given] > 0
-    if seeds is not None:
-        coins = random.uniform(random.fold(seeds, step.turn), 1, odds.dtype)[:, 0]
-        is_on = coins * (1 + jnp.exp(-odds[given])) <= 1
-    return states.at[step.level].set(jnp.where(is_on, given, given ^ step.bit)), is_on
-
-
-def _chunk(steps: Steps, index: Array) -> Steps:
-    return jax.tree.map(lambda field: field[index], steps)
-
-
-def _forward(steps: Steps, join: Partial, index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-    stack, logs, saved = carry
-    saved = saved if saved is None else saved.at[index].set(stack)
-    stack, found = lax.scan(partial(_sum_out, join), stack, _chunk(steps, index))
-    return stack, logs.at[index].set(found[0].sum()), saved
-
-
-def _backward(
-    step: Partial,
-    steps: Steps,
-    join: Partial,
-    saved: Array,
-    turn: Array,
-    carry: tuple[Array, Array],
-) -> tuple[Array, Array]:
-    index = len(saved) - 1 - turn
-    chunk = _chunk(steps, index)
-    odds = lax.scan(partial(_sum_out, join), saved[index], chunk)[1][1]
-    levels, found = lax.scan(step, carry[0], (chunk, odds), reverse=True)
-    return levels, carry[1].at[index].set(found)
+        visible, hidden = _to_codes(self.plan, bits)
+        params = self.params
+        return BestStates(
+            scores, params.layer.features(visible), params.hidden_layer.features(hidden)
+        )
 
 
 @host_or_jit
-def _with_values(params: RBM, graph: Graph) -> Steps:
-    """The steps, with the parameters' values in place of their numbers."""
-    extra = np.array([0, -np.inf], params.weights.dtype)
-    extended = with_finite_biases(params.replace(hidden_bias=xp.append(params.hidden_bias, extra)))
-    flat = xp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(extended)])
-    return graph.steps._replace(parameters=flat[graph.steps.parameters])
-
-
-def _passes(
-    params: RBM,
-    options: _Pass,
-    back: Partial | None = None,
-    start: Any = None,
-    join: Any = _log_add,
-) -> tuple[Array, Any]:
-    """The log of the sum, and what `back` gives for each step, from `start(stack, steps)`."""
-    graph, dtype = options.graph, params.weights.dtype
-    assert graph is not None
-    _check_memory(graph, dtype, back is not None)
-    steps, count = _with_values(params, graph), len(graph.steps.bit)
-    shape = int(graph.steps.level.max()) + 1, 2 << graph.width
-    carry = (
-        jnp.zeros(shape, dtype),
-        np.zeros(count, dtype),
-        back and jnp.zeros((count, *shape), dtype),
-    )
-    with Progress(f"Width {graph.width}", count * (3 if back else 1), options.progress) as bar:
-        stack, logs, saved = run_loop(Partial(_forward, steps, Partial(join)), carry, count, bar)
-        bar.weight, found = 2, None
-        if back is not None:
-            step = Partial(_backward, back, steps, Partial(join), saved)
-            found = run_loop(step, start(stack, steps), count, bar)[1]
-    return _total(logs), found
-
-
-_total = host_or_jit(lambda logs: logs.sum())
+def _to_log_factors(params: RBM, plan: EliminationPlan) -> Array:
+    nothing_and_forbidden = np.array([0, -np.inf], params.weights.dtype)
+    parts = [params.weights.ravel(), params.visible_bias, params.hidden_bias, nothing_and_forbidden]
+    return xp.concatenate(parts)[plan.sources]
 
 
 @host_or_jit
-def _read_means(params: RBM, graph: Graph, means: Array, log_z: Array) -> RBM:
-    count, num_hidden = shape = graph.connections.shape
-    ends = np.cumsum([math.prod(shape), count, num_hidden]).tolist()
-    flat = xp.put(xp.zeros_like(means, shape=ends[-1] + 2), graph.steps.parameters, means)
-    both, visible, hidden, _ = xp.split(nan_unless(~xp.isnan(log_z), flat), ends)
-    return params.replace(weights=both.reshape(shape), visible_bias=visible, hidden_bias=hidden)
-
-
-def log_z_and_gradient(params: RBM, options: _Pass) -> tuple[Array, RBM]:
-    """The products of units that are not connected are left at 0."""
-    value, means = _passes(
-        params, options, Partial(_spread), lambda stack, x: (stack, x.parameters)
-    )
-    return value, _read_means(params, options.graph, means, value)
-
-
-@partial(xp.custom_jvp, nondiff_argnums=(1,))
-def log_z(params: RBM, options: _Pass) -> Array:
-    return _passes(params, options)[0]
-
-
-@log_z.defjvp
-def _log_z_jvp(options: _Pass, primals: tuple[RBM], tangents: tuple[RBM]) -> Any:
-    value, gradient = log_z_and_gradient(primals[0], options)
-    return value, slope_along(gradient, tangents)
+def _to_gradient(params: RBM, plan: EliminationPlan, marginals: Array) -> RBM:
+    """Each parameter is one entry of one factor, so its mean is that entry's probability."""
+    ends = np.cumsum([params.weights.size, len(params.visible_bias), len(params.hidden_bias)])
+    entries = np.flatnonzero(plan.sources >= 0).astype(np.int32)
+    zeros = xp.zeros_like(marginals, shape=int(ends[-1]))
+    means = xp.put(zeros, plan.sources[entries], marginals[entries])
+    products, visible, hidden = xp.split(means, ends[:-1].tolist())
+    products = products.reshape(params.weights.shape)
+    return params.replace(weights=products, visible_bias=visible, hidden_bias=hidden)
 
 
 @host_or_jit
-def _read_states(graph: Graph, bits: Array, value: Array) -> list[Array]:
-    """The codes of both layers, for each draw."""
-    rows, most = np.argsort(graph.steps.turn.ravel()), max(map(len, graph.places))
-    own = bits.reshape(len(rows), bits.shape[2]).astype(value.dtype)
-    places = np.array([np.resize(turns, most) for turns in graph.places])
-    worth = np.array(
-        [[2**bit * (bit < len(turns)) for bit in range(most)] for turns in graph.places]
-    )
-    codes = (own[rows[places]] * worth[:, :, None].astype(value.dtype)).sum(1).T
-    return xp.split(nan_unless(~xp.isnan(value), codes), [len(graph.layouts[0].sizes)], 1)
-
-
-def _chosen(params: RBM, options: _Pass, seeds: Array | None) -> tuple[Array, ...]:
-    count, join = (1, jnp.maximum) if seeds is None else (len(seeds), _log_add)
-
-    def start(stack: Array, steps: Steps) -> tuple[Array, Array]:
-        return np.zeros((len(stack), count), np.int32), np.zeros((*steps.bit.shape, count), bool)
-
-    value, bits = _passes(params, options, Partial(_choose, seeds), start, join)
-    return value, *_read_states(options.graph, bits, value)
-
-
-def draw(params: RBM, options: _Pass, seeds: Array) -> Array:
-    """Independent visible states."""
-    spare = 0 if is_traced(params, seeds) else padded_count(len(seeds), _LEAST_DRAWS) - len(seeds)
-    return _chosen(params, options, xp.pad(seeds, ((0, spare), (0, 0))))[1][: len(seeds)]
-
-
-def likeliest(params: RBM, options: _Pass) -> tuple[Array, Array, Array]:
-    """As `ranking.likeliest`, for one state."""
-    value, v, h = _chosen(params, options, None)
-    return value[None], params.layer.features(v), params.hidden_layer.features(h)
+def _to_codes(plan: EliminationPlan, bits: Array) -> tuple[Array, Array]:
+    """Turns rows of bits into states of the visible layer and of the hidden one."""
+    counts = np.append(_bits_per_column(plan.visible), _bits_per_column(plan.hidden))
+    last_bits = np.cumsum(counts) - 1
+    codes = bits[:, last_bits]
+    for place in range(1, counts.max()):
+        worth = np.where(place < counts, 2**place, 0).astype(bits.dtype)
+        codes = codes + worth[None] * bits[:, np.maximum(last_bits - place, 0)]
+    num_visible = len(plan.visible.sizes)
+    return codes[:, :num_visible], codes[:, num_visible:]

@@ -1,0 +1,1 @@
+"""Variable elimination: exact sums over binary variables that interact through small factors."""

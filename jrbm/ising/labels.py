@@ -25,10 +25,10 @@ def _are_positions(labels: Labels) -> bool:
     return labels == tuple(range(len(labels)))
 
 
-def labels_of_matrix(couplings: ArrayLike) -> Labels | None:
+def labels_of_matrix(matrix: ArrayLike, name: str) -> Labels | None:
     """Returns the labels of a square matrix, whose rows and columns must be the same spins."""
-    rows = labels_along(couplings, 0)
-    columns = labels_along(couplings, 1)
+    rows = labels_along(matrix, 0)
+    columns = labels_along(matrix, 1)
     if rows is None or columns is None or rows == columns:
         return columns
     # A frame that was given names on one axis has default numbers on the other.
@@ -38,21 +38,28 @@ def labels_of_matrix(couplings: ArrayLike) -> Labels | None:
         if _are_positions(columns):
             return rows
     raise ValueError(
-        "The labels of the rows of couplings do not match those of its columns. Put both in the "
-        "same order, as with couplings.loc[couplings.columns]."
+        f"The labels of the rows of {name} do not match those of its columns. Put both in the "
+        f"same order, as with {name}.loc[{name}.columns]."
     )
 
 
 def check_field_labels(fields: ArrayLike, name: str, spins: Labels | None) -> None:
-    """Raises if `fields` is a series whose labels are not those of the `spins`, in their order.
+    """Raises if `fields` is a series whose labels are not those of the `spins`, in their order."""
+    remedy = f"{name}.reindex(labels)"
+    _check_match(labels_along(fields, 0), spins, name, remedy)
 
-    Spins with no labels are known by their positions. A series may then have any names, but not
-    those positions in another order.
-    """
-    labels = labels_along(fields, 0)
+
+def check_state_labels(states: ArrayLike, spins: Labels | None) -> None:
+    """The same for the columns of a frame of states, or for a series that is one state."""
+    last_axis = len(getattr(states, "shape", ())) - 1
+    _check_match(labels_along(states, last_axis), spins, "states", "states[list(model.labels)]")
+
+
+def _check_match(labels: Labels | None, spins: Labels | None, name: str, remedy: str) -> None:
     if labels is None:
         return
     if spins is None:
+        # Such spins are known by their positions. Any names will do, but no shuffled positions.
         spins = tuple(range(len(labels)))
         if set(labels) != set(spins):
             return
@@ -60,6 +67,6 @@ def check_field_labels(fields: ArrayLike, name: str, spins: Labels | None) -> No
         if label != spin:
             raise ValueError(
                 f"The labels of {name} do not match those of the couplings: {label!r} stands in "
-                f"the place of {spin!r}. Put them in the same order with {name}.reindex(labels), "
-                f"or pass {name}.to_numpy() to match them by position."
+                f"the place of {spin!r}. Put them in the same order with {remedy}, or pass "
+                f"{name}.to_numpy() to match them by position."
             )

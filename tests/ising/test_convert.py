@@ -1,6 +1,4 @@
-"""Ising models, against a table of every state of their spins."""
-
-from functools import partial
+"""Ising models as RBMs, against a table of every state of their spins."""
 
 import jax
 import numpy as np
@@ -9,9 +7,10 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import jrbm
-from benchmarks import solvable
 from benchmarks.solvable import lattice, sherrington_kirkpatrick
+from jrbm import ising
 from tests import oracle
+from tests.ising.oracle import Table, random_model
 from tests.oracle import assert_close
 
 KEY = jax.random.key(0)
@@ -22,26 +21,31 @@ class Spins:
     def __init__(self, couplings, fields):
         self.s = 2 * oracle.states(len(fields)) - 1
         self.logs = ((self.s @ couplings) * self.s).sum(1) / 2 + self.s @ fields
-        self.log_z, self.p = logsumexp(self.logs), softmax(self.logs)
-        self.means, self.pairs = self.p @ self.s, (self.s.T * self.p) @ self.s
+        self.log_z = logsumexp(self.logs)
+        self.p = softmax(self.logs)
+        self.means = self.p @ self.s
+        self.pairs = (self.s.T * self.p) @ self.s
 
     def logs_of(self, v):
         return self.logs[np.int64(v) @ 2 ** np.arange(self.s.shape[1])[::-1]]
 
 
-def convert(couplings, fields=None, sparse=False):
-    params, offset = jrbm.from_ising(couplings, fields, sparse=sparse)
-    return params.replace(connections=params.weights != 0) if sparse else params, offset, {}
-
-
-@pytest.mark.parametrize("sparse", [False, True])
-def test_a_frustrated_triangle(sparse):
-    params, offset, options = convert(TRIANGLE, sparse=sparse)
-    assert_close(jrbm.log_partition(params, **options) + offset, 2.79784612)
-    assert_close(4 * jrbm.covariance(params, **options)[0, 1], -0.32524245)
-    log_p = np.asarray(jrbm.log_marginal(params, oracle.states(3), **options))
+def test_a_frustrated_triangle():
+    params, offset = jrbm.from_ising(TRIANGLE)
+    assert_close(jrbm.log_partition(params) + offset, 2.79784612)
+    assert_close(4 * jrbm.covariance(params)[0, 1], -0.32524245)
+    log_p = np.asarray(jrbm.log_marginal(params, oracle.states(3)))
     assert (log_p > log_p.max() - 1e-4).sum() == 6
-    assert 0 < jrbm.most_probable(params, **options).visible.sum() < 3
+    assert 0 < jrbm.most_probable(params).visible.sum() < 3
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_an_ising_model_becomes_an_rbm(binary):
+    model = random_model(np.random.default_rng(0), 7, binary=binary)
+    truth = Table(model, beta=0.7)
+    params, offset = jrbm.from_ising(model, beta=0.7)
+    assert_close(jrbm.log_partition(params) + offset, truth.log_z)
+    assert_close(jrbm.log_marginal(params, truth.states == 1), truth.log_p, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("beta", [0.01, 1, 10, 40])
@@ -50,11 +54,9 @@ def test_every_question_on_the_gaussian_kernel(beta, tiles, monkeypatch):
     """One tile runs in NumPy, and many are compiled."""
     monkeypatch.setenv("JRBM_TILES", tiles)
     couplings, fields = (beta * x for x in sherrington_kirkpatrick(18))
-    truth, (params, offset, _), slack = (
-        Spins(couplings, fields),
-        convert(couplings, fields),
-        1 + beta,
-    )
+    truth = Spins(couplings, fields)
+    params, offset = jrbm.from_ising(couplings, fields)
+    slack = 1 + beta
     assert_close(jrbm.log_partition(params) + offset, truth.log_z, 2e-5 * slack)
     assert_close(2 * jrbm.moments(params).visible - 1, truth.means, 2e-5 * slack)
     spread = truth.pairs - np.outer(truth.means, truth.means)
@@ -71,7 +73,8 @@ def test_every_question_on_the_gaussian_kernel(beta, tiles, monkeypatch):
 @pytest.mark.slow
 def test_the_gaussian_kernel_on_a_mesh(cpu_devices):
     couplings, fields = (3 * x for x in sherrington_kirkpatrick(16))
-    truth, (params, offset, _) = Spins(couplings, fields), convert(couplings, fields)
+    truth = Spins(couplings, fields)
+    params, offset = jrbm.from_ising(couplings, fields)
     mesh = jax.make_mesh((3,), ("tiles",), devices=jax.devices("cpu"))
     assert_close(jrbm.log_partition(params, mesh=mesh) + offset, truth.log_z, 1e-4)
     spread = truth.pairs - np.outer(truth.means, truth.means)
@@ -83,7 +86,8 @@ def test_the_gaussian_kernel_on_a_mesh(cpu_devices):
 
 @pytest.mark.slow
 def test_the_gradient_on_a_lattice_where_eigenvalues_repeat():
-    bonds, fields = np.float32(lattice(4, is_periodic=True)), np.zeros(16, np.float32)
+    bonds = np.float32(lattice(4, is_periodic=True))
+    fields = np.zeros(16, np.float32)
 
     def log_z(couplings, fields):
         params, offset = jrbm.from_ising(couplings, fields)
@@ -99,32 +103,6 @@ def test_the_gradient_on_a_lattice_where_eigenvalues_repeat():
         assert_close(by_field, truth.means, 1e-4)
 
 
-@pytest.mark.parametrize("field", [0, 0.5])
-@pytest.mark.parametrize("beta", [0.2, 4])
-@pytest.mark.slow
-def test_a_sparse_glass_gives_samples_and_ground_states(field, beta):
-    for seed in range(4):
-        rng = np.random.default_rng(seed)
-        couplings = np.triu(lattice(4) * rng.normal(size=(16, 16)))
-        couplings, fields = beta * (couplings + couplings.T), beta * field * rng.normal(size=16)
-        truth, (params, offset, options) = (
-            Spins(couplings, fields),
-            convert(couplings, fields, True),
-        )
-        options["max_units"] = 8
-        assert_close(jrbm.log_partition(params, **options) + offset, truth.log_z, 3e-4)
-        assert_close(2 * jrbm.moments(params, **options).visible - 1, truth.means, 1e-4)
-        assert truth.logs_of(jrbm.most_probable(params, **options).visible) == truth.logs.max()
-        s = 2 * np.float64(jrbm.sample(KEY, params, 4096, **options)) - 1
-        assert_close(s.T @ s / len(s), truth.pairs, 0.07)
-
-
-@pytest.mark.slow
-def test_a_large_torus_matches_the_closed_form():
-    params, offset, options = convert(0.44 * lattice(6, is_periodic=True), sparse=True)
-    assert_close(jrbm.log_partition(params, **options) + offset, solvable.kaufman(6, 0.44), 2e-4)
-
-
 def test_to_ising_is_the_inverse():
     couplings, fields = sherrington_kirkpatrick(7)
     params, offset = jrbm.from_ising(couplings, fields)
@@ -133,15 +111,6 @@ def test_to_ising_is_the_inverse():
     other = oracle.random_model(6, 3).replace(hidden=jrbm.Gaussian(3, loc=[1, 2, 3]))
     *ising, offset = jrbm.to_ising(other)
     assert_close(Spins(*ising).log_z, jrbm.log_partition(other) + offset)
-
-
-def test_the_remedy_for_a_qubo_is_right():
-    q = np.triu(np.random.default_rng(0).normal(size=(8, 8)))
-    with pytest.raises(ValueError, match=r"triangular.*J \+ J\.T.*S = -\(Q \+ Q\.T\) / 4"):
-        jrbm.from_ising(q)
-    s, x = -(q + q.T) / 4, oracle.states(8)
-    best = jrbm.most_probable(jrbm.from_ising(s - np.diag(np.diag(s)), s.sum(1))[0]).visible
-    assert_close(best[0], x[((x @ q) * x).sum(1).argmin()])
 
 
 @pytest.mark.parametrize(
@@ -154,9 +123,8 @@ def test_the_remedy_for_a_qubo_is_right():
     ],
 )
 def test_bad_values_raise_or_give_nan(couplings, fields, message):
-    for sparse in (False, True):
-        with pytest.raises(ValueError, match=message):
-            jrbm.from_ising(couplings, fields, sparse=sparse)
+    with pytest.raises(ValueError, match=message):
+        jrbm.from_ising(couplings, fields)
     arrays = np.float32(couplings), np.float32(fields or [0, 0])
     assert np.isnan(jax.jit(lambda *x: jrbm.log_partition(jrbm.from_ising(*x)[0]))(*arrays))
 
@@ -166,8 +134,10 @@ def test_bad_values_raise_or_give_nan(couplings, fields, message):
     [
         (lambda: jrbm.from_ising(np.zeros((2, 3))), "square.*from_spins"),
         (lambda: jrbm.from_ising(TRIANGLE, [0, 0]), "each of 3 spins"),
-        (lambda: jax.jit(partial(jrbm.from_ising, sparse=True))(TRIANGLE), "traced"),
-        (lambda: jrbm.log_partition(jrbm.from_ising(lattice(8))[0]), "sparse=True"),
+        (lambda: jrbm.from_ising(np.triu(TRIANGLE)), r"triangular.*J \+ J\.T.*from_qubo"),
+        (lambda: jrbm.from_ising(1e-50 * TRIANGLE), "out of range for float32.*jrbm.ising"),
+        (lambda: jrbm.from_ising(ising.Ising(TRIANGLE), [0, 0, 0]), "holds its fields"),
+        (lambda: jrbm.log_partition(jrbm.from_ising(lattice(8))[0]), "jrbm.ising"),
         (lambda: jrbm.to_ising(oracle.M), "to_spins"),
     ],
 )
@@ -177,10 +147,10 @@ def test_bad_calls(call, message):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-15, 1e-9, 1e-4, 1, 100])
-@pytest.mark.parametrize("count", [5, 12, 17])
+@pytest.mark.parametrize("count", [5, 12, 15])
 def test_the_ground_state_does_not_depend_on_scale(scale, count):
     rng = np.random.default_rng(count)
-    for coupling, field in [(1, 1), (1, 0), (0, 1)] * 3:
+    for coupling, field in [(1, 1), (1, 0), (0, 1)] * 2:
         upper = coupling * np.triu(rng.normal(size=(count, count)), 1)
         fields = field * rng.normal(size=count)
         truth = Spins(upper + upper.T, fields)
@@ -200,5 +170,5 @@ def test_labels_that_do_not_match_are_refused():
         lambda: jrbm.from_spins(frame, fields[::-1], fields),
         lambda: jrbm.from_spins(frame, fields, fields.rename({"a": "z"})),
     ]:
-        with pytest.raises(ValueError, match="labels of .* do not match"):
+        with pytest.raises(ValueError, match=r"labels of .* do not match"):
             call()

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from jrbm.exact import direct
 from jrbm.exact.enumeration.kernels.plan import Plan
-from jrbm.exact.enumeration.kernels.quadratic import Cube
+from jrbm.exact.enumeration.kernels.quadratic import QuadraticPlan
 from jrbm.exact.enumeration.loop import for_each_platform, over_tiles, plan_sum
 from jrbm.exact.interface import BestStates
 from jrbm.exact.options import Options
@@ -70,10 +70,10 @@ def _rank(model: RBM, options: Options, zeros: Array) -> tuple[Array, Array]:
     """Returns the best log weights of the listed states, and those states: one for each zero."""
     plan = plan_sum(model, options)
     start = _Ranking(np.full(len(zeros), -np.inf, plan.dtype), zeros, zeros)
-    if isinstance(plan, Cube):
-        cube = _sharpened(plan)
-        ranking = over_tiles(Partial(_rank_tile_of_cube, cube), start, _merge, cube, options)
-        return _open_entries(cube, ranking)
+    if isinstance(plan, QuadraticPlan):
+        sharp = _sharpened(plan)
+        ranking = over_tiles(Partial(_rank_by_bounds, sharp), start, _merge, plan, options)
+        return _open_entries(model, sharp, ranking)
     ranking = over_tiles(Partial(_rank_tile, plan), start, _merge, plan, options)
     return ranking.scores, _states_of(plan, ranking)
 
@@ -108,28 +108,42 @@ def _states_of(plan: Plan, ranking: _Ranking) -> Array:
     return plan.states_at(None, ranking.tiles, ranking.places)
 
 
-_sharpened = host_or_jit(Cube.sharpened)
+_sharpened = host_or_jit(QuadraticPlan.sharpened)
 
 
-def _rank_tile_of_cube(cube: Cube, tile: Array, ranking: _Ranking) -> _Ranking:
-    return cube.rank(tile, Partial(_insert, tile), ranking)
+def _rank_by_bounds(plan: QuadraticPlan, tile: Array, ranking: _Ranking) -> _Ranking:
+    """Ranks each entry by its best state, in the few rows whose bounds could enter the ranking."""
+    factors = plan.factors(tile)
+
+    def could_enter(state: tuple[Array, _Ranking]) -> Array:
+        bounds, ranking = state
+        return bounds.max() > ranking.scores[-1]
+
+    def open_best_row(state: tuple[Array, _Ranking]) -> tuple[Array, _Ranking]:
+        bounds, ranking = state
+        row = bounds.argmax().astype(np.int32)
+        scores = factors.log_r[row] + factors.log_terms_of_row(row).max(0)
+        return xp.put(bounds, row, -np.inf), _insert(tile, ranking, scores, row * len(scores))
+
+    _, ranking = xp.while_loop(could_enter, open_best_row, (factors.row_bounds(), ranking))
+    return ranking
 
 
 @host_or_jit
-def _open_entries(cube: Cube, ranking: _Ranking) -> tuple[Array, Array]:
+def _open_entries(model: RBM, plan: QuadraticPlan, ranking: _Ranking) -> tuple[Array, Array]:
     """Returns the best states of the quadratic kernel, whose entries each hold many.
 
     The `k` best states lie in the `k` entries whose own best states are best.
     """
-    outer = cube.tiling.states_at(ranking.tiles, ranking.places, cube.dtype)
-    logits = cube.middle_logits(outer)
+    outer = plan.tiling.states_at(ranking.tiles, ranking.places, plan.dtype)
+    logits = plan.middle_logits(outer)
     scores = ranking.scores[:, None] + (logits - logits.max(1, keepdims=True))
     best = xp.top_k(scores.ravel(), len(outer))
     entries, middles = xp.divmod(best, logits.shape[1])
-    states = xp.hstack([outer[entries], xp.rows_at(cube.middle_states, middles)])
+    states = xp.hstack([outer[entries], xp.rows_at(plan.middle_states, middles)])
     exists = scores[entries, middles] > -np.inf
     # The scores were sharpened, so the true log weights are computed anew.
-    return xp.where(exists, direct.log_weight(cube.model, states), -np.inf), states
+    return xp.where(exists, direct.log_weight(model, states), -np.inf), states
 
 
 @host_or_jit

@@ -39,7 +39,8 @@ def make_plan(model: Model, method: str, limits: Limits, num_devices: int) -> Pl
     """
     if isinstance(model, quadratic.QuadraticForm) or _suits_quadratic(model, method):
         # It lacks the two methods that only a caller with `method="states"` may use.
-        return cast(Plan, quadratic.make_plan(model, limits, num_devices))
+        is_plain = method != "auto"
+        return cast(Plan, quadratic.make_plan(model, limits, num_devices, is_plain))
 
     direct_plan = direct.make_plan(model, limits, num_devices)
     if method == "direct" or not _repays_tables(model):

@@ -4,7 +4,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jrbm.exact.enumeration.kernels.batching import model_by_model  # noqa: F401  # MOVED
 from jrbm.exact.enumeration.tiles import Tiling
 from jrbm.model.rbm import RBM
 from jrbm.runtime.arrays import Array

@@ -1,271 +1,395 @@
-"""The Gaussian kernel: one multiply-add for each state, inside a matrix product.
+"""The quadratic kernel: one multiply-add for each state, inside a matrix product.
 
-With the visible layer integrated out, a state's log weight is a quadratic in `h`. Cut its bits into
-high, middle and low ones. Every term involves at most two of the three, so
+It sums over binary units `h` whose log weight is a quadratic, `h·couplings·h / 2 + fields·h`. That
+is an Ising model, and also an RBM whose Gaussian visible layer has been integrated out.
+
+Cut the units into high, middle and low ones. No term involves all three parts, so
 
     Σ over middle of weight[high, middle, low] = R[high, low] · (P @ Q)[high, low]
 
-where P, Q and R hold the exponentials of each pair's terms. Rows of P and columns of Q are scaled
-to a maximum of 1. Whether underflow could have lost anything is known after the product, and then
-the rows in doubt are summed again in logs.
+where P, Q and R hold the exponentials of the terms of each pair of parts. An entry of a tile thus
+holds all the middle states. Rows of P and columns of Q are scaled to a maximum of 1. Whether
+underflow could have lost anything is known after the product, and the rows in doubt are then summed
+again in logs.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jrbm.exact.enumeration.kernels.batching import model_by_model
 from jrbm.exact.enumeration.kernels.floats import quotient
-from jrbm.exact.enumeration.kernels.plan import model_by_model
 from jrbm.exact.enumeration.tiles import Limits, Tiling, all_states, columns_per_tile
 from jrbm.model.rbm import RBM
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import suits_host
 from jrbm.runtime.maths import dot, logsumexp, softmax
-from jrbm.runtime.trees import static_if_known
+from jrbm.runtime.trees import StaticInt
 
-# Bounds the memory in which samples choose their middle bits.
+# Up to so many units, a table of all states is as quick as a product, and sooner compiled.
+_MOST_UNITS_WITHOUT_PRODUCT = 12
+# This bounds the memory in which draws choose their middle states.
 _DRAWS_AT_ONCE = 1024
-# NumPy takes as long as for one exponential for so many states, and for so few entries of a tile.
-_STATES_PER_TERM, _TERMS_PER_ENTRY = 32, 4
-# The mean of -log Q at which a row's sum is close to its best state, and seldom underflows.
+# In the time of one exponential, NumPy's product sums so many states.
+_STATES_PER_TERM = 32
+# Beside the product, an entry of a tile costs NumPy as much as so many exponentials.
+_TERMS_PER_ENTRY = 4
+# The mean of -log Q at which an entry's sum is close to its best state, and seldom underflows.
 _SHARP_DEPTH = 40.0
 
 
 class QuadraticForm(NamedTuple):
-    """Binary units `h` with the log weight `h·couplings·h / 2 + fields·h`."""
+    """Binary units `h` with the log weight `h·couplings·h / 2 + fields·h`.
+
+    Attributes:
+        couplings: A symmetric matrix, shaped `(units, units)`.
+        fields: Shaped `(units,)`.
+    """
 
     couplings: Array
     fields: Array
 
+    def within(self, states: Array, units: slice) -> Array:
+        """Returns the terms that involve only some `units`, for each of their `states`."""
+        pulls = self.fields[None, units] + dot(states, self.couplings[units, units]) / 2
+        return (states * pulls).sum(1)
 
-class _Tables(NamedTuple):
-    log_p: Array  # (high, middle), with each row's maximum at 0
+    def between(
+        self, first: Array, first_units: slice, second: Array, second_units: slice
+    ) -> Array:
+        """Returns the terms that join two sets of units, for each pair of their states."""
+        return dot(dot(first, self.couplings[first_units, second_units]), second.T)
+
+
+class Factors(NamedTuple):
+    """The factors of one tile's weights.
+
+    Attributes:
+        log_p: Shaped `(high, middle)`, with the maximum of each row at 0.
+        log_q: Shaped `(middle, low)`, with the maximum of each column at 0.
+        log_r: Shaped `(high, low)`.
+        product: `P @ Q`, raised to the least normal number where it is below that.
+    """
+
+    log_p: Array
     log_q: Array
-    log_r: Array  # (high, low)
-    product: Array  # P @ Q
-
-    def of_row(self, row: Array) -> Array:
-        """log(P·Q), shaped `(middle, low)`."""
-        return self.log_p[row][:, None] + self.log_q
-
-    def most_lost(self) -> float:
-        """Underflow takes less than `tiny` from each of an entry's states."""
-        return float(np.finfo(self.product.dtype).tiny) * len(self.log_q)
-
-    def terms(self) -> tuple[Array, Array]:
-        """The top of each row of `log_r`, and each entry's weight over the exponential of that."""
-        tops = xp.stop_gradient(self.log_r).max(1)
-        return tops, xp.exp(self.log_r - tops[:, None]) * self.product
-
-
-def _row_by_row(scores: Array, goes_on: Callable[..., Any], step: Any, carry: Any) -> Any:
-    """`carry = step(row, carry)`, from the best score down, while `goes_on(scores left, carry)`."""
-
-    def take(both: tuple[Array, Any]) -> tuple[Array, Any]:
-        row = both[0].argmax()
-        return xp.put(both[0], row, -np.inf), step(row, both[1])
-
-    return xp.while_loop(lambda both: goes_on(*both), take, (xp.stop_gradient(scores), carry))[1]
-
-
-def _mend(tables: _Tables, tops: Array, totals: Array, logs: Array | None) -> tuple[Array, Any]:
-    """The rows' log totals, and any table of log weights, with nothing lost that could show."""
-    share = tables.most_lost() * tables.log_r.shape[1] / float(np.finfo(tops.dtype).eps)
-
-    def redo(row: Array, found: tuple[Array, Any]) -> tuple[Array, Any]:
-        own = tables.log_r[row] + logsumexp(tables.of_row(row), 0)
-        return xp.put(found[0], row, logsumexp(own)), None if logs is None else xp.put(
-            found[1], row, own
-        )
-
-    def is_in_doubt(left: Array, found: tuple[Array, Any]) -> Array:
-        return logsumexp(left) + math.log(share) > logsumexp(found[0])
-
-    return _row_by_row(tops, is_in_doubt, redo, (totals, logs))
-
-
-def _add_pairs_in_logs(tables: _Tables, doubts: Array, weights: Array, *fast: Array) -> Any:
-    def add(row: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        terms = weights[row][None] * softmax(tables.of_row(row).T).T
-        return sums[0] + terms, xp.put(sums[1], row, terms.sum(1))
-
-    return _row_by_row(doubts, lambda left, _: left.max() > 0, add, fast)
-
-
-class Cube(NamedTuple):
-    """The listed units are, in order: low, high, those of a tile's number, and middle."""
-
-    tiling: Tiling
-    model: RBM
-    couplings: Array  # WᵀW
-    fields: Array
-    log_q: Array = None  # (middle, low), with each column's maximum at 0
-    q: Array = None
-    low_terms: Array = None  # the low states' own log weights, and what was taken out of Q
-    middle_terms: Array = None
-    is_safe: Any = None  # whether Q is known to be too even for anything to be lost
+    log_r: Array
+    product: Array
 
     @property
-    def dtype(self) -> Any:
-        return self.fields.dtype
+    def most_lost(self) -> float:
+        """A bound on what underflow has taken from an entry of the product."""
+        return float(np.finfo(self.product.dtype).tiny) * len(self.log_q)
+
+    def log_terms_of_row(self, row: Array) -> Array:
+        """Returns the logs of the terms of one row of the product, shaped `(middle, low)`."""
+        return self.log_p[row][:, None] + self.log_q
+
+    def scaled_weights(self) -> tuple[Array, Array]:
+        """Returns a log scale for each row, and each entry's weight on its row's scale."""
+        log_scales = xp.stop_gradient(self.log_r).max(1)
+        return log_scales, xp.exp(self.log_r - log_scales[:, None]) * self.product
+
+    def row_bounds(self) -> Array:
+        """Returns an upper bound on the log weight of the best state in each row."""
+        log_scales, weights = self.scaled_weights()
+        # An entry's sum bounds its best state. So does R, as no term of the product exceeds 1.
+        return log_scales + xp.minimum(xp.log(weights.max(1) + 2 * self.most_lost), 0)
+
+
+class QuadraticPlan(NamedTuple):
+    """A `Plan`. The units are, in order: low, high, those of a tile's number, and middle.
+
+    Attributes:
+        tiling: How the units are cut into those parts.
+        form: The log weight.
+        rbm: The model that the form comes from, or None if the form itself is the model.
+        log_q: As in `Factors`. All tiles share it.
+        q: Its exponential.
+        low_terms: What each low state adds to log R.
+        middle_terms: What each middle state adds to log P.
+        is_safe: 1 if Q is known to be too even for underflow to lose anything, and otherwise 0.
+    """
+
+    tiling: Tiling
+    form: QuadraticForm
+    rbm: RBM | None
+    log_q: Array
+    q: Array
+    low_terms: Array
+    middle_terms: Array
+    is_safe: StaticInt
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.form.fields.dtype
 
     @property
     def is_heavy(self) -> bool:
         return False
 
-    def suits_host(self, extra_terms: float = 0) -> bool:
-        entries = 2 ** (self.tiling.low + self.tiling.high)
-        terms = entries * (_TERMS_PER_ENTRY + 2**self.tiling.middle / _STATES_PER_TERM)
-        return suits_host(terms + extra_terms, self.tiling.num_tiles)
-
-    @property
-    def _ranges(self) -> tuple[slice, slice, slice]:
-        low, end = self.tiling.low, len(self.tiling.sizes)
-        return slice(low), slice(low, end), slice(end, None)
-
     @property
     def middle_states(self) -> Array:
         return all_states((2,) * self.tiling.middle, self.dtype)
 
-    def _states(self, tile: Array) -> tuple[Array, Array, Array]:
-        tiling = self.tiling
-        return (
-            tiling.low_states(self.dtype),
-            tiling.high_states(tile, self.dtype),
-            self.middle_states,
-        )
+    def suits_host(self, extra_terms: float = 0) -> bool:
+        terms_per_entry = _TERMS_PER_ENTRY + 2**self.tiling.middle / _STATES_PER_TERM
+        terms = self.tiling.states_per_tile * terms_per_entry
+        return suits_host(terms + extra_terms, self.tiling.num_tiles)
 
-    def _own(self, states: Array, units: slice) -> Array:
-        pulls = self.fields[None, units] + dot(states, self.couplings[units, units]) / 2
-        return (states * pulls).sum(1)
+    def factors(self, tile: Array) -> Factors:
+        """Returns P, Q, R and the product for one tile."""
+        low_units, high_units, middle_units = _parts(self.tiling)
+        low = self.tiling.low_states(self.dtype)
+        high = self.tiling.high_states(tile, self.dtype)
 
-    def _pairs(self, first: Array, rows: slice, second: Array, columns: slice) -> Array:
-        return dot(dot(first, self.couplings[rows, columns]), second.T)
-
-    def _tables(self, tile: Array) -> _Tables:
-        (low, high, middle), (lows, highs, middles) = self._states(tile), self._ranges
-        log_p = self._pairs(high, highs, middle, middles) + self.middle_terms[None]
+        log_p = self.form.between(high, high_units, self.middle_states, middle_units)
+        log_p = log_p + self.middle_terms[None]
         peaks = xp.stop_gradient(log_p).max(1, keepdims=True)
-        high_terms = self._own(high, highs)[:, None] + peaks
-        log_r = self._pairs(high, highs, low, lows) + (high_terms + self.low_terms[None])
-        product = xp.maximum(dot(xp.exp(log_p - peaks), self.q), np.finfo(self.dtype).tiny)
-        return _Tables(log_p - peaks, self.log_q, log_r, product)
+        log_p = log_p - peaks
 
-    def _mended(self, tables: _Tables, logs: Array | None) -> tuple[Array, Any]:
-        tops, terms = tables.terms()
-        totals = tops + xp.log(terms.sum(1))
-        return (totals, logs) if self.is_safe else model_by_model(_mend, tables, tops, totals, logs)
+        high_terms = self.form.within(high, high_units)[:, None] + peaks
+        log_r = self.form.between(high, high_units, low, low_units)
+        log_r = log_r + (high_terms + self.low_terms[None])
+        product = xp.maximum(dot(xp.exp(log_p), self.q), np.finfo(self.dtype).tiny)
+        return Factors(log_p, self.log_q, log_r, product)
 
     def log_z(self, tile: Array) -> Array:
-        return logsumexp(self._mended(self._tables(tile), None)[0])
+        return logsumexp(self._sum_rows(self.factors(tile), None).log_totals)
 
     def log_weights(self, tile: Array) -> Array:
-        tables = self._tables(tile)
-        return self._mended(tables, tables.log_r + xp.log(tables.product))[1]
+        factors = self.factors(tile)
+        rows = self._sum_rows(factors, factors.log_r + xp.log(factors.product))
+        assert rows.log_weights is not None
+        return rows.log_weights
+
+    def _sum_rows(self, factors: Factors, log_weights: Array | None) -> "_Rows":
+        log_scales, weights = factors.scaled_weights()
+        rows = _Rows(log_scales, log_scales + xp.log(weights.sum(1)), log_weights)
+        return rows if self.is_safe else model_by_model(_redo_rows_in_logs, factors, rows)
 
     def sums(self, tile: Array, weights: Array) -> Array:
-        """Σ weight × h·hᵀ, from the weight of each pair of parts."""
-        tables, (low, high, middle) = self._tables(tile), self._states(tile)
-        sure, eps = weights, float(np.finfo(self.dtype).eps)
-        if not self.is_safe:
-            is_lost = (tables.product < tables.most_lost() / eps) & (
-                abs(weights) > eps / weights.size
-            )
-            doubts = is_lost.any(1)
-            sure = xp.where(doubts[:, None], 0, weights)
-        p, r = xp.exp(tables.log_p), quotient(sure, tables.product)
-        pairs = self.q * dot(p.T, r), p * dot(r, self.q.T)
-        if not self.is_safe:
-            pairs = model_by_model(
-                _add_pairs_in_logs, tables, doubts.astype(self.dtype), weights, *pairs
-            )
-        middle_low, high_middle = pairs
-        shares = weights.sum(0), weights.sum(1), high_middle.sum(0)
-        ll, hh, mm = (
-            dot(x.T * w[None], x) for x, w in zip((low, high, middle), shares, strict=True)
+        """Returns `Σ weight · h·hᵀ`, where each entry's weight is shared among its states."""
+        pairs = self._share_out(self.factors(tile), weights)
+        low = self.tiling.low_states(self.dtype)
+        high = self.tiling.high_states(tile, self.dtype)
+        middle = self.middle_states
+
+        low_low = dot(low.T * weights.sum(0)[None], low)
+        high_high = dot(high.T * weights.sum(1)[None], high)
+        middle_middle = dot(middle.T * pairs.high_middle.sum(0)[None], middle)
+        high_low = dot(high.T, dot(weights, low))
+        high_middle = dot(high.T, dot(pairs.high_middle, middle))
+        middle_low = dot(middle.T, dot(pairs.middle_low, low))
+        return xp.block(
+            [
+                [low_low, high_low.T, middle_low.T],
+                [high_low, high_high, high_middle],
+                [middle_low, high_middle.T, middle_middle],
+            ]
         )
-        hl, hm = dot(high.T, dot(weights, low)), dot(high.T, dot(high_middle, middle))
-        ml = dot(middle.T, dot(middle_low, low))
-        return xp.block([[ll, hl.T, ml.T], [hl, hh, hm], [ml, hm.T, mm]])
+
+    def _share_out(self, factors: Factors, weights: Array) -> "_PairWeights":
+        """Turns weights of (high, low) into those of the two other pairs of parts."""
+        if self.is_safe:
+            return self._share_by_products(factors, weights)
+        eps = float(np.finfo(self.dtype).eps)
+        is_inexact = factors.product < factors.most_lost / eps
+        matters = abs(weights) > eps / weights.size
+        is_in_doubt = (is_inexact & matters).any(1)
+        pairs = self._share_by_products(factors, xp.where(is_in_doubt[:, None], 0, weights))
+        doubts = is_in_doubt.astype(self.dtype)
+        return model_by_model(_share_rows_in_logs, factors, weights, doubts, pairs)
+
+    def _share_by_products(self, factors: Factors, weights: Array) -> "_PairWeights":
+        p = xp.exp(factors.log_p)
+        ratios = quotient(weights, factors.product)
+        return _PairWeights(self.q * dot(p.T, ratios), p * dot(ratios, self.q.T))
 
     def no_sums(self) -> Array:
-        return np.zeros(self.couplings.shape, self.dtype)
+        return np.zeros(self.form.couplings.shape, self.dtype)
 
     def gradient(self, sums: Array) -> list[Array]:
-        weights, bias, means = self.model.weights, self.model.visible_bias, xp.diag(sums)
+        means = xp.diag(sums)
+        if self.rbm is None:
+            return [sums / 2, means]
+        # Given `h`, the Gaussian layer's mean is `b + W·h`.
+        weights = self.rbm.weights
+        bias = self.rbm.visible_bias
         return [xp.outer(bias, means) + dot(weights, sums), bias + dot(weights, means), means]
 
     def middle_logits(self, outer: Array) -> Array:
-        """What each middle state adds to the log weight of each setting of the other units."""
-        middle, middles = self.middle_states, self._ranges[2]
-        pairs = self._pairs(outer, slice(outer.shape[1]), middle, middles)
-        return pairs + self._own(middle, middles)[None]
+        """Returns what each middle state adds to each of some states of all the other units."""
+        _, _, middle_units = _parts(self.tiling)
+        outer_units = slice(middle_units.start)
+        pairs = self.form.between(outer, outer_units, self.middle_states, middle_units)
+        return pairs + self.form.within(self.middle_states, middle_units)[None]
 
     def states_at(self, seeds: Array, tiles: Array, places: Array) -> Array:
-        def choose(_: None, draws: tuple[Array, Array]) -> tuple[None, Array]:
-            return None, random.choose(draws[0], self.middle_logits(draws[1]))
+        outer = self.tiling.states_at(tiles, places, self.dtype)
+        count = len(seeds)
+        if count == 0 or self.tiling.middle == 0:
+            return xp.pad(outer, ((0, 0), (0, self.tiling.middle)))
 
-        outer, size = (
-            self.tiling.states_at(tiles, places, self.dtype),
-            min(len(seeds), _DRAWS_AT_ONCE),
+        def choose_middles(_: None, batch: tuple[Array, Array]) -> tuple[None, Array]:
+            batch_seeds, batch_outer = batch
+            return None, random.choose(batch_seeds, self.middle_logits(batch_outer))
+
+        size = min(count, _DRAWS_AT_ONCE)
+        rows = np.arange(math.ceil(count / size) * size, dtype=np.int32).reshape(-1, size)
+        batches = (xp.rows_at(seeds, rows), xp.rows_at(outer, rows))
+        _, middles = xp.scan(choose_middles, None, batches)
+        return xp.hstack([outer, xp.rows_at(self.middle_states, middles.ravel()[:count])])
+
+    def sharpened(self) -> "QuadraticPlan":
+        """Returns the plan for this form times its `sharpness`."""
+        factor = sharpness(self.form, self.tiling)
+        # The stand-in for a bias of -inf must stay finite.
+        floor = -(float(np.finfo(self.dtype).max) ** 0.8)
+        fields = xp.maximum(factor * self.form.fields, floor)
+        return plan_with_tiling(QuadraticForm(factor * self.form.couplings, fields), self.tiling)
+
+
+class _Rows(NamedTuple):
+    """The sums of a tile's rows.
+
+    Attributes:
+        doubts: The log scale of each row, or -inf once the row has been summed in logs.
+        log_totals: The log of each row's total weight.
+        log_weights: The log weight of each entry, or None if only the totals are wanted.
+    """
+
+    doubts: Array
+    log_totals: Array
+    log_weights: Array | None
+
+
+def _redo_rows_in_logs(factors: Factors, rows: _Rows) -> _Rows:
+    """Sums rows again, the most doubtful first, until what the rest may have lost cannot show."""
+    num_columns = factors.log_r.shape[1]
+    eps = float(np.finfo(factors.log_r.dtype).eps)
+    log_loss = math.log(factors.most_lost * num_columns / eps)
+
+    def loss_may_show(rows: _Rows) -> Array:
+        return logsumexp(rows.doubts) + log_loss > logsumexp(rows.log_totals)
+
+    def redo_one(rows: _Rows) -> _Rows:
+        row = rows.doubts.argmax()
+        exact = factors.log_r[row] + logsumexp(factors.log_terms_of_row(row), 0)
+        return _Rows(
+            doubts=xp.put(rows.doubts, row, -np.inf),
+            log_totals=xp.put(rows.log_totals, row, logsumexp(exact)),
+            log_weights=None if rows.log_weights is None else xp.put(rows.log_weights, row, exact),
         )
-        if not size:
-            return np.zeros((0, len(self.fields)), self.dtype)
-        index = np.arange(len(seeds) + -len(seeds) % size).reshape(-1, size)
-        chosen = xp.scan(choose, None, (xp.rows_at(seeds, index), xp.rows_at(outer, index)))[1]
-        return xp.hstack([outer, xp.rows_at(self.middle_states, chosen.ravel()[: len(seeds)])])
 
-    def sharpened(self) -> "Cube":
-        """The model times a constant, which keeps the order of its states."""
-        depth = xp.maximum(-self.log_q.mean(), 1e-3 * abs(self.couplings).mean())
-        factor = _SHARP_DEPTH / xp.maximum(depth, 1e-20)
-        fields = xp.maximum(factor * self.fields, -(float(np.finfo(self.dtype).max) ** 0.8))
-        return _with_tables(Cube(self.tiling, self.model, factor * self.couplings, fields), 0)
-
-    def rank(self, tile: Array, merge: Callable[..., Any], ranking: Any) -> Any:
-        """Merges each entry's best log weight into a ranking, for the rows that could enter it.
-
-        An entry's sum bounds its best state, so few rows are opened.
-        """
-        tables = self._tables(tile)
-        tops, terms = tables.terms()
-        bounds = tops + xp.minimum(xp.log(terms.max(1) + 2 * tables.most_lost()), 0)
-
-        def open_row(row: Array, ranking: Any) -> Any:
-            scores = tables.log_r[row] + tables.of_row(row).max(0)
-            return merge(ranking, scores, row.astype(np.int32) * len(scores))
-
-        return _row_by_row(bounds, lambda left, best: left.max() > best[0][-1], open_row, ranking)
+    return xp.while_loop(loss_may_show, redo_one, rows)
 
 
-def _with_tables(cube: Cube, constant: Array) -> Cube:
-    (low, _, middle), (lows, _, middles) = cube._states(np.int32(0)), cube._ranges
-    # The low units' mean pull goes with the middle ones' own terms, which leaves Q more even.
-    log_q = cube._pairs(middle, middles, low - 0.5, lows)
-    peaks = xp.stop_gradient(log_q).max(0)
-    log_q, pulls = log_q - peaks[None], dot(middle, cube.couplings[middles, lows].sum(1)) / 2
-    info = np.finfo(cube.dtype)
-    # An entry of the product is at least the least of Q.
-    least = math.log(float(info.tiny) / float(info.eps)) + len(cube.fields) * math.log(2)
-    return cube._replace(
-        log_q=log_q,
-        q=xp.exp(log_q),
-        low_terms=cube._own(low, lows) + peaks + constant,
-        middle_terms=cube._own(middle, middles) + pulls,
-        is_safe=static_if_known(xp.is_host(log_q) and log_q.min() > least),
-    )
+class _PairWeights(NamedTuple):
+    """The total weight of each pair of states of two parts, shaped as their names say."""
+
+    middle_low: Array
+    high_middle: Array
 
 
-def make_plan(model: RBM, limits: Limits, num_devices: int) -> Cube:
-    weights, bias, num_units = model.weights, model.visible_bias, len(model.hidden_bias)
+def _share_rows_in_logs(
+    factors: Factors, weights: Array, doubts: Array, pairs: _PairWeights
+) -> _PairWeights:
+    """Adds to `pairs` the weights of the rows whose `doubts` are 1, and loses nothing of them."""
+
+    def any_is_left(state: tuple[Array, _PairWeights]) -> Array:
+        doubts, _ = state
+        return doubts.max() > 0
+
+    def add_one(state: tuple[Array, _PairWeights]) -> tuple[Array, _PairWeights]:
+        doubts, pairs = state
+        row = doubts.argmax()
+        shares = weights[row][None] * softmax(factors.log_terms_of_row(row).T).T
+        high_middle = xp.put(pairs.high_middle, row, shares.sum(1))
+        return xp.put(doubts, row, 0), _PairWeights(pairs.middle_low + shares, high_middle)
+
+    _, pairs = xp.while_loop(any_is_left, add_one, (xp.stop_gradient(doubts), pairs))
+    return pairs
+
+
+def _parts(tiling: Tiling) -> tuple[slice, slice, slice]:
+    """Returns the low units, the high ones with those of the tile's number, and the middle ones."""
+    first_middle = len(tiling.sizes)
+    return slice(tiling.low), slice(tiling.low, first_middle), slice(first_middle, None)
+
+
+def sharpness(form: QuadraticForm, tiling: Tiling) -> Array:
+    """Returns a factor for the form, with which an entry's sum is close to its best state.
+
+    A search for the best states can apply it, as it leaves their order as it is.
+    """
+    low_units, _, middle_units = _parts(tiling)
+    low = tiling.low_states(form.fields.dtype)
+    pulls = dot(low - 0.5, form.couplings[low_units, middle_units])
+    # This is the mean of -log Q. Two floors keep the factor finite where Q is flat.
+    depth = abs(pulls).sum(1).mean() / 2
+    depth = xp.maximum(depth, 1e-3 * abs(form.couplings).mean())
+    return _SHARP_DEPTH / xp.maximum(depth, 1e-20)
+
+
+def choose_tiling(
+    num_units: int, limits: Limits, num_devices: int, is_plain: bool = False
+) -> Tiling:
+    """Cuts the units into parts. A plain tiling has no middle ones, and so needs no product."""
     # A product is cheapest, beside the work on its three tables, when they are alike in size.
     middle = min(math.ceil(num_units / 3), limits.product_bits)
+    if is_plain or num_units <= _MOST_UNITS_WITHOUT_PRODUCT:
+        middle = 0
     sizes = (2,) * (num_units - middle)
     bits = columns_per_tile(sizes, 2 * limits.product_bits - 1, num_devices)
     low = min(math.ceil(bits / 2), limits.product_bits)
-    tiling = Tiling(sizes, low, bits - low, limits, middle)
-    cube = Cube(tiling, model, dot(weights.T, weights), model.hidden_bias + dot(bias, weights))
-    return _with_tables(cube, xp.square(bias).sum() / 2)
+    return Tiling(sizes, low, bits - low, limits, middle)
+
+
+def make_plan(
+    model: RBM | QuadraticForm, limits: Limits, num_devices: int, is_plain: bool = False
+) -> QuadraticPlan:
+    """Returns the plan for a form, or for an RBM with a Gaussian visible layer in standard units.
+
+    JAX can differentiate a plain plan in reverse, as it has no loop of unknown length.
+    """
+    if isinstance(model, QuadraticForm):
+        tiling = choose_tiling(len(model.fields), limits, num_devices, is_plain)
+        return plan_with_tiling(model, tiling)
+    # Integrating the visible layer out leaves `|b + W·h|² / 2`.
+    weights = model.weights
+    bias = model.visible_bias
+    form = QuadraticForm(dot(weights.T, weights), model.hidden_bias + dot(bias, weights))
+    plan = make_plan(form, limits, num_devices, is_plain)
+    return plan._replace(rbm=model, low_terms=plan.low_terms + xp.square(bias).sum() / 2)
+
+
+def plan_with_tiling(form: QuadraticForm, tiling: Tiling) -> QuadraticPlan:
+    """Computes the tables that all tiles share."""
+    dtype = form.fields.dtype
+    low_units, _, middle_units = _parts(tiling)
+    low = tiling.low_states(dtype)
+    middle = all_states((2,) * tiling.middle, dtype)
+
+    # The low units' mean pull goes with the middle ones' own terms, which leaves Q more even.
+    log_q = form.between(middle, middle_units, low - 0.5, low_units)
+    mean_pulls = dot(middle, form.couplings[middle_units, low_units].sum(1)) / 2
+    peaks = xp.stop_gradient(log_q).max(0)
+    log_q = log_q - peaks[None]
+
+    # An entry of the product is at least the least of Q, as each row of P holds a 1.
+    info = np.finfo(dtype)
+    least_safe = math.log(float(info.tiny) / float(info.eps)) + len(form.fields) * math.log(2)
+    is_safe = tiling.middle == 0 or (xp.is_host(log_q) and log_q.min() > least_safe)
+    return QuadraticPlan(
+        tiling=tiling,
+        form=form,
+        rbm=None,
+        log_q=log_q,
+        q=xp.exp(log_q),
+        low_terms=form.within(low, low_units) + peaks,
+        middle_terms=form.within(middle, middle_units) + mean_pulls,
+        is_safe=StaticInt(is_safe),
+    )

@@ -1,0 +1,207 @@
+"""Users' matrices, lists of edges and fields, checked and read into one number for each edge.
+
+Concrete numbers are copied into NumPy, and keep all their digits whatever JAX's mode is.
+"""
+
+import contextlib
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jrbm.runtime import xp
+from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, is_sparse
+from jrbm.runtime.checks import first_index, nan_unless
+
+# Two entries of a symmetric matrix may differ by this share of their size, from rounding.
+_ASYMMETRY = 1e-5
+# A sum that cancels may also leave so many roundings of the matrix's largest entry.
+_ROUNDINGS = 8
+
+
+class Pairs(NamedTuple):
+    """A square matrix `M`, by the pairs `i < j` at which it has an entry.
+
+    Attributes:
+        edges: The pairs, shaped `(pairs, 2)`. A traced matrix has them all.
+        upper: `M[i, j]` for each.
+        lower: `M[j, i]` for each.
+        diagonal: `M[i, i]` for each row.
+    """
+
+    edges: np.ndarray
+    upper: Array
+    lower: Array
+    diagonal: Array
+
+
+def as_floats(values: ArrayLike, name: str) -> Array:
+    """Returns finite floats. Those of at most 32 bits become float32, and all else float64."""
+    array = as_array(values, name)
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
+    known = concrete(array)
+    if known is None:
+        return array.astype(np.float32 if is_narrow else float)
+    known = known.astype(np.float32 if is_narrow else np.float64)
+    check_finite(known, name)
+    return known
+
+
+def check_finite(values: np.ndarray, name: str) -> None:
+    is_bad = ~np.isfinite(values)
+    if is_bad.any():
+        place = first_index(is_bad) if values.ndim else ""
+        raise ValueError(
+            f"{name}{place} is not finite. For a hard constraint, use a finite number that "
+            "outweighs the others."
+        )
+
+
+def read_matrix(matrix: ArrayLike, name: str) -> Pairs:
+    """Reads an array, a frame or a SciPy sparse matrix. A sparse one is never made dense."""
+    if is_sparse(matrix):
+        _check_square(matrix.shape, name)
+        entries = matrix.tocoo()
+        values = as_floats(entries.data, f"{name}.data")
+        return _pair_up(entries.row, entries.col, np.asarray(values), matrix.shape[0])
+
+    array = as_floats(matrix, name)
+    _check_square(array.shape, name)
+    if isinstance(array, np.ndarray):
+        rows, columns = np.nonzero(array)
+        return _pair_up(rows, columns, array[rows, columns], len(array))
+    rows, columns = np.triu_indices(len(array), 1)
+    edges = np.column_stack([rows, columns])
+    return Pairs(edges, array[rows, columns], array[columns, rows], jnp.diag(array))
+
+
+def read_mapping(
+    entries: Mapping[tuple[Hashable, Hashable], float], name: str
+) -> tuple[Pairs, tuple[Hashable, ...]]:
+    """Reads `{(row, column): value}`. Returns its labels too, sorted if they can be."""
+    if not entries or not all(isinstance(key, tuple) and len(key) == 2 for key in entries):
+        raise ValueError(
+            f"{name} must map pairs of labels to numbers, as {{('a', 'b'): 1.0}} does."
+        )
+    labels: list[Any] = list(dict.fromkeys(label for pair in entries for label in pair))
+    with contextlib.suppress(TypeError):
+        labels = sorted(labels)
+    positions = {label: position for position, label in enumerate(labels)}
+    rows = np.array([positions[row] for row, _ in entries])
+    columns = np.array([positions[column] for _, column in entries])
+    values = np.asarray(as_floats(list(entries.values()), f"list({name}.values())"))
+    return _pair_up(rows, columns, values, len(labels)), tuple(labels)
+
+
+def _check_square(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) == 2 and shape[0] == shape[1] > 0:
+        return
+    remedy = "For two sets of spins use from_spins, and for a batch of models jax.vmap."
+    if len(shape) == 1:
+        remedy = "A vector of couplings needs jrbm.ising.Ising(couplings, edges=edges)."
+    raise ValueError(
+        f"{name} has shape {shape}, but must be square, with a row for each spin. {remedy}"
+    )
+
+
+def _pair_up(rows: np.ndarray, columns: np.ndarray, values: np.ndarray, size: int) -> Pairs:
+    """Collects a matrix's entries by pair. Those at one place add up, as they do in SciPy."""
+    first = np.minimum(rows, columns).astype(np.int64)
+    second = np.maximum(rows, columns)
+    keys, pair_of_entry = np.unique(first * size + second, return_inverse=True)
+    upper = np.bincount(pair_of_entry, values * (rows < columns), len(keys)).astype(values.dtype)
+    lower = np.bincount(pair_of_entry, values * (rows > columns), len(keys)).astype(values.dtype)
+    diagonal = np.bincount(rows, values * (rows == columns), size).astype(values.dtype)
+    is_edge = (upper != 0) | (lower != 0)
+    edges = np.column_stack(np.divmod(keys[is_edge], size))
+    return Pairs(edges, upper[is_edge], lower[is_edge], diagonal)
+
+
+def symmetric_couplings(pairs: Pairs) -> Array:
+    """Returns each edge's coupling, from a matrix that must be symmetric and have no diagonal.
+
+    A traced matrix that is not so gives NaN.
+    """
+    edges, upper, lower, diagonal = pairs
+    rounding = _ROUNDINGS * float(np.finfo(upper.dtype).eps) * xp.abs(upper).max(initial=0)
+    differs = xp.abs(upper - lower) > _ASYMMETRY * xp.abs(upper) + rounding
+    couplings = upper + (lower - upper) / 2
+    if not isinstance(differs, np.ndarray):
+        return nan_unless(~differs.any() & ~diagonal.any(), couplings)
+
+    if differs.any() and not (upper.any() and lower.any()):
+        raise ValueError(
+            "couplings is triangular, but must be symmetric. If it lists each pair of spins once, "
+            "pass J + J.T. To minimise x·Q·x over x in {0, 1}, use jrbm.ising.from_qubo(Q)."
+        )
+    if differs.any():
+        raise ValueError(
+            f"couplings is not symmetric, at {edges[differs.argmax()].tolist()}. Pass "
+            "(J + J.T) / 2, which gives each state the same weight. For couplings between two sets "
+            "of spins, use from_spins."
+        )
+    if diagonal.any():
+        raise ValueError(
+            "couplings has a diagonal that is not 0. A diagonal adds only a constant, so set it to "
+            "0. If it holds the linear terms of a QUBO, use jrbm.ising.from_qubo."
+        )
+    return couplings
+
+
+def read_edges(edges: ArrayLike) -> np.ndarray:
+    """Returns whole numbers shaped `(edges, 2)`, in which each pair of spins stands once."""
+    pairs = concrete(as_array(edges, "edges"))
+    if pairs is None:
+        raise ValueError(
+            "edges is traced, but must be concrete. Make it in NumPy and close over it, or pass "
+            "the whole model to the jitted function."
+        )
+    if pairs.size == 0:
+        return np.zeros((0, 2), np.int64)
+    if pairs.ndim != 2 or pairs.shape[1] != 2:
+        raise ValueError(
+            f"edges has shape {pairs.shape}, but must have a row of two spins for each edge. "
+            "From two lists of spins, make it with np.column_stack."
+        )
+    if pairs.dtype == bool or not (np.isfinite(pairs) & (pairs == np.round(pairs))).all():
+        raise ValueError("edges must hold whole numbers: the positions of spins, counted from 0.")
+    pairs = pairs.astype(np.int64)
+
+    is_loop = pairs[:, 0] == pairs[:, 1]
+    if is_loop.any():
+        raise ValueError(
+            f"edges{first_index(is_loop)} joins spin {pairs[is_loop][0, 0]} to itself. Leave it "
+            "out, and add its term to the offset, or for a binary variable to its field."
+        )
+    unordered = np.sort(pairs, axis=1)
+    order = np.lexsort(unordered.T)
+    repeats = np.flatnonzero((np.diff(unordered[order], axis=0) == 0).all(1))
+    if len(repeats):
+        earlier, later = order[repeats[0] : repeats[0] + 2]
+        raise ValueError(
+            f"edges[{later}] repeats edges[{earlier}], which joins the spins "
+            f"{pairs[earlier].tolist()}. List each pair once, with the sum of its couplings."
+        )
+    return pairs
+
+
+def check_edges_in_range(edges: np.ndarray, num_spins: int) -> None:
+    is_outside = np.asarray(((edges < 0) | (edges >= num_spins)).any(1))
+    if is_outside.any():
+        raise ValueError(
+            f"edges{first_index(is_outside)} is {edges[is_outside][0].tolist()}, which is out of "
+            f"range for {num_spins} spins. Number them from 0, and pass a field for each."
+        )
+
+
+def one_for_each(values: Array, count: int, name: str, things: str) -> Array:
+    """Returns a vector of that length, from one or from a single number."""
+    if values.ndim == 0:
+        return values[None].repeat(count)
+    if values.shape != (count,):
+        raise ValueError(
+            f"{name} has shape {values.shape}, but needs one for each of {count} {things}, or one "
+            "number for all. For a batch of models, use jax.vmap."
+        )
+    return values

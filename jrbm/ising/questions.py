@@ -1,0 +1,355 @@
+"""What can be asked of an Ising model. Each function checks its input, and asks a solver."""
+
+import dataclasses
+from typing import cast
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jrbm.exact.options import Options
+from jrbm.ising.labels import check_state_labels
+from jrbm.ising.model import Ising, check_ising, working_dtype
+from jrbm.ising.solvers import IsingSolver, choose_solver
+from jrbm.ising.weights import LogWeight, at_temperature
+from jrbm.model import precision
+from jrbm.runtime import checks, meshes, random, xp
+from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete
+from jrbm.runtime.checks import nan_unless
+from jrbm.runtime.machine import check_memory
+from jrbm.runtime.maths import dot
+from jrbm.runtime.public import public_function
+
+# A coupling is rounded in every sum that it enters, and so counts about this many times.
+_ROUNDINGS_PER_COUPLING = 32
+# Two energies count as equal if they differ by so many roundings of the sum of all magnitudes.
+_ROUNDINGS_PER_TIE = 4
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class LowestStates:
+    """Distinct states, lowest first. Both arrays are NumPy's, which keeps float64 in any mode.
+
+    Attributes:
+        states: Shaped `(k, spins)`, in the model's own values.
+        energies: Shaped `(k,)`, in float64.
+    """
+
+    states: np.ndarray
+    energies: np.ndarray
+
+
+def energy(model: Ising, states: ArrayLike) -> Array:
+    """The energy of each state, `offset - Σ over edges of J·s·s' - fields·s`.
+
+    Args:
+        model: The model.
+        states: Shaped `(..., spins)`, in the model's own values.
+
+    Returns:
+        One number for each state, shaped `(...)`. For concrete input it is a NumPy array in
+        float64, so that no digit is lost.
+
+    Example:
+        >>> from jrbm import ising
+        >>> print(ising.energy(ising.Ising([[0, 2], [2, 0]], [1, 0]), [[1, 1], [1, -1]]))
+        [-3.  1.]
+    """
+    model = check_ising(model)
+    log_weight, _ = at_temperature(model, 1.0)
+    rows, shape = _check_states(model, states)
+    log_weight, rows = _in_one_dtype(log_weight, rows)
+    log_weights = log_weight.coupling_terms(rows) + dot(rows, log_weight.fields)
+    return (model.offset.astype(rows.dtype) - log_weights).reshape(shape)[()]
+
+
+@public_function
+def log_partition(
+    model: Ising,
+    *,
+    beta: ArrayLike = 1.0,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """The exact `log Z = log Σ over s of exp(-β·E(s))`.
+
+    Its gradient in β is minus the mean energy, and `β²` times its second derivative is the heat
+    capacity. Its gradient in the model holds β times the mean of each `s·s'` and of each `s`.
+
+    Args:
+        model: The model.
+        beta: The inverse temperature, as one number. For a sweep, use `jax.vmap`.
+        max_units: A model is refused if it has more spins than this, and its graph is wider too.
+        mesh: Devices to share an enumeration among. A sum along the graph runs on one.
+        progress: Whether to show a bar. `None` shows one in a terminal or a notebook, once the
+            call has run for two seconds. A traced call shows none.
+
+    Example:
+        >>> from jrbm import ising
+        >>> triangle = ising.Ising(-1, edges=[(0, 1), (1, 2), (0, 2)])
+        >>> print(f"{ising.log_partition(triangle):.4f}")
+        2.7978
+    """
+    options = Options(max_units=max_units, mesh=mesh, progress=progress)
+    log_weight, constant = at_temperature(check_ising(model), beta)
+    log_z = constant + choose_solver(log_weight, options).log_z()
+    return _as_result(_with_resolved_slope(_largest_term(log_weight), log_z), log_weight)
+
+
+@public_function
+def log_prob(
+    model: Ising,
+    states: ArrayLike,
+    *,
+    beta: ArrayLike = 1.0,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """The exact `log p(s) = -β·E(s) - log Z`. The options are those of `log_partition`.
+
+    States shaped `(..., spins)` give a result shaped `(...)`.
+
+    Example:
+        >>> from jrbm import ising
+        >>> print(f"{ising.log_prob(ising.Ising([[0, 1], [1, 0]]), [1, 1]):.4f}")
+        -0.8201
+    """
+    options = Options(max_units=max_units, mesh=mesh, progress=progress)
+    rows, shape = _check_states(check_ising(model), states)
+    solver = _solver_for_probabilities(model, beta, options)
+    log_weight, rows = _in_one_dtype(solver.log_weight, rows)
+    log_p = log_weight.of_states(rows) - solver.log_z().astype(rows.dtype)
+    return _as_result(log_p.reshape(shape), log_weight)
+
+
+@public_function
+def means(
+    model: Ising,
+    *,
+    beta: ArrayLike = 1.0,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """The exact mean of each spin, shaped `(spins,)`. The options are those of `log_partition`.
+
+    Example:
+        >>> from jrbm import ising
+        >>> print(f"{ising.means(ising.Ising([[0, 1], [1, 0]], [1, 0]))[1]:.4f}")
+        0.5800
+    """
+    options = Options(max_units=max_units, mesh=mesh, progress=progress)
+    solver = _solver_for_probabilities(model, beta, options)
+    return _as_result(solver.means(), solver.log_weight)
+
+
+@public_function
+def covariance(
+    model: Ising,
+    *,
+    beta: ArrayLike = 1.0,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """The exact covariance, shaped `(spins, spins)`. The options are those of `log_partition`.
+
+    Along a graph it takes one sum for each spin. The means of the edges' products alone are much
+    cheaper, from the gradient of `log_partition`.
+
+    Example:
+        >>> from jrbm import ising
+        >>> print(f"{ising.covariance(ising.Ising([[0, 1], [1, 0]]))[0, 1]:.4f}")
+        0.7616
+    """
+    options = Options(max_units=max_units, mesh=mesh, progress=progress)
+    solver = _solver_for_probabilities(model, beta, options)
+    size = model.num_spins
+    check_memory(32 * size**2, f"A {size}×{size} covariance", "Use draws from sample.")
+    matrix = solver.covariance()
+    # Rounding leaves it a little unsymmetric.
+    return _as_result((matrix + matrix.T) / 2, solver.log_weight)
+
+
+@public_function
+def entropy(
+    model: Ising,
+    *,
+    beta: ArrayLike = 1.0,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """The exact entropy of the spins, in nats. The options are those of `log_partition`.
+
+    Example:
+        >>> from jrbm import ising
+        >>> print(f"{ising.entropy(ising.Ising([[0, 1], [1, 0]]), beta=0):.4f}")
+        1.3863
+    """
+    options = Options(max_units=max_units, mesh=mesh, progress=progress)
+    solver = _solver_for_probabilities(model, beta, options)
+    return _as_result(solver.entropy(), solver.log_weight)
+
+
+@public_function
+def sample(
+    key: jax.Array,
+    model: Ising,
+    num_samples: int,
+    *,
+    beta: ArrayLike = 1.0,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> jax.Array:
+    """Independent, exact draws, shaped `(num_samples, spins)`, in the model's own values.
+
+    They have no gradient. The options are those of `log_partition`.
+
+    Example:
+        >>> import jax
+        >>> from jrbm import ising
+        >>> spins = ising.sample(jax.random.key(0), ising.Ising([[0, 1], [1, 0]]), 100_000)
+        >>> print(f"{(spins[:, 0] * spins[:, 1]).mean():.1f}")
+        0.8
+    """
+    seed = random.seed_from(key)
+    count = checks.check_count(num_samples, "num_samples", minimum=0)
+    options = Options(max_units=max_units, mesh=mesh, progress=progress)
+    solver = _solver_for_probabilities(model, beta, options)
+    check_memory(16 * count * model.num_spins, f"num_samples={count:,}", "Draw fewer at a time.")
+    draws = _as_result(solver.draw(random.spawn(seed, count)), solver.log_weight)
+    return meshes.from_first_host(mesh, seed, xp.stop_gradient(draws))
+
+
+def lowest(
+    model: Ising,
+    k: int = 1,
+    *,
+    max_units: int = 32,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> LowestStates:
+    """The `k` states of lowest energy, or all states if there are fewer. Ties come in any order.
+
+    They are right to float64's rounding at any scale, whether or not JAX's 64-bit mode is on. The
+    model must be concrete. The options are those of `log_partition`.
+
+    Example:
+        >>> from jrbm import ising
+        >>> best = ising.lowest(ising.Ising([[0, -2], [-2, 0]], [1, 0]), k=2)
+        >>> print(best.states[0], best.energies)
+        [ 1. -1.] [-3. -1.]
+    """
+    k = checks.check_count(k, "k")
+    options = Options(max_units=max_units, mesh=mesh, progress=progress)
+    solver = _solver_for_ground_states(model, options, "lowest")
+    k = min(k, 2**model.num_spins)
+    check_memory(32 * k * model.num_spins, f"k={k:,}", "Ask for fewer states.")
+    states = np.asarray(solver.best_states(k), solver.log_weight.result_dtype)
+    energies = np.asarray(energy(model, states))
+    order = np.argsort(energies, stable=True)
+    return LowestStates(states[order], energies[order])
+
+
+def degeneracy(
+    model: Ising, *, max_units: int = 32, mesh: Mesh | None = None, progress: bool | None = None
+) -> int:
+    """The number of ground states, as a Python integer of any size.
+
+    Energies that differ by float64's rounding count as equal, as `0.1 + 0.2` and `0.3` do. That is
+    1e-15 of the sum of all coefficients' magnitudes, so whole numbers that add up to less than 1e15
+    are compared exactly. The model must be concrete. The options are those of `log_partition`.
+
+    Example:
+        >>> from jrbm import ising
+        >>> ising.degeneracy(ising.Ising(-1, edges=[(0, 1), (1, 2), (0, 2)]))
+        6
+    """
+    options = Options(max_units=max_units, mesh=mesh, progress=progress)
+    solver = _solver_for_ground_states(model, options, "degeneracy")
+    coefficients = np.append(solver.log_weight.couplings, solver.log_weight.fields)
+    tolerance = _ROUNDINGS_PER_TIE * np.finfo(np.float64).eps * abs(coefficients).sum()
+    return solver.count_best(float(tolerance))
+
+
+def _solver_for_probabilities(model: Ising, beta: ArrayLike, options: Options) -> IsingSolver:
+    """Refuses a model whose probabilities its dtype cannot resolve. A traced one gives NaN."""
+    log_weight, _ = at_temperature(check_ising(model), beta)
+    remedy = "use a smaller beta (at βJ = 30 an edge is already a hard constraint)"
+    subject = "The couplings times beta are"
+    is_resolved = precision.check_resolved(_largest_term(log_weight), subject, remedy)
+    log_weight = dataclasses.replace(log_weight, fields=nan_unless(is_resolved, log_weight.fields))
+    return choose_solver(log_weight, options)
+
+
+def _solver_for_ground_states(model: Ising, options: Options, caller: str) -> IsingSolver:
+    log_weight, _ = at_temperature(check_ising(model), 1.0)
+    if not xp.is_host(log_weight):
+        raise ValueError(
+            f"{caller} needs a concrete model, since it works in NumPy's float64. Call it outside "
+            "jit, vmap and grad."
+        )
+    return choose_solver(log_weight, options)
+
+
+def _largest_term(log_weight: LogWeight) -> Array:
+    """Returns the size that sets the rounding of log weights. No field counts: see `LogWeight`."""
+    return _ROUNDINGS_PER_COUPLING * xp.abs(xp.stop_gradient(log_weight.couplings)).max(initial=0)
+
+
+@xp.custom_jvp
+def _with_resolved_slope(largest_term: Array, log_z: Array) -> Array:
+    """Returns log Z, which is right at any size. Its slope holds probabilities, which are not."""
+    return log_z
+
+
+@_with_resolved_slope.defjvp
+def _resolved_slope_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    largest_term, log_z = primals
+    is_resolved = precision.is_resolved(largest_term, log_z.dtype)
+    one_or_nan = nan_unless(is_resolved, xp.ones_like(largest_term))
+    return _with_resolved_slope(largest_term, log_z), one_or_nan * tangents[1]
+
+
+def _check_states(model: Ising, states: ArrayLike) -> tuple[Array, tuple[int, ...]]:
+    """Returns the states as rows of floats, and their leading shape. A bad traced value is NaN."""
+    check_state_labels(states, model.labels)
+    array = as_array(states, "states")
+    if array.shape[-1:] != (model.num_spins,):
+        raise ValueError(
+            f"states has shape {array.shape}, but its last axis must have one value for each of "
+            f"{model.num_spins} spins."
+        )
+    lower, higher = model.values
+    known = concrete(array)
+    if known is None:
+        rows = array.astype(working_dtype(model)).reshape(-1, model.num_spins)
+        return nan_unless((rows == lower) | (rows == higher), rows), array.shape[:-1]
+    rows = known.astype(np.float64).reshape(-1, model.num_spins)
+    is_bad = (rows != lower) & (rows != higher)
+    if is_bad.any():
+        conversion = "(s + 1) / 2" if model.binary else "2 * x - 1"
+        raise ValueError(
+            f"states holds {rows[is_bad][0]:g}, but this model's values are {lower} and {higher}. "
+            f"Convert them, as with {conversion}."
+        )
+    return rows, array.shape[:-1]
+
+
+def _in_one_dtype(log_weight: LogWeight, rows: Array) -> tuple[LogWeight, Array]:
+    """Leaves both in float64 if both are concrete, or else casts them to the working dtype."""
+    if xp.is_host(log_weight, rows):
+        return log_weight, rows
+    return jax.tree.map(lambda leaf: leaf.astype(log_weight.result_dtype), (log_weight, rows))
+
+
+def _as_result(value: Array, log_weight: LogWeight) -> jax.Array:
+    """Casts to the working dtype. `public_function` then turns a NumPy array into JAX's."""
+    return cast(jax.Array, value.astype(log_weight.result_dtype))

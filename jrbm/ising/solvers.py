@@ -1,0 +1,259 @@
+"""The two ways to sum over an Ising model's states, and the choice between them.
+
+| Solver | Method | Time |
+|---|---|---|
+| `Enumeration` | all states, on the quadratic kernel | 2^spins multiply-adds |
+| `Elimination` | one spin at a time, along the edges | about spins × 2^width |
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias, cast
+
+import jax
+import numpy as np
+
+from jrbm.exact.elimination import host
+from jrbm.exact.elimination import plan as plans
+from jrbm.exact.elimination import sums as elimination
+from jrbm.exact.elimination.ordering import MAX_WIDTH
+from jrbm.exact.elimination.plan import ENTRIES_PER_CONTRACTION, Plan
+from jrbm.exact.enumeration import draws, ground_states
+from jrbm.exact.enumeration import sums as enumeration
+from jrbm.exact.enumeration.kernels.quadratic import QuadraticForm
+from jrbm.exact.enumeration.tiles import MAX_UNITS
+from jrbm.exact.interface import slope_along
+from jrbm.exact.options import Options
+from jrbm.ising.weights import LogWeight
+from jrbm.runtime import meshes, xp
+from jrbm.runtime.arrays import Array, to_host
+from jrbm.runtime.compiling import host_or_jit
+from jrbm.runtime.maths import dot
+
+# The quadratic kernel sums so many states in the time that elimination takes for one entry.
+_STATES_PER_ENTRY = 64
+# Up to so many spins, a concrete enumeration is as quick in float64 as in float32.
+_MOST_SPINS_ALWAYS_WIDE = 20
+# In nats. If float32 could round a log weight by more, a concrete enumeration takes float64.
+_MOST_ROUNDING = 1e-3
+
+
+class Enumeration(NamedTuple):
+    """Sums over all states. A unit of the kernel is 1 where its spin leaves its favoured value.
+
+    A huge field then enters only the states that it rules out, and rounds no other's weight.
+    """
+
+    log_weight: LogWeight
+    options: Options
+
+    @property
+    def _steps(self) -> Array:
+        """What each spin's value changes by when its unit turns on."""
+        return _steps_from_favoured(self.log_weight)
+
+    def _states_of(self, units: Array) -> Array:
+        return self.log_weight.favoured[None] + self._steps[None] * units.astype(self._steps.dtype)
+
+    @contextlib.contextmanager
+    def _form(self, *others: Array) -> Iterator[tuple[QuadraticForm, Array]]:
+        """Yields the form and its constant, in a mode of JAX that suits the form's dtype.
+
+        `others` is what else the sum depends on.
+        """
+        form, constant = _as_quadratic_form(self.log_weight)
+        mesh = self.options.mesh
+        if not xp.is_host(form) or xp.has_tracers(others):
+            form = jax.tree.map(lambda leaf: leaf.astype(self.log_weight.result_dtype), form)
+            yield meshes.from_first_host(mesh, form, form), constant
+            return
+        magnitude = np.abs(self.log_weight.couplings).sum()
+        is_wide = (
+            self.log_weight.result_dtype == np.float64
+            or len(form.fields) <= _MOST_SPINS_ALWAYS_WIDE
+            or magnitude * float(np.finfo(np.float32).eps) > _MOST_ROUNDING
+        )
+        if not is_wide:
+            form = jax.tree.map(np.float32, form)
+        # The sum runs at once, so that no `jit` around it meets a dtype of another mode.
+        with jax.core.eval_context(), jax.enable_x64(bool(is_wide)):
+            yield meshes.from_first_host(mesh, form, form), constant
+
+    def log_z(self) -> Array:
+        with self._form() as (form, constant):
+            return constant + to_host(enumeration.log_z(form, self.options))
+
+    def _moments(self) -> tuple[Array, QuadraticForm, QuadraticForm]:
+        """Returns the form's log Z, the form, and the gradient: `<h·hᵀ> / 2` and `<h>`."""
+        with self._form() as (form, _):
+            log_z, gradient = to_host(enumeration.log_z_and_gradient(form, self.options))
+        return log_z, form, cast(QuadraticForm, gradient)
+
+    def means(self) -> Array:
+        _, _, gradient = self._moments()
+        return self._states_of(gradient.fields[None])[0]
+
+    def covariance(self) -> Array:
+        _, _, gradient = self._moments()
+        of_units = 2 * gradient.couplings - xp.outer(gradient.fields, gradient.fields)
+        return xp.outer(self._steps, self._steps) * of_units
+
+    def entropy(self) -> Array:
+        log_z, form, gradient = self._moments()
+        return log_z - slope_along(gradient, form)
+
+    def draw(self, seeds: Array) -> Array:
+        with self._form(seeds) as (form, _):
+            units = to_host(draws.draw_hidden(xp.stop_gradient(form), self.options, seeds))
+        return self._states_of(units)
+
+    def best_states(self, k: int) -> Array:
+        return self._states_of(ground_states.best_states(self._exact_form(), self.options, k))
+
+    def count_best(self, tolerance: float) -> int:
+        return ground_states.count_best(self._exact_form(), self.options, tolerance)
+
+    def _exact_form(self) -> QuadraticForm:
+        """Returns the form in float64, once any other hosts are known to have the same."""
+        form, _ = _as_quadratic_form(self.log_weight)
+        meshes.from_first_host(self.options.mesh, form, np.zeros((), np.float32))
+        return form
+
+
+def _steps_from_favoured(log_weight: LogWeight) -> Array:
+    return sum(log_weight.values) - 2 * log_weight.favoured
+
+
+@host_or_jit
+def _as_quadratic_form(log_weight: LogWeight) -> tuple[QuadraticForm, Array]:
+    """Substitutes `s = favoured + steps·h`, and returns the form in `h` and the constant left."""
+    favoured = log_weight.favoured
+    steps = _steps_from_favoured(log_weight)
+    matrix = log_weight.matrix()
+    pulls = dot(matrix, favoured)
+    form = QuadraticForm(xp.outer(steps, steps) * matrix, steps * (log_weight.fields + pulls))
+    return form, dot(favoured, pulls) / 2
+
+
+class Elimination(NamedTuple):
+    """Sums along the graph, on one device. A variable is 1 where its spin has the higher value.
+
+    The factors are those of the spins, with two entries each, and then those of the edges.
+    """
+
+    log_weight: LogWeight
+    options: Options
+    plan: Plan
+
+    @property
+    def _log_factors(self) -> Array:
+        return _as_log_factors(self.log_weight)
+
+    @property
+    def _higher_entries(self) -> np.ndarray:
+        """For each spin, the entry of its factor at which it has the higher value."""
+        return 2 * np.arange(len(self.log_weight.fields), dtype=np.int32) + 1
+
+    def _states_of(self, bits: Array) -> Array:
+        lower, higher = self.log_weight.values
+        return lower + (higher - lower) * bits
+
+    def log_z(self) -> Array:
+        return elimination.log_z(self.plan, self._log_factors, self.options.progress)
+
+    def means(self) -> Array:
+        progress = self.options.progress
+        _, marginals = elimination.log_z_and_marginals(self.plan, self._log_factors, progress)
+        return self._states_of(marginals[self._higher_entries])
+
+    def covariance(self) -> Array:
+        lower, higher = self.log_weight.values
+        entries = self._higher_entries
+        of_bits = elimination.covariance(
+            self.plan, self._log_factors, entries, self.options.progress
+        )
+        return (higher - lower) ** 2 * of_bits
+
+    def entropy(self) -> Array:
+        log_factors = self._log_factors
+        progress = self.options.progress
+        log_z, marginals = elimination.log_z_and_marginals(self.plan, log_factors, progress)
+        return log_z - (marginals * log_factors).sum()
+
+    def draw(self, seeds: Array) -> Array:
+        log_factors = self._log_factors
+        if xp.has_tracers(seeds):
+            log_factors = log_factors.astype(self.log_weight.result_dtype)
+        return self._states_of(
+            elimination.draw(self.plan, log_factors, seeds, self.options.progress)
+        )
+
+    def best_states(self, k: int) -> Array:
+        _, bits = elimination.best_states(self.plan, self._log_factors, k, self.options.progress)
+        return self._states_of(bits)
+
+    def count_best(self, tolerance: float) -> int:
+        log_factors = np.asarray(self._log_factors)
+        return host.count_best(self.plan, log_factors, tolerance, self.options.progress)
+
+
+@host_or_jit
+def _as_log_factors(log_weight: LogWeight) -> Array:
+    values = np.array(log_weight.values, log_weight.fields.dtype)
+    of_spins = log_weight.fields[:, None] * (values[None] - log_weight.favoured[:, None])
+    of_edges = xp.outer(log_weight.couplings, np.outer(values, values).ravel())
+    return xp.concatenate([of_spins.ravel(), of_edges.ravel()])
+
+
+IsingSolver: TypeAlias = Enumeration | Elimination
+
+
+def choose_solver(log_weight: LogWeight, options: Options) -> IsingSolver:
+    """Returns the quicker solver, or raises if neither is within `max_units`.
+
+    The choice depends on the graph alone, so that `jit` changes no draw.
+    """
+    num_spins = len(log_weight.fields)
+    edges = log_weight.edges
+    can_enumerate = num_spins <= min(options.max_units, MAX_UNITS)
+    cost_of_enumeration = 2**num_spins // _STATES_PER_ENTRY if can_enumerate else math.inf
+    overhead = ENTRIES_PER_CONTRACTION * max(num_spins, len(edges))
+    # The search for an order is skipped where not even the best could win.
+    if cost_of_enumeration <= overhead + 2 ** _least_width(num_spins, len(edges)):
+        return Enumeration(log_weight, options)
+
+    plan = _make_plan(num_spins, edges.tobytes(), min(options.max_units, MAX_WIDTH))
+    if plans.is_within(plan, options.max_units) and overhead + plan.terms < cost_of_enumeration:
+        return Elimination(log_weight, options, plan)
+    if not can_enumerate:
+        _refuse(log_weight, plan, options.max_units)
+    return Enumeration(log_weight, options)
+
+
+def _least_width(num_spins: int, num_edges: int) -> int:
+    """Returns a bound that holds for any order: a spin takes at most so many edges with it."""
+    width = 0
+    while width * num_spins - width * (width + 1) // 2 < num_edges and width <= MAX_WIDTH:
+        width += 1
+    return width
+
+
+@functools.lru_cache(maxsize=8)
+def _make_plan(num_spins: int, edges: bytes, max_width: int) -> Plan:
+    """Equal graphs give the same object, so they are ordered once, and compiled once."""
+    pairs = np.frombuffer(edges, np.int32).reshape(-1, 2).tolist()
+    scopes = [(spin,) for spin in range(num_spins)] + [tuple(pair) for pair in pairs]
+    return plans.make_plan(num_spins, scopes, max_width)
+
+
+def _refuse(log_weight: LogWeight, plan: Plan, max_units: int) -> None:
+    num_spins = len(log_weight.fields)
+    remedy = "get an RBM from jrbm.from_ising(model) for jrbm.estimate_log_partition and jrbm.gibbs"
+    if num_spins <= MAX_UNITS:
+        remedy = f"list all states with max_units={num_spins} (each doubles the time), or {remedy}"
+    is_complete = len(log_weight.couplings) == math.comb(num_spins, 2)
+    if is_complete and xp.has_tracers(log_weight.couplings):
+        remedy += ". A traced matrix has an edge for every pair, so for a sparse graph pass edges="
+    plans.check_width(plan, max_units, f"The graph of {num_spins} spins has", remedy)

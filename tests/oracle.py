@@ -1,4 +1,7 @@
-"""Answers by brute force, in NumPy float64. Nothing here calls the library's arithmetic."""
+"""Answers for binary models by brute force, in NumPy float64, and the assertions that tests share.
+
+Nothing here calls the library's arithmetic. joint.py has the answers for other layers.
+"""
 
 import itertools
 
@@ -8,6 +11,7 @@ from scipy.stats import chi2
 
 import jrbm
 
+# The model of the docstrings, with its log Z and the log p of each of `states(2)`.
 M = jrbm.RBM(*(np.float32(x) for x in ([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])))
 M_LOG_Z = 3.654115025603
 M_LOG_P = [-2.35409862, -0.67292647, -2.01981389, -1.33892426]
@@ -35,7 +39,8 @@ def _linear(rows, bias):
 def joint_table(params):
     """-E(v, h), with a row for each v and a column for each h."""
     w, b, c = arrays(params)
-    v, h = states(len(b)), states(len(c))
+    v = states(len(b))
+    h = states(len(c))
     return v @ w @ h.T + _linear(v, b)[:, None] + _linear(h, c)
 
 
@@ -93,10 +98,12 @@ def frequencies(samples):
 
 def chi_square_p(samples, probabilities):
     """The p-value of samples under probabilities for `states`, with the rare states pooled."""
-    seen, expected = len(samples) * frequencies(samples), len(samples) * probabilities
+    seen = len(samples) * frequencies(samples)
+    expected = len(samples) * probabilities
     rare = expected < 10
     if rare.any():
-        seen, expected = (np.append(x[~rare], x[rare].sum()) for x in (seen, expected))
+        seen = np.append(seen[~rare], seen[rare].sum())
+        expected = np.append(expected[~rare], expected[rare].sum())
     return chi2.sf(((seen - expected) ** 2 / np.maximum(expected, 1)).sum(), len(seen) - 1)
 
 

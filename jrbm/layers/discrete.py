@@ -25,6 +25,10 @@ from jrbm.runtime.maths import (
 )
 from jrbm.runtime.trees import register_leaves
 
+# Centring relabels a binary unit if its input is always above this. A round number would be a tie
+# in models made by hand, which NumPy and XLA could round differently, and so draw different states.
+_FLIP_ABOVE = 0.618
+
 
 @register_leaves()
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -96,9 +100,9 @@ class Binary(Layer):
         return xp.log(means) - xp.log1p(-means)
 
     def recentre(self, bias: Array, push: Array, lowest: Array) -> Recentring:
-        # A unit whose input is always positive is relabelled `1 - v`, so that it is mostly off.
+        # A unit whose input is always well above 0 is relabelled `1 - v`, so that it is mostly off.
         bias = bias + push
-        is_flipped = lowest > 0
+        is_flipped = lowest > _FLIP_ABOVE
         shift = is_flipped.astype(bias.dtype)
         sign = 1 - 2 * shift
         return Recentring(shift, sign, sign * bias, offset=xp.where(is_flipped, bias, 0).sum())

@@ -23,7 +23,7 @@ from jrbm.model.data import (
 )
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, to_host
+from jrbm.runtime.arrays import Array, ArrayLike, as_array, to_host
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.machine import check_memory
 from jrbm.runtime.maths import cholesky, dot, invert_triangle
@@ -84,7 +84,8 @@ def init(
     check_sides(visible, hidden)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype is {np.dtype(dtype)}, but must be a float type such as float32.")
-    working_dtype = jax.dtypes.canonicalize_dtype(float if np.dtype(dtype).itemsize > 4 else "f4")
+    is_wide = np.dtype(dtype) == np.float64
+    working_dtype = jax.dtypes.canonicalize_dtype(np.float64 if is_wide else np.float32)
 
     if correlated:
         visible = _with_a_shear(visible)
@@ -136,14 +137,12 @@ def _fit_each_column(params: RBM, data: Dataset) -> RBM:
     """Returns the model with the visible biases and units that fit the data, if `W` were 0."""
     dtype = params.weights.dtype
     layer, rounding = to_host(standardise(params.layer, data, dtype))
-    # Where the rows keep a residue, `loc` need only be near the mean. Otherwise it must be exact.
-    is_near = ~(rounding > _MAX_ROUNDING).any()
-    concrete_is_near = concrete(is_near)
-    if concrete_is_near is not None and not concrete_is_near:
+    # Rows that keep a residue need only a `loc` near their mean. Others must fit the dtype too.
+    is_valid = ~xp.any(rounding > _MAX_ROUNDING)
+    if xp.is_host(is_valid) and not is_valid:
         standardisation.check_resolved(layer, dtype, "parameters")
-    is_valid = is_near
     if data.residue is None:
-        is_valid = is_near & standardisation.check_resolved(layer, dtype, "data")
+        is_valid = is_valid & standardisation.check_resolved(layer, dtype, "data")
     bias = layer.inputs_for(to_host(column_means(layer, data, dtype)), 0)
     visible = None if params.visible is None else layer
     return params.replace(visible_bias=nan_unless(is_valid, bias), visible=visible)

@@ -7,8 +7,7 @@ import pytest
 import jrbm
 from jrbm.layers.standardisation import CastStates, to_features, to_states
 from jrbm.runtime import random
-from tests.joint import Joint
-from tests.layers.oracle import KINDS, Truth
+from tests.joint import KINDS, Joint, Truth
 from tests.oracle import assert_close
 
 LAYERS = [jrbm.Binary(3), *(Truth(kinds, 1).params.visible for kinds in KINDS.values())]
@@ -20,7 +19,7 @@ pytestmark = [
 
 
 def can_be_visible(layer):
-    return all(run.kind.may_be_visible for run in layer.segments)
+    return layer.layout.may_be_visible
 
 
 def inputs(layer, seed=0):
@@ -58,8 +57,10 @@ def test_recentring_takes_out_a_huge_bias_and_changes_no_probability(layer):
 
 
 def test_a_model_keeps_its_layer_through_training(layer):
-    for side in ["visible"] * can_be_visible(layer) + ["hidden"]:
-        params = jrbm.init(jax.random.key(0), *[layer, 2][:: 1 if side == "visible" else -1])
+    sides = ["visible", "hidden"] if can_be_visible(layer) else ["hidden"]
+    for side in sides:
+        layers = (layer, 2) if side == "visible" else (2, layer)
+        params = jrbm.init(jax.random.key(0), *layers)
         rows = np.zeros((1, params.layer.num_columns))
         result = jrbm.fit(jax.random.key(0), params, rows, num_steps=0)
         assert jax.tree.structure(getattr(result.params, side)) == jax.tree.structure(layer)

@@ -10,7 +10,7 @@ import pytest
 
 import jrbm
 from tests import oracle
-from tests.layers.oracle import MIXED, Truth
+from tests.joint import MIXED, Truth
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.slow
@@ -72,6 +72,13 @@ def test_an_extreme_category(bias, num_hidden):
     rows = truth.all_rows()
     assert_close(jrbm.log_marginal(truth.params, rows), truth.log_p(rows), rtol=1e-6)
     oracle.assert_fields_close(jax.grad(jrbm.log_partition)(truth.params), truth.gradient())
+
+
+def test_rounding_does_not_decide_how_a_unit_is_labelled():
+    """With 64 weights of -0.1 and a bias of 6.4, the least input is 0 but for rounding."""
+    bias = np.float32([6.4, 6.4])
+    centred = jrbm.Binary(2).recentre(bias, 0 * bias, lowest=np.float32([-1e-6, 1e-6]))
+    assert centred.sign[0] == centred.sign[1]
 
 
 def test_the_only_leaves_are_loc_and_log_scale():

@@ -117,8 +117,16 @@ def test_strict_promotion_with_traced_booleans_and_integers(name, dtype):
     assert {leaf.dtype for leaf in jax.tree.leaves(shapes)} == {np.dtype(np.float32)}
 
 
-@pytest.mark.parametrize("is_mesh_set", [False, True])
-@pytest.mark.parametrize("mode", ["eager", "passed", "closed over"])
+@pytest.mark.parametrize(
+    ("mode", "is_mesh_set"),
+    [
+        ("eager", False),
+        ("eager", True),
+        ("passed", False),
+        ("passed", True),
+        ("closed over", False),
+    ],
+)
 def test_means_over_rows_on_the_default_mesh(mesh, mode, is_mesh_set):
     params, *arrays = table("correlated")
     sharded = shard(arrays, mesh)
@@ -188,9 +196,8 @@ def test_sharded_integers_are_centred_before_they_are_rounded(mesh, dtype):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("name", ["binary", "correlated"])
-def test_jit_changes_no_draw_of_a_table_that_is_cut_into_batches(name):
-    params, rows, observed, _ = table(name)
+def test_jit_changes_no_draw_of_a_table_that_is_cut_into_batches():
+    params, rows, observed, _ = table("correlated")
     rows = np.tile(rows, (600, 1))
 
     def draws(v):

@@ -138,7 +138,7 @@ def _fit_each_column(params: RBM, data: Dataset) -> RBM:
     dtype = params.weights.dtype
     layer, rounding = to_host(standardise(params.layer, data, dtype))
     # Rows that keep a residue need only a `loc` near their mean. Others must fit the dtype too.
-    is_valid = ~xp.any(rounding > _MAX_ROUNDING)
+    is_valid = ~(xp.max(rounding) > _MAX_ROUNDING)
     if xp.is_host(is_valid) and not is_valid:
         standardisation.check_resolved(layer, dtype, "parameters")
     if data.residue is None:

@@ -115,3 +115,12 @@ def test_the_model_is_a_frozen_pytree_that_leaves_placeholders_alone():
     assert repr(jrbm.RBM(None, 0, 0)) == "RBM(None, 0, 0)"
     with pytest.raises(dataclasses.FrozenInstanceError):
         PARAMS.weights = None
+
+
+def test_init_on_concrete_rows_compiles_nothing(caplog):
+    rows = np.random.default_rng(0).normal(size=(37, 3))
+    key = jax.random.key(0)
+    jrbm.init(key, 1, 1)
+    with jax.log_compiles():
+        jrbm.init(key, jrbm.Gaussian(3), 2, data=rows, correlated=True)
+    assert "Compiling" not in caplog.text

@@ -181,6 +181,7 @@ def _weighted_means_jvp(
         return on * (weight_changes[:, :, None] + weights[:, :, None] * off * input_changes.added())
 
     inputs, weights = primals
+    input_changes, weight_changes = tangents
     tables = _tables_for_means(is_factored, inputs)
-    change = fusing.sum_both_ways(make_terms, tables, weights, *tangents)
+    change = fusing.sum_both_ways(make_terms, tables, weights, input_changes, weight_changes)
     return _weighted_means(is_factored, inputs, weights), change

@@ -1,7 +1,8 @@
 """The kernels that add the two halves of each input, and then apply the layer's own formulas.
 
 They are right for any weights. One serves a sum so small that NumPy runs it, and the other the
-columns whose weights are too large for the fast kernel of their kind.
+columns whose weights are too large for the fast kernel of their kind. `columns.py` gives the shapes
+of the arguments.
 """
 
 import math

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jrbm
+from jrbm import ising
 from tests import oracle
 from tests.joint import Joint
 
@@ -32,6 +33,9 @@ CALLS = {
     "losses": lambda p, v: (jrbm.log_pseudolikelihood(p, v), jrbm.contrastive_loss(p, v, v)),
     "spins": lambda p, v: jrbm.free_energy(jrbm.from_spins(*jrbm.to_spins(p)[:3])[0], v),
     "ising": lambda p, v: jrbm.most_probable(jrbm.from_ising(p.weights[:24])[0], k=2),
+    "spin glass": jax.grad(
+        lambda p, v: ising.log_partition(ising.Ising(p.weights[:24] + p.weights[:24].T))
+    ),
     "couplings": jrbm.couplings,
     "local": jrbm.conditionals,
     "covariance": lambda p, v: jrbm.covariance(p),

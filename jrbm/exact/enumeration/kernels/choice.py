@@ -38,8 +38,8 @@ def make_plan(model: Model, method: str, limits: Limits, num_devices: int) -> Pl
         num_devices: How many will share the tiles.
     """
     if isinstance(model, quadratic.QuadraticForm) or _suits_quadratic(model, method):
-        # It lacks the two methods that only a caller with `method="states"` may use.
         is_plain = method != "auto"
+        # It lacks two methods of a `Plan`, which are called only for an RBM with `method="states"`.
         return cast(Plan, quadratic.make_plan(model, limits, num_devices, is_plain))
 
     direct_plan = direct.make_plan(model, limits, num_devices)

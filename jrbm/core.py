@@ -95,7 +95,7 @@ def log_partition(
     checks.check_choice(method, "method", ("auto", "direct"))
     options = Options(method=method, max_units=max_units, mesh=mesh, progress=progress)
     model = check_and_centre(params, mesh)
-    solver = choose_solver(model.params, options, remedy="use estimate_log_partition")
+    solver = choose_solver(model, options, remedy="use estimate_log_partition")
     return marginal.check_log_z_precision(model, model.offset + solver.log_z())
 
 
@@ -156,7 +156,7 @@ def log_marginal(
         return marginal.log_conditionals(model, rows, condition, options)
     if log_z is None:
         remedy = "pass log_z= from estimate_log_partition"
-        log_z = choose_solver(model.params, options, remedy).log_z()
+        log_z = choose_solver(model, options, remedy).log_z()
     else:
         log_z = marginal.centred_log_z(model, log_z)
     return marginal.log_probabilities(model, rows, log_z, options)

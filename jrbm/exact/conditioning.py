@@ -45,7 +45,8 @@ class RowFiller(NamedTuple):
 
     Attributes:
         whole: The whole visible layer.
-        row: The row, and its mask.
+        values: The row's states, with 0 at its holes.
+        observed: Its mask.
         known: The row's centred features, with nothing along its holes.
         places: Which feature of the whole layer each of the holes' is. Spare ones lie past the end.
         basis: The directions in which sheared holes move the Gaussian features, or None. Those
@@ -53,7 +54,8 @@ class RowFiller(NamedTuple):
     """
 
     whole: CentredLayer
-    row: MaskedRows
+    values: Array
+    observed: Array
     known: Array
     places: Array
     basis: Array | None
@@ -66,7 +68,7 @@ class RowFiller(NamedTuple):
         """Returns the whole rows' features, for the holes' features on the last axis."""
         features = self.whole.means(add_bias(self._scatter(holes), self.known))
         # The way through standard units and back may have rounded a known value.
-        return self._at_known(features, self.layer.features(self.row.states.values))
+        return self._at_known(features, self.layer.features(self.values))
 
     def states(self, holes: Array) -> Array:
         """As `means`, but returns states, with an entry for each column."""
@@ -87,7 +89,7 @@ class RowFiller(NamedTuple):
 
     def _at_known(self, features: Array, values: Array | float) -> Array:
         """Writes `values` at the known features. A NaN stays, since it marks a bad input."""
-        is_known = match_rank(self.layer.layout.spread(self.row.observed), features)
+        is_known = match_rank(self.layer.layout.spread(self.observed), features)
         return xp.where(is_known & ~xp.isnan(features), match_rank(values, features), features)
 
 
@@ -117,7 +119,7 @@ def unconditioned(model: CentredModel, options: Options, remedy: str) -> Conditi
     """Returns the whole model, with nothing known. `remedy` is as in `choose_solver`."""
     dtype = model.offset.dtype
     return ConditionedModel(
-        solver=choose_solver(model.params, options, remedy),
+        solver=choose_solver(model, options, remedy),
         visible=model.visible,
         hidden=model.hidden,
         known_log_weight=dtype.type(0),
@@ -148,10 +150,12 @@ def condition(
     params = model.params
     layer = params.layer
     dtype = model.offset.dtype
-    holes = _find_holes(layer, capacity, row.observed)
+    observed = row.observed
+    assert observed is not None
+    holes = _find_holes(layer, capacity, observed)
     features = model.visible.enter(standardisation.shrink(layer, row.offsets(layer)))
 
-    known = xp.where(layer.layout.spread(row.observed), features, 0)
+    known = xp.where(layer.layout.spread(observed), features, 0)
     weights = xp.rows_at(params.weights, holes.places, 0)
     bias = xp.rows_at(params.visible_bias, holes.places, -np.inf)
     is_spare_feature = holes.layer.layout.spread(holes.is_spare)
@@ -183,8 +187,8 @@ def condition(
     if not layer.layout.is_discrete:
         rest, excess = _cap_hidden_bias(rest)
         # The holes' own base is part of the smaller model.
-        base_of_holes = xp.where(row.observed, 0, layer.base(np.zeros(len(known), dtype)))
-        base = layer.base(known) - base_of_holes - xp.where(row.observed, log_scales, 0)
+        base_of_holes = xp.where(observed, 0, layer.base(np.zeros(len(known), dtype)))
+        base = layer.base(known) - base_of_holes - xp.where(observed, log_scales, 0)
         known_log_weight = known_log_weight + (excess + base.sum() - log_stretch)
         num_spare_real = (holes.is_spare & holes.layer.layout.real).sum(dtype=dtype)
 
@@ -196,10 +200,10 @@ def condition(
         solver = sparse.EliminationSolver(rest, options, capacity.elimination)
     return ConditionedModel(
         solver=solver,
-        visible=RowFiller(model.visible, row, known, holes.places, basis),
+        visible=RowFiller(model.visible, row.states.values, observed, known, holes.places, basis),
         hidden=model.hidden,
         known_log_weight=known_log_weight,
-        log_volume=xp.where(row.observed, 0, log_scales).sum() - log_stretch,
+        log_volume=xp.where(observed, 0, log_scales).sum() - log_stretch,
         num_spare_real=num_spare_real,
         seed=seed,
     )

@@ -188,7 +188,7 @@ def _mean_base(p: RBM, q: RBM, gradient: RBM, relabelling: AffineMap, is_sheared
     """
     shift, linear = relabelling
     if q.layer.layout.is_discrete:
-        return shift.dtype.type(0)
+        return np.zeros((), shift.dtype)
     size = len(p.visible_bias)
     # With no shear the map is diagonal, and one row of ones serves for the identity.
     noise = np.eye(size, dtype=shift.dtype) if is_sheared else np.ones((1, size), shift.dtype)
@@ -232,7 +232,7 @@ def kl_divergence(
     listed = layer_asked_about(first.params, layer)
     options = options.replace(listed=listed)
     check_summable(first.params, max_units, _remedy(listed), listed)
-    second_solver = choose_solver(second.params, options, _remedy(listed))
+    second_solver = choose_solver(second, options, _remedy(listed))
     if listed is None:
         mean_log_ratio = _joint_log_ratio(first, second, options)
     else:
@@ -277,7 +277,7 @@ def _joint_log_ratio(p: CentredModel, q: CentredModel, options: Options) -> Arra
         # A sum along a graph gives the means of `v·hᵀ` only on it, and `q` needs more of them.
         both = None if q.params.connections is None else params.connections | q.params.connections
         params = params.replace(connections=both)
-    solver = choose_solver(params, options, _remedy(None))
+    solver = choose_solver(p._replace(params=params), options, _remedy(None))
     visible = _LayerPair(p.visible, q.visible)
     hidden = _LayerPair(p.hidden, q.hidden)
     mean_from = Partial(_mean_log_ratio, solver.params, without_units(q.params), visible, hidden)

@@ -14,13 +14,13 @@ from jrbm.exact.rows import Question, answer_rows
 from jrbm.exact.solver import choose_solver
 from jrbm.layers.standardisation import to_features
 from jrbm.model import precision
-from jrbm.model.centring import CentredLayer, CentredModel, recentre
+from jrbm.model.centring import CentredModel, recentre
 from jrbm.model.data import MaskedRows
-from jrbm.model.energies import log_density, map_states
+from jrbm.model.energies import log_base, log_density, map_states
 from jrbm.model.rbm import RBM
 from jrbm.model.rows import CheckedRows, check_rows
 from jrbm.runtime import checks, labels, xp
-from jrbm.runtime.arrays import Array, ArrayLike, as_array, select, to_host
+from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, select, to_host
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import host_or_jit
 
@@ -44,16 +44,17 @@ def log_probabilities(
     """Returns the log weight of each row's known columns, less `log_z`, in the centred model."""
     log_z = nan_unless(precision.check_rows(model), log_z)
     if rows.mask is None:
-        function = Partial(_log_p_of_whole_rows, model.visible, log_z)
+        function = Partial(_log_p_of_whole_rows, model, log_z)
         return map_states(function, model.params, rows.states)
     question = Question(Partial(_log_p_of_known_columns, log_z), is_log_weight=True)
     return ask_rows(question, model, options, rows)
 
 
 def _log_p_of_whole_rows(
-    visible: CentredLayer, log_z: Array, params: RBM, v: Array, row_numbers: Array | None = None
+    model: CentredModel, log_z: Array, params: RBM, v: Array, row_numbers: Array | None = None
 ) -> Array:
-    return log_density(params, visible.enter(v)) - log_z
+    base = log_base(params.layer, model.visible.enter(v))
+    return base + model.log_weight(v) - log_z
 
 
 def _log_p_of_known_columns(log_z: Array, rest: ConditionedModel) -> Array:
@@ -67,10 +68,10 @@ def log_likelihoods(params: RBM, rows: MaskedRows, most_holes: int | None = None
     """
     model = recentre(params)
     options = Options()
-    log_z = choose_solver(model.params, options).log_z()
+    log_z = choose_solver(model, options).log_z()
     if rows.observed is None:
         v = to_features(params.layer, rows.states)
-        return _log_p_of_whole_rows(model.visible, log_z, model.params, v)
+        return _log_p_of_whole_rows(model, log_z, model.params, v)
     question = Question(Partial(_log_p_of_known_columns, log_z), is_log_weight=True)
     return answer_rows(question, model, options, rows, most_holes=most_holes)
 
@@ -104,14 +105,18 @@ def log_conditionals(
     """Returns `log p(known columns | those of the condition)`, as a ratio of two weights."""
     zero = np.zeros((), model.offset.dtype)
     of_known = log_probabilities(model, rows, zero, options)
-    # It is not marked as a log weight, so that a condition of probability 0 is refused.
-    question = Question(Partial(_log_p_of_known_columns, zero))
-    of_condition = ask_rows(question, model, options, condition)
+    of_condition = log_probabilities(model, condition, zero, options)
     return _difference(of_known, of_condition)
 
 
 @host_or_jit
 def _difference(of_known: Array, of_condition: Array) -> Array:
+    weights = concrete(of_condition)
+    if weights is not None and np.isneginf(weights).any():
+        raise ValueError(
+            f"What is given in row {np.isneginf(weights).argmax()} has probability 0: a column "
+            "holds a value whose bias is -inf. Leave it out of given, or use a finite bias."
+        )
     remedy = "leave out rows that lie so far from the model"
     valid = precision.check_resolved(of_condition, "The log weight of what is given is", remedy)
     rank = max(of_known.ndim, of_condition.ndim)

@@ -69,7 +69,7 @@ def mean_features(params: RBM) -> tuple[Array, Array]:
     They are in standard units.
     """
     model = recentre(params)
-    _, gradient = choose_solver(model.params, Options()).log_z_and_gradient()
+    _, gradient = choose_solver(model, Options()).log_z_and_gradient()
     return model.visible.leave(gradient.visible_bias), model.hidden.leave(gradient.hidden_bias)
 
 

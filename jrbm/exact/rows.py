@@ -17,6 +17,7 @@ from jrbm.exact import sparse
 from jrbm.exact.capacity import Capacity, CapacityChooser
 from jrbm.exact.conditioning import condition
 from jrbm.exact.options import Options
+from jrbm.layers.standardisation import CastStates
 from jrbm.model.centring import CentredModel
 from jrbm.model.data import MaskedRows
 from jrbm.model.rbm import is_heavy
@@ -77,9 +78,16 @@ class _Call(NamedTuple):
 
 
 class _Table(NamedTuple):
-    """What each row has of its own. The mask is None if one is shared by all."""
+    """What each row has of its own.
 
-    rows: MaskedRows
+    Attributes:
+        states: Shaped `(rows, columns)`, with 0 at the holes.
+        masks: One for each row, or one for all. It is None once a shared mask has been split off.
+        seeds: One for each row, or None if the question does not draw.
+    """
+
+    states: CastStates
+    masks: Array | None
     seeds: Array | None
 
 
@@ -130,7 +138,8 @@ def answer_rows(
         bar: A progress bar that counts rows.
     """
     call = _Call(question, model, options.replace(progress=False))
-    table = _Table(rows, seeds)
+    assert rows.observed is not None
+    table = _Table(rows.states, rows.observed, seeds)
     split = split or RowSplit()
     bar = bar or Progress("Rows", 0, False)
     chooser = _capacity_chooser(call, is_drawing=seeds is not None)
@@ -145,7 +154,7 @@ def answer_rows(
     has_long_rows = any(capacity.terms > _MOST_TERMS_UNINTERRUPTED for capacity in capacities)
     if is_concrete and (split.mesh is None or has_long_rows):
         masks = np.broadcast_to(rows.observed, rows.states.values.shape)
-        table = _Table(rows._replace(observed=masks), seeds)
+        table = table._replace(masks=masks)
         return run_jobs([_job_from_host(call, group) for group in groups], table, bar)
 
     # The devices share the rows, and so do not share each row's sum.
@@ -157,45 +166,45 @@ def answer_rows(
 
 def _split_off_mask(table: _Table) -> tuple[Array | None, _Table]:
     """Returns the mask that all rows share and the table without it, or else None and the table."""
-    if table.rows.observed.shape[0] != 1:
+    if table.masks is None or table.masks.shape[0] != 1:
         return None, table
-    return table.rows.observed[0], table._replace(rows=table.rows._replace(observed=None))
+    return table.masks[0], table._replace(masks=None)
 
 
-def _answer_row(call: _Call, capacity: Capacity, row: MaskedRows, seed: Array | None) -> Any:
+def _answer_row(call: _Call, capacity: Capacity, entry: _Table) -> Any:
     """Conditions the model on one row, and asks the question. Bad traced input gives NaN."""
     question, model, options = call
+    row = MaskedRows(entry.states, entry.masks)
     valid = ~xp.isnan(row.states.values).any() & ~xp.isnan(model.params.hidden_bias).any()
     if not question.is_log_weight:
         valid &= ~is_impossible(model, row)
-    answer = question.answer(condition(model, options, capacity, row, seed))
+    answer = question.answer(condition(model, options, capacity, row, entry.seeds))
     return jax.tree.map(partial(nan_unless, valid), answer)
 
 
 def _answer_lone_row(call: _Call, capacity: Capacity, batch: _Table) -> Any:
     """Answers a batch of one row with no `vmap`, so that it can run in NumPy."""
-    row, seed = jax.tree.map(lambda leaf: leaf[0], batch)
-    return jax.tree.map(lambda leaf: leaf[None], _answer_row(call, capacity, row, seed))
+    row = jax.tree.map(lambda leaf: leaf[0], batch)
+    return jax.tree.map(lambda leaf: leaf[None], _answer_row(call, capacity, row))
 
 
 def _answer_batch(
     call: _Call, mask: Array | None, batch: _Table, *, capacity: Capacity, shares_mask: bool
 ) -> Any:
     """Answers a batch inside a program. `mask` is that of all rows, if the batch has none."""
-    states, masks = batch.rows
-    if mask is None and shares_mask:
-        mask = masks[0]
-    if states.values.shape[0] == 1:
-        lone_mask = masks if mask is None else mask[None]
-        return _answer_lone_row(call, capacity, batch._replace(rows=MaskedRows(states, lone_mask)))
+    if shares_mask and batch.masks is not None:
+        mask = batch.masks[0]
+    if batch.states.values.shape[0] == 1:
+        lone = batch if mask is None else batch._replace(masks=mask[None])
+        return _answer_lone_row(call, capacity, lone)
     if mask is None:
-        return jax.vmap(partial(_answer_row, call, capacity))(batch.rows, batch.seeds)
+        return jax.vmap(partial(_answer_row, call, capacity))(batch)
 
     # With one mask only the hidden bias differs among rows, so `vmap` computes the rest once.
-    def answer(row_states: Any, seed: Array | None) -> Any:
-        return _answer_row(call, capacity, MaskedRows(row_states, mask), seed)
+    def answer(states: CastStates, seed: Array | None) -> Any:
+        return _answer_row(call, capacity, _Table(states, mask, seed))
 
-    return jax.vmap(answer)(states, batch.seeds)
+    return jax.vmap(answer)(batch.states, batch.seeds)
 
 
 def _traceable_job(call: _Call, group: _RowGroup, mask: Array | None) -> Job:
@@ -237,8 +246,8 @@ def _choose_capacities(
     chooser: CapacityChooser, table: _Table, most_holes: int | None, is_concrete: bool
 ) -> tuple[list[Capacity], np.ndarray]:
     """Returns some capacities, and which of them each row takes. One choice may serve all rows."""
-    num_rows, num_columns = table.rows.states.values.shape
-    observed = table.rows.observed
+    num_rows, num_columns = table.states.values.shape
+    observed = table.masks
     if not isinstance(observed, np.ndarray):
         capacity = chooser.for_any_mask(num_columns if most_holes is None else most_holes)
         return [capacity], np.zeros(1, int)
@@ -263,8 +272,9 @@ def _group_rows(
     split: RowSplit,
 ) -> list[_RowGroup]:
     """Sorts the rows by their capacities, and by their masks where sharing one saves work."""
-    num_rows = len(table.rows.states.values)
-    observed = table.rows.observed
+    num_rows = len(table.states.values)
+    observed = table.masks
+    assert observed is not None
     groups = []
     for choice, capacity in enumerate(capacities):
         rows = np.flatnonzero(np.broadcast_to(choices, num_rows) == choice)

@@ -18,6 +18,7 @@ from jrbm.exact.enumeration.solver import EnumerationSolver
 from jrbm.exact.enumeration.tiles import MAX_UNITS, all_states
 from jrbm.exact.interface import Solver
 from jrbm.exact.options import LayerName, Options
+from jrbm.model.centring import CentredModel
 from jrbm.model.checks import without_units
 from jrbm.model.rbm import RBM, fewest_bits
 from jrbm.runtime import xp
@@ -25,27 +26,31 @@ from jrbm.runtime.arrays import Array, concrete
 from jrbm.runtime.compiling import is_traced
 from jrbm.runtime.maths import logsumexp, softmax
 
-# log2 of the most states × features that the direct solver holds at once.
-_MOST_DIRECT_BITS = 17
+# A sum with fewer than 2 to this power states × features is held at once.
+_DIRECT_BITS = 18
 # What a state costs in the quadratic kernel, however many units are summed out.
 _TERMS_IN_A_PRODUCT = 2
 
 
-def choose_solver(params: RBM, options: Options, remedy: str | None = None) -> Solver:
+def choose_solver(model: CentredModel, options: Options, remedy: str | None = None) -> Solver:
     """Returns the quickest solver for a checked model.
 
     Args:
-        params: The model, centred.
+        model: The model.
         options: How to take the sum.
         remedy: What the error tells a user to do if the sum is too large, as in "use gibbs". With
             None, the size is not checked.
     """
+    params = model.params
     if remedy is not None:
         check_summable(params, options.max_units, remedy, options.listed)
     plan = None if options.listed else sparse.choose_plan(params, options.max_units)
     if plan is not None:
         return sparse.EliminationSolver(without_units(params).replace(schema=None), options, plan)
-    return enumerating_solver(params, options)
+    solver = enumerating_solver(params, options)
+    if isinstance(solver, DirectSolver) and not xp.is_host(params):
+        return TracedDirectSolver(solver.params, options, model)
+    return solver
 
 
 def enumerating_solver(params: RBM, options: Options) -> EnumerationSolver:
@@ -75,6 +80,24 @@ class DirectSolver(EnumerationSolver):
         return logsumexp(log_weights), self.swap_if_visible_is_listed(gradient)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TracedDirectSolver(DirectSolver):
+    """The same inside a user's `jit`, where a `vmap` over biases should share the weights.
+
+    Attributes:
+        model: The model that `params` is the centred form of. Centring flips weights by the biases,
+            so it takes the log weights from there, where they come from the user's own weights.
+    """
+
+    model: CentredModel
+
+    def log_z(self) -> Array:
+        model = self.model if self.lists_visible else self.model.swapped()
+        states = _all_hidden_states(self.with_listed_as_hidden())
+        return logsumexp(model.log_weight(states))
+
+
 def _all_hidden_states(params: RBM) -> Array:
     """Returns the features of every hidden state, shaped `(states, features)`."""
     layer = params.hidden_layer
@@ -86,7 +109,7 @@ def _suits_direct(solver: EnumerationSolver) -> bool:
     """Whether a sum is small, and will run as one piece: all in NumPy, or all inside a `jit`."""
     params = solver.params
     bits = solver.listed_layer.layout.num_bits + math.log2(max(params.weights.shape))
-    if bits > _MOST_DIRECT_BITS or solver.options.mesh is not None:
+    if bits >= _DIRECT_BITS or solver.options.mesh is not None:
         return False
     if not xp.is_host(params):
         # Under `grad` or `vmap` alone, JAX would compile each operation by itself.

@@ -141,7 +141,8 @@ def cast_states(layer: Layer, states: Array, dtype: DTypeLike) -> CastStates:
     Traced ones are checked here, and a value that is no state becomes NaN.
     """
     if xp.has_tracers(states):
-        return CastStates(_cast_traced(layer, states, np.dtype(dtype)))
+        values, is_valid = cast_traced(layer, states, np.dtype(dtype))
+        return CastStates(_spoil(is_valid, values))
     is_resolved = standardisation.check_resolved(layer, states.dtype, "states")
     values = nan_unless(is_resolved, xp.asarray(states, dtype))
     return CastStates(values, rounding_residue(layer, states, dtype))
@@ -165,13 +166,17 @@ def rounding_residue(layer: Layer, states: Array, dtype: DTypeLike) -> Array | N
 
 
 @host_or_jit(static_argnums=2)
-def _cast_traced(layer: Layer, states: Array, dtype: DTypeLike) -> Array:
+def cast_traced(layer: Layer, states: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Returns traced states in the working dtype, and whether each of their values is a state."""
     is_valid = layer.is_valid(states) & standardisation.check_resolved(layer, dtype, "states")
-    values = nan_unless(is_valid, states.astype(dtype))
+    values = states.astype(dtype)
     is_code = layer.layout.one_hot
-    if not is_code.any():
-        return values
-    return _guard_codes(tuple(is_code.tolist()), values)
+    if is_code.any():
+        values = _guard_codes(tuple(is_code.tolist()), values)
+    return values, is_valid
+
+
+_spoil = host_or_jit(nan_unless)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -12,11 +12,12 @@ import numpy as np
 
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
+from jrbm.model.energies import hidden_input, log_weight
 from jrbm.model.rbm import RBM, swap_layers
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
-from jrbm.runtime.maths import add_bias, dot, match_rank
+from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank, softplus
 
 # A bias of -inf is replaced by minus this power of the largest float. The exponential of that is
 # 0, and millions of them add up with no overflow.
@@ -65,16 +66,37 @@ class CentredModel(NamedTuple):
         visible: The way between its visible features and the user's.
         hidden: The same for the hidden features.
         offset: The user's log Z, less that of `params`.
+        uncentred: The user's model.
     """
 
     params: RBM
     visible: CentredLayer
     hidden: CentredLayer
     offset: Array
+    uncentred: RBM
 
     def swapped(self) -> "CentredModel":
         """Returns the same with `v` and `h` exchanged."""
-        return CentredModel(swap_layers(self.params), self.hidden, self.visible, self.offset)
+        return CentredModel(
+            params=swap_layers(self.params),
+            visible=self.hidden,
+            hidden=self.visible,
+            offset=self.offset,
+            uncentred=swap_layers(self.uncentred),
+        )
+
+    def log_weight(self, v: Array) -> Array:
+        """Returns the log weight under `params` of the user's standard features `(..., features)`.
+
+        Centring only changes the sign of a binary unit's input, so those inputs come from the
+        user's own weights. Under `vmap` over biases, all models then share one matrix product.
+        """
+        if not self.hidden.layer.layout.is_binary:
+            return log_weight(self.params, self.visible.enter(v))
+        inputs = hidden_input(self.uncentred, v)
+        summed_out = softplus(inputs * match_rank(self.hidden.sign, inputs)).sum(-1)
+        bias = self.visible.sign * self.params.visible_bias
+        return bias_term(v, bias, self.visible.shift) + summed_out
 
 
 @host_or_jit
@@ -101,6 +123,7 @@ def recentre(params: RBM) -> CentredModel:
         visible=CentredLayer(params.layer, visible.shift, visible.sign),
         hidden=CentredLayer(params.hidden_layer, hidden.shift, hidden.sign),
         offset=xp.add(visible.offset, hidden.offset),
+        uncentred=params,
     )
 
 

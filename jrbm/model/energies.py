@@ -10,18 +10,20 @@ functions, `v` and `h` always hold features in standard units, shaped `(..., fea
 import math
 from typing import Any
 
+import jax
 from jax.tree_util import Partial
 
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.layers.standardisation import CastStates, to_data_units, to_features
-from jrbm.layers.states import cast_states
+from jrbm.layers.states import cast_states, cast_traced
 from jrbm.model.checks import check_params, with_resolved_units
 from jrbm.model.rbm import RBM, swap_layers
 from jrbm.model.rows import check_rows
 from jrbm.runtime import checks, xp
 from jrbm.runtime.arrays import Array, ArrayLike, dense
 from jrbm.runtime.batches import Batch, RowCost, map_rows
+from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import call_compiled, suits_host
 from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank
 from jrbm.runtime.public import public_function
@@ -83,6 +85,8 @@ def map_states(function: Partial, params: RBM, states: Array) -> Any:
     """
 
     def of_batch(batch: Batch, context: tuple[Partial, RBM], states: Array) -> Any:
+        if xp.has_tracers(states):
+            return batch.call(Partial(_call_on_traced_states), *context, states, batch.numbers)
         cast = cast_states(params.layer, states, params.weights.dtype)
         return batch.call(Partial(_call_on_features), *context, cast, batch.numbers)
 
@@ -91,6 +95,18 @@ def map_states(function: Partial, params: RBM, states: Array) -> Any:
 
 def _call_on_features(function: Partial, params: RBM, states: CastStates, numbers: Array) -> Any:
     return function(params, to_features(params.layer, states), numbers)
+
+
+def _call_on_traced_states(function: Partial, params: RBM, states: Array, numbers: Array) -> Any:
+    """Makes the results of bad rows NaN. Doing so to the rows themselves would copy them all."""
+    values, is_valid = cast_traced(params.layer, states, params.weights.dtype)
+    is_valid_row = is_valid.all(-1)
+
+    def spoil(result: Array) -> Array:
+        new_axes = (1,) * (result.ndim - is_valid_row.ndim)
+        return nan_unless(is_valid_row.reshape(is_valid_row.shape + new_axes), result)
+
+    return jax.tree.map(spoil, _call_on_features(function, params, CastStates(values), numbers))
 
 
 def means_given_other(params: RBM, v: Array, row_numbers: Array) -> Array:

@@ -20,6 +20,7 @@ from jrbm.runtime.arrays import Array, Scalar, concrete
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot, match_rank
+from jrbm.runtime.vmap_rules import for_every_model
 
 # In nats.
 _MAX_ERROR = 2**-4
@@ -33,10 +34,30 @@ _NUM_CLIMBS = 3
 def largest_term(model: CentredModel, climbs: bool = True) -> Array:
     """Returns about the size of the largest term that a likely state's log weight holds.
 
-    A negative term counts only through the positive ones that could make up for it. It looks at
-    each parameter and each hidden unit alone, and if it `climbs`, at a likely state too.
+    Where that is plainly small enough, it returns a bound on it instead, which costs less.
     """
     model = xp.stop_gradient(model)
+    if not (model.visible.layer.layout.is_discrete and model.hidden.layer.layout.is_discrete):
+        return _look_for_largest_term(model, climbs)
+    weights = model.uncentred.weights
+    biases = xp.concatenate([model.params.visible_bias, model.params.hidden_bias])
+    bound = _PARAMETER_FACTOR * (xp.abs(weights).sum() + xp.maximum(biases, 0).sum())
+
+    def look() -> Array:
+        # Made anew, so that a program computes the centred weights only if it comes here.
+        centred = weights * model.visible.sign[:, None] * model.hidden.sign[None]
+        params = model.params.replace(weights=centred)
+        return _look_for_largest_term(model._replace(params=params), climbs)
+
+    is_small = for_every_model(xp.asarray(is_resolved(bound, bound.dtype)))
+    return xp.switch(is_small, [look, lambda: bound])
+
+
+def _look_for_largest_term(model: CentredModel, climbs: bool) -> Array:
+    """Looks at each parameter, at each hidden unit alone, and if it `climbs` at a likely state.
+
+    A negative term counts only through the positive ones that could make up for it.
+    """
     if not model.hidden.layer.layout.is_discrete:
         model = model.swapped()
     params = model.params

@@ -6,6 +6,7 @@ from jax import lax
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, Scalar
+from jrbm.runtime.vmap_rules import for_every_model
 
 # How far a value may stray from where it belongs by rounding alone.
 ROUNDING = 1e-6
@@ -59,14 +60,46 @@ def add_bias(inputs: Array, bias: Array) -> Array:
     return inputs + match_rank(bias, inputs)
 
 
-def bias_term(states: Array, bias: Array) -> Array:
-    """Returns `states · bias` for each row, where a bias of -inf counts only if its unit is on."""
+def _dot_with_vector(rows: Array, vector: Array) -> Array:
+    """As `dot`. For a CPU, XLA's loop for a vector at full precision is slower than for two."""
+    if xp.is_host(rows, vector) or rows.ndim == 1:
+        return dot(rows, vector)
+    return dot(rows, xp.stack([vector, xp.zeros_like(vector)], axis=1)).sum(-1)
+
+
+@xp.custom_jvp
+def _shifted_dot(rows: Array, shift: Array, vector: Array) -> Array:
+    """Returns `(rows - shift) · vector`. XLA fuses this form, and so stores no shifted rows."""
+    return (add_bias(rows, -shift) * match_rank(vector, rows)).sum(-1)
+
+
+# Only the value needs the shift to come first. Products are quicker for its slopes.
+_shifted_dot.defjvps(
+    lambda change, _, rows, shift, vector: _dot_with_vector(change, vector),
+    lambda change, value, rows, shift, vector: xp.zeros_like(value) - dot(change, vector),
+    lambda change, _, rows, shift, vector: _dot_with_vector(rows, change) - dot(shift, change),
+)
+
+
+def bias_term(states: Array, bias: Array, shift: Array | None = None) -> Array:
+    """Returns `(states - shift) · bias` by row. A bias of -inf counts only if its unit is on."""
     never_on = bias == -np.inf
+    finite_bias = xp.where(never_on, 0, bias)
+    if shift is None:
+        finite_part = _dot_with_vector(states, finite_bias)
+    else:
+        finite_part = _shifted_dot(states, shift, finite_bias)
     if xp.is_host(bias) and not never_on.any():
-        return dot(states, bias)
-    is_impossible = ((states > ROUNDING) & match_rank(never_on, states)).any(-1)
-    finite_part = dot(states, xp.where(never_on, 0, bias))
-    return finite_part + xp.where(is_impossible, -np.inf, bias.dtype.type(0))
+        return finite_part
+    zeros = xp.zeros_like(finite_part)
+
+    def minus_infinity_where_on() -> Array:
+        is_impossible = ((states > ROUNDING) & match_rank(never_on, states)).any(-1)
+        return xp.where(is_impossible, -np.inf, zeros)
+
+    # Few models have such a bias, and the test takes longer than the product.
+    has_none = for_every_model(~xp.any(never_on))
+    return finite_part + xp.switch(has_none, [minus_infinity_where_on, lambda: zeros])
 
 
 @xp.custom_jvp

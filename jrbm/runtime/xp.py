@@ -30,8 +30,12 @@ def _holds_jax_array(values: Sequence[object]) -> bool:
     return False
 
 
-@functools.cache
 def __getattr__(name: str) -> Callable[..., Any]:
+    return _dispatcher(name)
+
+
+@functools.cache
+def _dispatcher(name: str) -> Callable[..., Any]:
     in_numpy = getattr(np, name)
     in_jax = getattr(jnp, name)
 
@@ -163,5 +167,5 @@ def scan(
     for index in reversed(range(length)) if reverse else range(length):
         item = jax.tree.unflatten(structure, [leaf[index] for leaf in leaves])
         carry, outputs[index] = step(carry, item)
-    stack = __getattr__("stack")
+    stack = _dispatcher("stack")
     return carry, jax.tree.map(lambda *parts: stack(parts), *outputs)

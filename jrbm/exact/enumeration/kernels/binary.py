@@ -25,7 +25,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrbm.exact.enumeration.kernels import binary_loops, floats, plain
-from jrbm.exact.enumeration.kernels.batching import for_every_model
 from jrbm.exact.enumeration.kernels.binary_loops import RUN_LENGTH
 from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKernel, Halves
 from jrbm.exact.enumeration.tiles import all_states
@@ -33,6 +32,7 @@ from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import dot, sigmoid, softplus
 from jrbm.runtime.trees import StaticInt, static_if_known
+from jrbm.runtime.vmap_rules import for_every_model
 
 # The forms that the loop over the factors can take. The last is for a kernel with no unit left.
 IN_RUNS = 0

@@ -27,7 +27,6 @@ import numpy as np
 from jax import lax
 
 from jrbm.exact.enumeration.kernels import binary, binary_loops, fusing
-from jrbm.exact.enumeration.kernels.batching import for_every_model
 from jrbm.exact.enumeration.kernels.binary_loops import RUN_LENGTH
 from jrbm.exact.enumeration.kernels.columns import ColumnGroup, Halves
 from jrbm.exact.enumeration.kernels.floats import multiply_excesses, tree_reduce
@@ -35,6 +34,7 @@ from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import softplus
 from jrbm.runtime.trees import StaticInt, static_if_known
+from jrbm.runtime.vmap_rules import for_every_model
 
 Result = TypeVar("Result")
 

@@ -14,10 +14,10 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from jrbm.exact.enumeration.kernels.batching import model_by_model
 from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKernel, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
+from jrbm.runtime.vmap_rules import model_by_model
 
 # With so many, a block's inputs for a whole tile take a few megabytes.
 _FEATURES_PER_BLOCK = 32

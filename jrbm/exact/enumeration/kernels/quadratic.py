@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jrbm.exact.enumeration.kernels.batching import model_by_model
 from jrbm.exact.enumeration.kernels.floats import quotient
 from jrbm.exact.enumeration.tiles import Limits, Tiling, all_states, columns_per_tile
 from jrbm.model.rbm import RBM
@@ -27,6 +26,7 @@ from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import suits_host
 from jrbm.runtime.maths import dot, logsumexp, softmax
 from jrbm.runtime.trees import StaticInt
+from jrbm.runtime.vmap_rules import model_by_model
 
 # Up to so many units, a table of all states is as quick as a product, and sooner compiled.
 _MOST_UNITS_WITHOUT_PRODUCT = 12

@@ -1,4 +1,4 @@
-"""How a kernel that adapts to a model's weights behaves under `vmap` over models.
+"""How code that adapts to a model's weights behaves under `vmap` over models.
 
 Left alone, a batched `cond` runs every branch, and a batched loop runs as long for every model as
 for the slowest.

@@ -1,6 +1,6 @@
 """Exact, fast probabilities for restricted Boltzmann machines, in JAX."""
 
-from jrbm import plot
+from jrbm import ising, plot
 from jrbm.convert import from_sklearn, to_sklearn
 from jrbm.core import free_energy, log_marginal, log_partition
 from jrbm.exact.entropy import entropy, kl_divergence
@@ -64,6 +64,7 @@ __all__ = [
     "hidden_mean",
     "impute",
     "init",
+    "ising",
     "kl_divergence",
     "load",
     "load_schema",

@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from tests.layers.oracle import KINDS, Truth
+from tests.joint import KINDS, Truth
 
 # Otherwise the first process to use a GPU reserves most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

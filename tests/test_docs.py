@@ -48,16 +48,16 @@ def test_notebooks_run_and_keep_their_pictures(path, quick_children):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(
-        r"^::: jrbm\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M
-    )
-    assert sorted(listed) == sorted([*jrbm.__all__, "sklearn"])
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    expected = {*jrbm.__all__, "sklearn.RBMDensity", "dimod.ExactSolver"} - {"ising"}
+    expected |= {f"ising.{name}" for name in jrbm.ising.__all__}
+    assert sorted(re.findall(r"^::: jrbm\.([\w.]+)", page, re.M)) == sorted(expected)
 
 
 def test_importing_is_light():
     script = (
         "import sys, jax, jrbm;"
-        "late = {'matplotlib', 'sklearn', 'narwhals', 'optax', 'jax.scipy.sparse.linalg'};"
+        "late = {'matplotlib', 'sklearn', 'narwhals', 'dimod', 'optax', 'jax.scipy.sparse.linalg'};"
         "print(late & set(sys.modules));"
         # JAX refuses this once a backend has started.
         "jax.config.update('jax_num_cpu_devices', 3);"

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jrbm
+from tests.joint import Truth
 from tests.kernels import kernel_of
-from tests.layers.oracle import Truth
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)

@@ -229,9 +229,8 @@ def _find_holes(layer: Layer, capacity: Capacity, observed: Array) -> _Holes:
                 among_gaussians = columns
         # A layer cannot be empty, so a capacity for no holes has one spare column.
         places = xp.concatenate(pieces) if pieces else np.full(1, end, np.int32)
-    widths = holes_layer.layout.widths
-    first_features = np.cumsum(widths) - widths
-    return _Holes(holes_layer, places, places[first_features] == end, among_gaussians)
+    is_spare = places[holes_layer.layout.starts] == end
+    return _Holes(holes_layer, places, is_spare, among_gaussians)
 
 
 def _cap_hidden_bias(params: RBM) -> tuple[RBM, Array]:

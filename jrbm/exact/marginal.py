@@ -42,7 +42,7 @@ def log_probabilities(
     model: CentredModel, rows: CheckedRows, log_z: Array, options: Options
 ) -> Array:
     """Returns the log weight of each row's known columns, less `log_z`, in the centred model."""
-    log_z = nan_unless(precision.check_rows(model), log_z)
+    log_z = nan_unless(precision.check_row_precision(model), log_z)
     if rows.mask is None:
         function = Partial(_log_p_of_whole_rows, model, log_z)
         return map_states(function, model.params, rows.states)

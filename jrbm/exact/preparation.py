@@ -28,4 +28,4 @@ def check_and_centre(
 
 def prepare(params: RBM, mesh: Mesh | None, results: tuple[LayerName, ...] = ()) -> CentredModel:
     """As `check_and_centre`, and refuses a model whose probabilities its dtype cannot resolve."""
-    return precision.resolved(check_and_centre(params, mesh, results))
+    return precision.check_resolved_model(check_and_centre(params, mesh, results))

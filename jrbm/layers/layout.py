@@ -100,7 +100,8 @@ class Layout:
     @functools.cached_property
     def starts(self) -> np.ndarray:
         """The place of each column's first feature."""
-        return np.cumsum(self.widths) - self.widths
+        # JAX remembers how it converted an array, so a cached int64 would not survive 64-bit mode.
+        return (np.cumsum(self.widths) - self.widths).astype(np.int32)
 
     @functools.cached_property
     def real(self) -> np.ndarray:

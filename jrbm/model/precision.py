@@ -134,7 +134,7 @@ def check_model(size: Array) -> Array | bool:
     return check_resolved(size, "The model's log weights are", remedy)
 
 
-def resolved(model: CentredModel) -> CentredModel:
+def check_resolved_model(model: CentredModel) -> CentredModel:
     """Returns the model if it is resolved. If not it raises, or gives a traced one NaN biases."""
     is_valid = check_model(largest_term(model))
     if is_valid is True:
@@ -146,7 +146,7 @@ def resolved(model: CentredModel) -> CentredModel:
     return model._replace(params=params)
 
 
-def check_rows(model: CentredModel) -> Array | bool:
+def check_row_precision(model: CentredModel) -> Array | bool:
     """Checks that the log weights of rows with Gaussian columns are resolved.
 
     Such a column's values are rounded on their way in, in proportion to their mean. They also meet

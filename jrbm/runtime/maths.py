@@ -60,35 +60,33 @@ def add_bias(inputs: Array, bias: Array) -> Array:
     return inputs + match_rank(bias, inputs)
 
 
-def _dot_with_vector(rows: Array, vector: Array) -> Array:
-    """As `dot`. For a CPU, XLA's loop for a vector at full precision is slower than for two."""
-    if xp.is_host(rows, vector) or rows.ndim == 1:
-        return dot(rows, vector)
-    return dot(rows, xp.stack([vector, xp.zeros_like(vector)], axis=1)).sum(-1)
-
-
 @xp.custom_jvp
-def _shifted_dot(rows: Array, shift: Array, vector: Array) -> Array:
+def _shifted_dot(rows: Array, shift: Array | None, vector: Array) -> Array:
     """Returns `(rows - shift) · vector`. XLA fuses this form, and so stores no shifted rows."""
-    return (add_bias(rows, -shift) * match_rank(vector, rows)).sum(-1)
+    if shift is not None:
+        rows = add_bias(rows, -shift)
+    return (rows * match_rank(vector, rows)).sum(-1)
 
 
-# Only the value needs the shift to come first. Products are quicker for its slopes.
-_shifted_dot.defjvps(
-    lambda change, _, rows, shift, vector: _dot_with_vector(change, vector),
-    lambda change, value, rows, shift, vector: xp.zeros_like(value) - dot(change, vector),
-    lambda change, _, rows, shift, vector: _dot_with_vector(rows, change) - dot(shift, change),
-)
+@_shifted_dot.defjvp
+def _shifted_dot_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """Only the value needs the shift to come first. Matrix products are quicker for its slopes."""
+    rows, shift, vector = primals
+    rows_change, shift_change, vector_change = tangents
+    # On a CPU, XLA takes a product with two columns faster than one with a vector.
+    two_columns = xp.stack([vector_change, xp.zeros_like(vector_change)], axis=1)
+    change = dot(rows, two_columns).sum(-1) + dot(rows_change, vector)
+    if shift is not None:
+        change = change - dot(shift, vector_change) - dot(shift_change, vector)
+    return _shifted_dot(rows, shift, vector), change
 
 
 def bias_term(states: Array, bias: Array, shift: Array | None = None) -> Array:
     """Returns `(states - shift) · bias` by row. A bias of -inf counts only if its unit is on."""
     never_on = bias == -np.inf
-    finite_bias = xp.where(never_on, 0, bias)
-    if shift is None:
-        finite_part = _dot_with_vector(states, finite_bias)
-    else:
-        finite_part = _shifted_dot(states, shift, finite_bias)
+    finite_part = _shifted_dot(states, shift, xp.where(never_on, 0, bias))
     if xp.is_host(bias) and not never_on.any():
         return finite_part
     zeros = xp.zeros_like(finite_part)

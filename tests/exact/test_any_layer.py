@@ -9,7 +9,7 @@ from scipy.special import logsumexp, softmax
 
 import jrbm
 from tests import oracle
-from tests.layers.oracle import MIXED, Truth, punch
+from tests.joint import MIXED, Truth, punch
 from tests.oracle import assert_close, assert_fields_close
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jrbm
-from tests.layers.oracle import Truth
+from tests.joint import Truth
 from tests.oracle import M, assert_close
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from scipy.special import logsumexp, softmax
 
 import jrbm
 from tests import oracle
-from tests.layers.oracle import MIXED, Truth, punch
+from tests.joint import MIXED, Truth, punch
 from tests.model.test_any_layer import assert_drawn_from
 from tests.oracle import assert_close
 

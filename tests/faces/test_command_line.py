@@ -10,7 +10,7 @@ import pytest
 import jrbm
 from jrbm.__main__ import main
 from tests import oracle
-from tests.layers.oracle import Truth
+from tests.joint import Truth
 from tests.oracle import assert_close
 
 PARAMS = oracle.random_model(3, 2)

@@ -10,7 +10,7 @@ from scipy.special import expit
 
 import jrbm
 from tests import oracle
-from tests.layers.oracle import Truth
+from tests.joint import Truth
 from tests.oracle import M, assert_close
 
 

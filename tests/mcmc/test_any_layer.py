@@ -4,7 +4,7 @@ import pytest
 from scipy.special import softmax
 
 import jrbm
-from tests.layers.oracle import Truth, punch
+from tests.joint import Truth, punch
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.slow

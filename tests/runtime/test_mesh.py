@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jrbm
 from jrbm.exact import rows as holes
 from tests import oracle
-from tests.layers.oracle import MIXED, Truth
+from tests.joint import MIXED, Truth
 from tests.oracle import assert_close, assert_fields_close
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_devices")]

@@ -13,7 +13,7 @@ import scipy.stats
 import jrbm
 from jrbm import Schema
 from jrbm.__main__ import main
-from tests.layers.oracle import Truth
+from tests.joint import Truth
 from tests.oracle import M, assert_close
 
 COLUMNS = {"size": [1.5, None, -2.0], "land": ["NA", "DE", "=1+1"], "wet": [True, False, None]}

@@ -8,7 +8,7 @@ import optax
 
 import jrbm
 from tests import oracle
-from tests.layers.oracle import Truth
+from tests.joint import Truth
 
 KEY = jax.random.key(0)
 

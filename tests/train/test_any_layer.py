@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jrbm
-from tests.layers.oracle import MIXED, Truth, punch
+from tests.joint import MIXED, Truth, punch
 from tests.oracle import assert_close
 from tests.train.shared import SPY
 

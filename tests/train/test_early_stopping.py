@@ -9,7 +9,7 @@ import pytest
 
 import jrbm
 from tests import oracle
-from tests.layers.oracle import punch
+from tests.joint import punch
 from tests.oracle import assert_close
 from tests.train.shared import FEW_ROWS, HELD_OUT, KEY
 from tests.train.shared import fit_few_rows as fit

@@ -4,6 +4,7 @@ It takes the same steps as `host.py`, on logs. Its loops have forward derivative
 `sums.py` makes all others.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -14,7 +15,13 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from jrbm.exact.elimination.blocks import Contractions, Operand, extract_bits, make_schedule
+from jrbm.exact.elimination.blocks import (
+    Contractions,
+    Operand,
+    Schedule,
+    extract_bits,
+    make_schedule,
+)
 from jrbm.exact.elimination.choosers import Beam, Chooser, Sampler
 from jrbm.exact.elimination.plan import Plan
 from jrbm.runtime.arrays import Array
@@ -24,6 +31,7 @@ from jrbm.runtime.machine import check_memory
 from jrbm.runtime.maths import sigmoid, softplus
 
 Carry = TypeVar("Carry")
+Update = TypeVar("Update")
 Rows = TypeVar("Rows")
 # It returns the log of the sum of two weights, or else the larger.
 Add = Callable[[Array, Array], Array]
@@ -46,23 +54,21 @@ class _Tables(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """One block of a contraction's result, with what it is made of.
+    """Where one block of a contraction's result lies, and what it is made of.
 
     Attributes:
-        contraction: Its place in the running order.
+        contraction: The contraction's row of the schedule.
+        number: The contraction's place in the running order.
         place: The block's own place in the arena.
-        exists: Which entries belong to the result, as that may be smaller than a block.
-        sums_a_variable: If not, the result is the first of `log_terms` alone.
-        log_terms: The product of the operands at the summed variable's 0, and at its 1.
-        runs: For each operand, the places in the arena of the two runs that were read.
+        exists: Which of its entries belong to the result, as that may be smaller than a block.
+        runs: For each operand, the places of its runs at the summed variable's 0 and at its 1.
         offsets: For each operand, where in a run each of the block's entries is.
     """
 
-    contraction: Array
+    contraction: Contractions
+    number: Array
     place: Array
     exists: Array
-    sums_a_variable: Array
-    log_terms: list[Array]
     runs: list[list[Array]]
     offsets: list[Array]
 
@@ -88,27 +94,54 @@ def _offsets_in_run(mask: Array, block_bits: int) -> Array:
     return (high[:, None] + low[None]).ravel()
 
 
-def _read_block(plan: Plan, tables: _Tables, index: Array) -> _Block:
-    schedule = make_schedule(plan)
+def _locate(schedule: Schedule, index: Array) -> _Block:
     block = _row(schedule.blocks, index)
-    contraction = _row(schedule.contractions._replace(scope=None), block.contraction)
-    runs = []
-    offsets = []
-    log_weights = []
-    for operand, run in zip(contraction.operands, block.runs, strict=True):
-        runs.append([run, run + operand.stride])
-        offsets.append(_offsets_in_run(operand.mask, schedule.block_bits))
-        peak = _take(tables.peaks, operand.maker)
-        log_weights.append([_take(tables.arena, start + offsets[-1]) - peak for start in runs[-1]])
+    contraction = _row(schedule.contractions, block.contraction)
+    operands = contraction.operands
     return _Block(
-        contraction=block.contraction,
+        contraction=contraction,
+        number=block.contraction,
         place=contraction.start + block.first,
         exists=jnp.arange(2**schedule.block_bits, dtype=np.int32) < contraction.size,
-        sums_a_variable=contraction.summed >= 0,
-        log_terms=[large + small for large, small in zip(*log_weights, strict=True)],
-        runs=runs,
-        offsets=offsets,
+        runs=[[run, run + table.stride] for run, table in zip(block.runs, operands, strict=True)],
+        offsets=[_offsets_in_run(table.mask, schedule.block_bits) for table in operands],
     )
+
+
+def _log_terms(tables: _Tables, block: _Block) -> tuple[Array, Array]:
+    """Returns the log product of the operands at the summed variable's 0, and at its 1."""
+
+    def read(side: int, value: int) -> Array:
+        peak = _take(tables.peaks, block.contraction.operands[side].maker)
+        return _take(tables.arena, block.runs[side][value] + block.offsets[side]) - peak
+
+    return read(0, 0) + read(1, 0), read(0, 1) + read(1, 1)
+
+
+def _update_in_place(
+    read: Callable[[Array, Carry], Update],
+    write: Callable[[Array, Carry, Update], Carry],
+    carry: Carry,
+    no_update: Update,
+    first: Array,
+    last: Array,
+    direction: int,
+) -> Carry:
+    """Applies `carry = write(index, carry, read(index, carry))` from `first` to `last`, inclusive.
+
+    Where a step reads an array and then writes it, XLA may copy it whole. So a step writes what
+    the step before has read, and then reads. The first writes `no_update`, which must do no harm.
+    """
+    count = direction * (last - first) + 1
+
+    def step(turn: Array, state: tuple[Carry, Update]) -> tuple[Carry, Update]:
+        carry, update = state
+        carry = write(first + direction * jnp.maximum(turn - 1, 0), carry, update)
+        return carry, read(first + direction * jnp.minimum(turn, count - 1), carry)
+
+    num_turns = jnp.where(count > 0, count + 1, 0)
+    carry, _ = lax.fori_loop(jnp.zeros_like(num_turns), num_turns, step, (carry, no_update))
+    return carry
 
 
 def _log_add(first: Array, second: Array) -> Array:
@@ -118,76 +151,81 @@ def _log_add(first: Array, second: Array) -> Array:
     return larger + softplus(smaller - larger)
 
 
-def _compute_block(plan: Plan, add: Add, index: Array, tables: _Tables) -> _Tables:
-    block = _read_block(plan, tables, index)
-    at_zero, at_one = block.log_terms
-    result = jnp.where(block.sums_a_variable, add(at_zero, at_one), at_zero)
-    # The largest term serves as the peak. With that second use, XLA gathers the terms in a loop of
-    # their own, and vectorises the rest. Past the end of a small result they only repeat.
-    peak = lax.stop_gradient(jnp.maximum(at_zero, at_one)).max()
-    peaks = tables.peaks.at[block.contraction].max(peak)
-    old = lax.dynamic_slice(tables.arena, [block.place], result.shape)
-    new = jnp.where(block.exists, result, old)
-    return _Tables(lax.dynamic_update_slice(tables.arena, new, [block.place]), peaks)
+def _compute_blocks(
+    schedule: Schedule, add: Add, tables: _Tables, start: Array, end: Array
+) -> _Tables:
+    """Runs the pass forward over the blocks from `start` to just before `end`."""
+
+    def read(index: Array, tables: _Tables) -> tuple[Array, Array]:
+        block = _locate(schedule, index)
+        at_zero, at_one = _log_terms(tables, block)
+        result = jnp.where(block.contraction.summed >= 0, add(at_zero, at_one), at_zero)
+        # The largest term serves as the peak. With that second use, XLA gathers the terms in a loop
+        # of their own, and vectorises the rest. Past the end of a small result they only repeat.
+        return result, lax.stop_gradient(jnp.maximum(at_zero, at_one)).max()
+
+    def write(index: Array, tables: _Tables, update: tuple[Array, Array]) -> _Tables:
+        block = _locate(schedule, index)
+        result, peak = update
+        old = lax.dynamic_slice(tables.arena, [block.place], result.shape)
+        new = jnp.where(block.exists, result, old)
+        arena = lax.dynamic_update_slice(tables.arena, new, [block.place])
+        return _Tables(arena, tables.peaks.at[block.number].max(peak))
+
+    zeros = jnp.zeros_like(tables.arena, shape=2**schedule.block_bits)
+    no_update = (zeros, jnp.full_like(zeros, -np.inf, shape=()))
+    return _update_in_place(read, write, tables, no_update, start, end - 1, direction=1)
 
 
 def _forward(plan: Plan, log_factors: Array, add: Add) -> tuple[Array, _Tables]:
     """Returns the log of the sum, and the tables. Those of the last segment are all there."""
     schedule = make_schedule(plan)
-    dtype = log_factors.dtype
     # A finite stand-in for log 0, so that sums and differences of it are never NaN.
-    floor = -(float(np.finfo(dtype).max) ** 0.8)
-    log_factors = jnp.where(log_factors < floor, floor, log_factors)
+    floor = -(float(np.finfo(log_factors.dtype).max) ** 0.8)
+    logs = jnp.where(log_factors < floor, floor, log_factors)
     _, sources, targets = plan.absorption
-    log_factors = log_factors.at[targets].add(log_factors[sources]).at[sources].set(0)
-    owners = plan.entry_owners
-    factor_peaks = jax.ops.segment_max(lax.stop_gradient(log_factors), owners, len(plan.scopes))
-    scaled = (log_factors - factor_peaks[owners])[schedule.factor_order]
+    logs = logs.at[targets].add(logs[sources]).at[sources].set(0)
+    factor_peaks = jax.ops.segment_max(lax.stop_gradient(logs), plan.entry_owners, len(plan.scopes))
+    scaled = (logs - factor_peaks[plan.entry_owners])[schedule.factor_order]
 
     arena = jnp.pad(scaled, (0, schedule.arena_size - len(scaled)))
-    peaks = jnp.full(len(plan.contractions) + 1, -np.inf, dtype).at[-1].set(0)
-    step = Partial(partial(_compute_block, plan, add))
-    tables = traced_loop(step, _Tables(arena, peaks), int(schedule.first_blocks[-1]))
+    peaks = jnp.full_like(scaled, -np.inf, shape=len(plan.contractions) + 1).at[-1].set(0)
+    start, end = jnp.asarray(schedule.first_blocks[[0, -1]])
+    tables = _compute_blocks(schedule, add, _Tables(arena, peaks), start, end)
     # A root is never read, so its peak is never taken off.
     of_inner_tables = jnp.where(schedule.contractions.size > 1, tables.peaks[:-1], 0)
     return factor_peaks.sum() + of_inner_tables.sum() + tables.arena[schedule.roots].sum(), tables
 
 
 def _backward(
-    plan: Plan,
+    schedule: Schedule,
     add: Add,
     tables: _Tables,
-    step: Callable[[_Tables, Array, Carry], Carry],
+    visit: Callable[[_Tables, Array, Carry], Carry],
     carry: Carry,
-    bounds: np.ndarray,
 ) -> Carry:
-    """Applies `carry = step(tables, index, carry)` for each index, from the last to the first.
+    """Applies `carry = visit(tables, segment, carry)` for each segment, from the last to the first.
 
-    `bounds` has the first index of each segment, and then the end. Each segment's tables are
-    computed again before its steps, apart from the last one's.
+    Each segment's tables are computed again before its visit, apart from the last one's.
     """
-    schedule = make_schedule(plan)
-    first_blocks = jnp.asarray(schedule.first_blocks[schedule.segment_starts])
-    num_segments = len(bounds) - 1
+    num_segments = len(schedule.segment_starts) - 1
 
     def run_segment(turn: Array, state: tuple[_Tables, Carry]) -> tuple[_Tables, Carry]:
         tables, carry = state
-        segment = num_segments - 1 - turn
+        segment = num_segments - 1 - turn.astype(np.int32)
         if num_segments > 1:
-            first = first_blocks[segment]
-            stop = jnp.where(turn == 0, first, first_blocks[segment + 1])
-            tables = lax.fori_loop(first, stop, partial(_compute_block, plan, add), tables)
-
-        start = jnp.asarray(bounds)[segment]
-        end = jnp.asarray(bounds)[segment + 1]
-
-        def step_back(count: Array, carry: Carry) -> Carry:
-            return step(tables, end - 1 - count, carry)
-
-        return tables, lax.fori_loop(np.int32(0), end - start, step_back, carry)
+            start, end = _blocks_of(schedule, segment)
+            tables = _compute_blocks(schedule, add, tables, start, jnp.where(turn > 0, end, start))
+        return tables, visit(tables, segment, carry)
 
     _, carry = traced_loop(Partial(run_segment), (tables, carry), num_segments)
     return carry
+
+
+def _blocks_of(schedule: Schedule, segment: Array) -> tuple[Array, Array]:
+    """Returns a segment's first block, and the one after its last."""
+    bounds = jnp.asarray(schedule.first_blocks[schedule.segment_starts])
+    return bounds[segment], bounds[segment + 1]
 
 
 def _check_memory(plan: Plan, dtype: np.dtype, num_arenas: int) -> None:
@@ -213,40 +251,50 @@ def marginals(plan: Plan, log_factors: Array) -> tuple[Array, Array]:
     value, tables = _forward(plan, log_factors, _log_add)
     # A second arena, with the probability of each entry of each table.
     shares = jnp.zeros_like(tables.arena).at[schedule.roots].set(1)
-    bounds = schedule.first_blocks[schedule.segment_starts]
-    shares = _backward(plan, _log_add, tables, partial(_spread_block, plan), shares, bounds)
+    shares = _backward(schedule, _log_add, tables, partial(_spread_shares, schedule), shares)
 
     of_factors = shares[np.argsort(schedule.factor_order).astype(np.int32)]
     _, sources, targets = plan.absorption
     of_factors = of_factors.at[sources].add(of_factors[targets])
     # Along a deep tree, rounding lets the total drift from 1.
-    owners = plan.entry_owners
-    totals = jax.ops.segment_sum(of_factors, owners, len(plan.scopes))
-    return value, nan_unless(~jnp.isnan(value), of_factors / totals[owners])
+    totals = jax.ops.segment_sum(of_factors, plan.entry_owners, len(plan.scopes))
+    return value, nan_unless(~jnp.isnan(value), of_factors / totals[plan.entry_owners])
 
 
-def _spread_block(plan: Plan, tables: _Tables, index: Array, shares: jax.Array) -> jax.Array:
-    """Passes the probabilities of a block's entries on to the entries that they were made of."""
-    block = _read_block(plan, tables, index)
-    size = len(block.exists)
-    own = jnp.where(block.exists, lax.dynamic_slice(shares, [block.place], [size]), 0)
-    at_zero, at_one = block.log_terms
-    log_odds = jnp.where(block.sums_a_variable, at_one - at_zero, -np.inf)
-    joint = [own * sigmoid(-log_odds), own * sigmoid(log_odds)]
+def _spread_shares(
+    schedule: Schedule, tables: _Tables, segment: Array, shares: jax.Array
+) -> jax.Array:
+    """Passes the probabilities of a segment's results on to the entries that they were made of.
 
-    # All changes are collected in one array first. That keeps a long sum's rounding small, and XLA
-    # from copying the arena. The first clears the block, which another segment may use.
-    starts = [block.place]
-    changes = jnp.pad(-own, (0, 4 * size))
-    for runs, offsets in zip(block.runs, block.offsets, strict=True):
-        for start, probabilities in zip(runs, joint, strict=True):
-            places = changes.at[len(starts) * size + offsets]
-            changes = places.add(probabilities, mode=_IN_BOUNDS, wrap_negative_indices=False)
-            starts.append(start)
-    for start, change in zip(starts, changes.reshape(-1, size), strict=True):
-        total = lax.dynamic_slice(shares, [start], [size]) + change
-        shares = lax.dynamic_update_slice(shares, total, [start])
-    return shares
+    A block changes five runs of the arena: its own, and two for each operand. Its own is cleared,
+    since another segment may use that place.
+    """
+    size = 2**schedule.block_bits
+
+    def read(index: Array, shares: jax.Array) -> jax.Array:
+        block = _locate(schedule, index)
+        own = jnp.where(block.exists, lax.dynamic_slice(shares, [block.place], [size]), 0)
+        at_zero, at_one = _log_terms(tables, block)
+        log_odds = jnp.where(block.contraction.summed >= 0, at_one - at_zero, -np.inf)
+        joint = [own * sigmoid(-log_odds), own * sigmoid(log_odds)]
+        # Summing within the block first keeps a long sum's rounding small.
+        changes = jnp.pad(-own, (0, 4 * size))
+        for run, (offsets, share) in enumerate(itertools.product(block.offsets, joint), start=1):
+            places = changes.at[run * size + offsets]
+            changes = places.add(share, mode=_IN_BOUNDS, wrap_negative_indices=False)
+        return changes
+
+    def write(index: Array, shares: jax.Array, changes: jax.Array) -> jax.Array:
+        block = _locate(schedule, index)
+        starts = [block.place, *itertools.chain(*block.runs)]
+        for start, change in zip(starts, changes.reshape(-1, size), strict=True):
+            total = lax.dynamic_slice(shares, [start], [size]) + change
+            shares = lax.dynamic_update_slice(shares, total, [start])
+        return shares
+
+    start, end = _blocks_of(schedule, segment)
+    no_changes = jnp.zeros_like(shares, shape=5 * size)
+    return _update_in_place(read, write, shares, no_changes, end - 1, start, direction=-1)
 
 
 def draw(plan: Plan, log_factors: Array, sampler: Sampler) -> tuple[Array, Array]:
@@ -271,18 +319,26 @@ def _choose_states(
     value, tables = _forward(plan, log_factors, add)
     summing = np.flatnonzero(schedule.contractions.summed >= 0)
     contractions = jax.tree.map(lambda field: field[summing], schedule.contractions)
-    bounds = np.searchsorted(summing, schedule.segment_starts).astype(np.int32)
+    bounds = jnp.asarray(np.searchsorted(summing, schedule.segment_starts), np.int32)
+
+    def visit(
+        tables: _Tables, segment: Array, carry: tuple[Chooser, jax.Array]
+    ) -> tuple[Chooser, jax.Array]:
+        def step(turn: Array, carry: tuple[Chooser, jax.Array]) -> tuple[Chooser, jax.Array]:
+            index = bounds[segment + 1] - 1 - turn
+            return _choose_variable(tables, _row(contractions, index), *carry)
+
+        return lax.fori_loop(np.int32(0), bounds[segment + 1] - bounds[segment], step, carry)
+
     states = jnp.zeros((plan.num_variables, chooser.num_states), bool)
-    step = partial(_choose_variable, contractions)
-    chooser, states = _backward(plan, add, tables, step, (chooser, states), bounds)
+    chooser, states = _backward(schedule, add, tables, visit, (chooser, states))
     return value, chooser, states
 
 
 def _choose_variable(
-    contractions: Contractions, tables: _Tables, index: Array, carry: tuple[Chooser, jax.Array]
+    tables: _Tables, contraction: Contractions, chooser: Chooser, states: jax.Array
 ) -> tuple[Chooser, jax.Array]:
-    chooser, states = carry
-    contraction = _row(contractions, index)
+    """Fills in the variable that one contraction sums out."""
     known = _take(states, contraction.scope).astype(np.int32)
 
     def log_odds_in(operand: Operand) -> Array:

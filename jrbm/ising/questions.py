@@ -59,7 +59,7 @@ def energy(model: Ising, states: ArrayLike) -> Array:
     model = check_ising(model)
     log_weight, _ = at_temperature(model, 1.0)
     rows, shape = _check_states(model, states)
-    log_weight, rows = _in_one_dtype(log_weight, rows)
+    log_weight, rows = log_weight.in_one_dtype_with(rows)
     log_weights = log_weight.coupling_terms(rows) + dot(rows, log_weight.fields)
     return (model.offset.astype(rows.dtype) - log_weights).reshape(shape)[()]
 
@@ -120,7 +120,7 @@ def log_prob(
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     rows, shape = _check_states(check_ising(model), states)
     solver = _solver_for_probabilities(model, beta, options)
-    log_weight, rows = _in_one_dtype(solver.log_weight, rows)
+    log_weight, rows = solver.log_weight.in_one_dtype_with(rows)
     log_p = log_weight.of_states(rows) - solver.log_z().astype(rows.dtype)
     return _as_result(log_p.reshape(shape), log_weight)
 
@@ -341,13 +341,6 @@ def _check_states(model: Ising, states: ArrayLike) -> tuple[Array, tuple[int, ..
             f"Convert them, as with {conversion}."
         )
     return rows, array.shape[:-1]
-
-
-def _in_one_dtype(log_weight: LogWeight, rows: Array) -> tuple[LogWeight, Array]:
-    """Leaves both in float64 if both are concrete, or else casts them to the working dtype."""
-    if xp.is_host(log_weight, rows):
-        return log_weight, rows
-    return jax.tree.map(lambda leaf: leaf.astype(log_weight.result_dtype), (log_weight, rows))
 
 
 def _as_result(value: Array, log_weight: LogWeight) -> jax.Array:

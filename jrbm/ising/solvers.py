@@ -49,13 +49,9 @@ class Enumeration(NamedTuple):
     log_weight: LogWeight
     options: Options
 
-    @property
-    def _steps(self) -> Array:
-        """What each spin's value changes by when its unit turns on."""
-        return _steps_from_favoured(self.log_weight)
-
     def _states_of(self, units: Array) -> Array:
-        return self.log_weight.favoured[None] + self._steps[None] * units.astype(self._steps.dtype)
+        log_weight, units = self.log_weight.in_one_dtype_with(units)
+        return log_weight.favoured[None] + _steps_from_favoured(log_weight)[None] * units
 
     @contextlib.contextmanager
     def _form(self, *others: Array) -> Iterator[tuple[QuadraticForm, Array]]:
@@ -98,7 +94,8 @@ class Enumeration(NamedTuple):
     def covariance(self) -> Array:
         _, _, gradient = self._moments()
         of_units = 2 * gradient.couplings - xp.outer(gradient.fields, gradient.fields)
-        return xp.outer(self._steps, self._steps) * of_units
+        steps = _steps_from_favoured(self.log_weight)
+        return xp.outer(steps, steps) * of_units
 
     def entropy(self) -> Array:
         log_z, form, gradient = self._moments()
@@ -123,6 +120,7 @@ class Enumeration(NamedTuple):
 
 
 def _steps_from_favoured(log_weight: LogWeight) -> Array:
+    """Returns what each spin's value changes by when it leaves the favoured one."""
     return sum(log_weight.values) - 2 * log_weight.favoured
 
 
@@ -184,7 +182,7 @@ class Elimination(NamedTuple):
 
     def draw(self, seeds: Array) -> Array:
         log_factors = self._log_factors
-        if xp.has_tracers(seeds):
+        if not xp.is_host(seeds):
             log_factors = log_factors.astype(self.log_weight.result_dtype)
         return self._states_of(
             elimination.draw(self.plan, log_factors, seeds, self.options.progress)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 
 from jrbm.ising import inputs
@@ -44,6 +45,12 @@ class LogWeight:
         """The value that each spin's field favours."""
         lower, higher = np.array(self.values, self.fields.dtype)
         return xp.where(self.fields > 0, higher, lower)
+
+    def in_one_dtype_with(self, array: Array) -> tuple["LogWeight", Array]:
+        """Returns itself and `array`: as they are in NumPy, or else in the working dtype."""
+        if xp.is_host(self, array):
+            return self, array
+        return jax.tree.map(lambda leaf: leaf.astype(self.result_dtype), (self, array))
 
     def matrix(self) -> Array:
         """Returns the couplings as a symmetric matrix."""

@@ -97,6 +97,22 @@ def test_the_heat_capacity_of_a_glass_without_jit(x64):
     assert_close(jax.vmap(log_z)(np.array([0.5, 1.0])), [log_z(0.5), log_z(1.0)], 1e-10)
 
 
+@METHODS
+def test_a_traced_key_beside_a_concrete_model(max_units):
+    draw = partial(ising.sample, model=LARGER, num_samples=9, max_units=max_units)
+    np.testing.assert_array_equal(jax.jit(draw)(KEY), draw(KEY))
+
+
+def test_temperatures_shared_among_devices(cpu_devices):
+    curvature = jax.grad(jax.grad(lambda beta: ising.log_partition(SMALL, beta=beta, max_units=5)))
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("betas",))
+    spec = jax.sharding.PartitionSpec("betas")
+    sweep = jax.shard_map(jax.vmap(curvature), mesh=mesh, in_specs=spec, out_specs=spec)
+    truths = [Table(SMALL, beta) for beta in (0.5, 1)]
+    expected = [truth.covariance_of(truth.energies, truth.energies) for truth in truths]
+    assert_close(jax.jit(sweep)(np.float32([0.5, 1])), expected)
+
+
 def test_a_traced_matrix_has_every_edge():
     def log_z(matrix):
         return ising.log_partition(ising.Ising(matrix, 0.3))

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from jax import lax
 
-from jrbm.exact.elimination import host, traced
+from jrbm.exact.elimination import derivatives, host, traced
 from jrbm.exact.elimination.choosers import Sampler
 from jrbm.exact.elimination.derivatives import in_turn_if_large, marginals_along
 from jrbm.exact.elimination.plan import Plan, count_entries
@@ -60,16 +60,11 @@ def log_z_and_marginals(
     """Returns log Z and its gradient, which is the probability of each entry of `log_factors`."""
     values = _on_host(log_factors)
     if values is None:
-        return _traced_marginals(plan, log_factors)
+        return derivatives.log_z_and_marginals(plan, log_factors)
     with np.errstate(all="ignore"):
         (value,), (marginals,) = host.marginals(plan, values[None], progress)
         marginals = nan_unless(~np.isnan(value), marginals)
         return value.astype(values.dtype), marginals.astype(values.dtype)
-
-
-@jit
-def _traced_marginals(plan: Plan, log_factors: Array) -> tuple[Array, Array]:
-    return in_turn_if_large(plan, partial(traced.marginals, plan))(log_factors)
 
 
 @log_z_and_marginals.defjvp

@@ -106,7 +106,7 @@ def make_schedule(plan: Plan) -> Schedule:
     starts, end = _allocate(plan, segments)
     contractions = _as_arrays(plan, starts)
 
-    sizes = contractions.size.astype(np.int64)
+    sizes = np.asarray(contractions.size, np.int64)
     block_bits = min(range(_MOST_BLOCK_BITS + 1), key=lambda bits: _cost(sizes, bits))
     counts = np.maximum(sizes >> block_bits, 1)
     first_blocks = np.cumsum([0, *counts])

@@ -64,7 +64,7 @@ class Beam(NamedTuple):
 
     def choose(self, variable: Array | int, log_odds: Array) -> tuple[Self, Choice]:
         # Each state goes on with its better value at no loss, and with the other at some.
-        candidates = xp.concatenate([self.losses, self.losses + abs(log_odds)])
+        candidates = xp.concatenate([self.losses, self.losses + xp.abs(log_odds)])
         kept = xp.top_k(-candidates, self.num_states)
         parents = kept % self.num_states
         takes_worse = kept >= self.num_states

@@ -92,7 +92,8 @@ def covariance(plan: Plan, log_factors: Array, entries: np.ndarray, progress: bo
         possible = np.flatnonzero(means != 0)
         for start in range(0, len(possible), batch_size):
             rows = possible[start : start + batch_size]
-            _, clamped = host.marginals(plan, _clamp(plan, values, entries[rows]), False)
+            models = np.asarray(_clamp(plan, values, entries[rows]))
+            _, clamped = host.marginals(plan, models, False)
             matrix[rows] = means[rows, None] * (clamped[:, entries] - means)
             bar.advance(len(rows))
         bar.reach(len(entries))

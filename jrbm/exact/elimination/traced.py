@@ -173,7 +173,7 @@ def _compute_blocks(
         return _Tables(arena, tables.peaks.at[block.number].max(peak))
 
     zeros = jnp.zeros_like(tables.arena, shape=2**schedule.block_bits)
-    no_update = (zeros, jnp.full_like(zeros, -np.inf, shape=()))
+    no_update: tuple[Array, Array] = (zeros, jnp.full_like(zeros, -np.inf, shape=()))
     return _update_in_place(read, write, tables, no_update, start, end - 1, direction=1)
 
 

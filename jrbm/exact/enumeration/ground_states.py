@@ -120,7 +120,7 @@ def best_states(form: QuadraticForm, options: Options, k: int) -> np.ndarray:
             search.floor = best_scores.min()
 
     rows, places, middles = addresses[np.argsort(-best_scores)].T
-    outer = tiling.states_at(rows, places, np.float64)
+    outer = tiling.states_at(rows, places, search.plan.dtype)
     return np.hstack([outer, search.plan.middle_states[middles]])
 
 
@@ -140,13 +140,13 @@ def _bound_rows(form: QuadraticForm, options: Options) -> tuple[float, Tiling, n
     num_devices = 1 if options.mesh is None else options.mesh.size
     tiling = quadratic.choose_tiling(len(form.fields), options.limits, num_devices)
     # Powers of 2 bring any coefficients into float32's range, and change none of their digits.
-    largest = max(abs(form.couplings).max(), abs(form.fields).max())
+    largest = max(np.abs(form.couplings).max(), np.abs(form.fields).max())
     scale = 1 / _power_of_two_below(largest) if largest > 0 else 1
     scale *= _power_of_two_below(quadratic.sharpness(_times(form, scale), tiling))
 
     sharpened = _times(form, scale)
     plan = plan_sum(jax.tree.map(np.float32, sharpened), options)
-    unknown = np.full((tiling.num_tiles, 2**tiling.high), -np.inf, np.float32)
+    unknown: Array = np.full((tiling.num_tiles, 2**tiling.high), -np.inf, np.float32)
     bounds = over_tiles(Partial(_bound_tile, plan), unknown, _merge_bounds, plan, options)
     return scale, tiling, np.asarray(bounds, np.float64).ravel() + _rounding(sharpened, np.float32)
 
@@ -172,5 +172,5 @@ def _rounding(form: QuadraticForm, dtype: type[np.floating]) -> float:
     """Returns a bound on the rounding error of a log weight, or of the log of a sum of weights."""
     num_units = len(form.fields)
     # The last term covers the error of a sum over the middle states, and of its log.
-    magnitude = abs(form.couplings).sum() + abs(form.fields).sum() + 2**14
+    magnitude = np.abs(form.couplings).sum() + np.abs(form.fields).sum() + 2**14
     return float(num_units * np.finfo(dtype).eps * magnitude)

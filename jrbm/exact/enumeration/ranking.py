@@ -4,7 +4,7 @@ For joint states, each `h` is scored with its best `v`. The `k` likeliest joint 
 of the `k` best `h`, so a beam search over the visible columns then finds the runners-up.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -70,8 +70,9 @@ def _rank(model: RBM, options: Options, zeros: Array) -> tuple[Array, Array]:
     """Returns the best log weights of the listed states, and those states: one for each zero."""
     plan = plan_sum(model, options)
     start = _Ranking(np.full(len(zeros), -np.inf, plan.dtype), zeros, zeros)
-    if isinstance(plan, QuadraticPlan):
-        sharp = _sharpened(plan)
+    if plan.tiling.middle:
+        # Each entry then holds many states, which only the quadratic kernel does.
+        sharp = _sharpened(cast(QuadraticPlan, plan))
         ranking = over_tiles(Partial(_rank_by_bounds, sharp), start, _merge, plan, options)
         return _open_entries(model, sharp, ranking)
     ranking = over_tiles(Partial(_rank_tile, plan), start, _merge, plan, options)
@@ -105,7 +106,9 @@ def _rank_tile(plan: Plan, tile: Array, ranking: _Ranking) -> _Ranking:
 
 @host_or_jit
 def _states_of(plan: Plan, ranking: _Ranking) -> Array:
-    return plan.states_at(None, ranking.tiles, ranking.places)
+    # Each entry holds one state, so nothing is drawn.
+    seeds = np.zeros((len(ranking.tiles), 2), np.uint32)
+    return plan.states_at(seeds, ranking.tiles, ranking.places)
 
 
 _sharpened = host_or_jit(QuadraticPlan.sharpened)
@@ -121,7 +124,7 @@ def _rank_by_bounds(plan: QuadraticPlan, tile: Array, ranking: _Ranking) -> _Ran
 
     def open_best_row(state: tuple[Array, _Ranking]) -> tuple[Array, _Ranking]:
         bounds, ranking = state
-        row = bounds.argmax().astype(np.int32)
+        row = xp.argmax(bounds).astype(np.int32)
         scores = factors.log_r[row] + factors.log_terms_of_row(row).max(0)
         return xp.put(bounds, row, -np.inf), _insert(tile, ranking, scores, row * len(scores))
 

@@ -197,8 +197,8 @@ class QuadraticPlan(NamedTuple):
             return self._share_by_products(factors, weights)
         eps = float(np.finfo(self.dtype).eps)
         is_inexact = factors.product < factors.most_lost / eps
-        matters = abs(weights) > eps / weights.size
-        is_in_doubt = (is_inexact & matters).any(1)
+        matters = xp.abs(weights) > eps / weights.size
+        is_in_doubt = xp.any(is_inexact & matters, 1)
         pairs = self._share_by_products(factors, xp.where(is_in_doubt[:, None], 0, weights))
         doubts = is_in_doubt.astype(self.dtype)
         return model_by_model(_share_rows_in_logs, factors, weights, doubts, pairs)
@@ -276,7 +276,7 @@ def _redo_rows_in_logs(factors: Factors, rows: _Rows) -> _Rows:
         return logsumexp(rows.doubts) + log_loss > logsumexp(rows.log_totals)
 
     def redo_one(rows: _Rows) -> _Rows:
-        row = rows.doubts.argmax()
+        row = xp.argmax(rows.doubts)
         exact = factors.log_r[row] + logsumexp(factors.log_terms_of_row(row), 0)
         return _Rows(
             doubts=xp.put(rows.doubts, row, -np.inf),
@@ -305,7 +305,7 @@ def _share_rows_in_logs(
 
     def add_one(state: tuple[Array, _PairWeights]) -> tuple[Array, _PairWeights]:
         doubts, pairs = state
-        row = doubts.argmax()
+        row = xp.argmax(doubts)
         shares = weights[row][None] * softmax(factors.log_terms_of_row(row).T).T
         high_middle = xp.put(pairs.high_middle, row, shares.sum(1))
         return xp.put(doubts, row, 0), _PairWeights(pairs.middle_low + shares, high_middle)
@@ -329,8 +329,8 @@ def sharpness(form: QuadraticForm, tiling: Tiling) -> Array:
     low = tiling.low_states(form.fields.dtype)
     pulls = dot(low - 0.5, form.couplings[low_units, middle_units])
     # This is the mean of -log Q. Two floors keep the factor finite where Q is flat.
-    depth = abs(pulls).sum(1).mean() / 2
-    depth = xp.maximum(depth, 1e-3 * abs(form.couplings).mean())
+    depth = xp.abs(pulls).sum(1).mean() / 2
+    depth = xp.maximum(depth, 1e-3 * xp.abs(form.couplings).mean())
     return _SHARP_DEPTH / xp.maximum(depth, 1e-20)
 
 

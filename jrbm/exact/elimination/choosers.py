@@ -63,6 +63,8 @@ class Beam(NamedTuple):
         return len(self.losses)
 
     def choose(self, variable: Array | int, log_odds: Array) -> tuple[Self, Choice]:
+        if self.num_states == 1:
+            return self, Choice(log_odds > 0, None)
         # Each state goes on with its better value at no loss, and with the other at some.
         candidates = xp.concatenate([self.losses, self.losses + xp.abs(log_odds)])
         kept = xp.top_k(-candidates, self.num_states)

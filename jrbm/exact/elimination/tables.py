@@ -37,8 +37,8 @@ class Table(NamedTuple):
             present = tuple(variable for variable in present if variable in variables)
         elif len(variables) > len(present):
             missing = tuple(variable for variable in variables if variable not in present)
-            values = values.reshape(num_models, *[1] * len(missing), *values.shape[1:])
-            values = np.broadcast_to(values, (num_models, *[2] * len(variables)))
+            values = values[:, None].repeat(2 ** len(missing), axis=1)
+            values = values.reshape(num_models, *[2] * len(variables))
             present = missing + present
         return values.transpose(0, *[present.index(variable) + 1 for variable in variables])
 

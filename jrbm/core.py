@@ -96,7 +96,9 @@ def log_partition(
     options = Options(method=method, max_units=max_units, mesh=mesh, progress=progress)
     model = check_and_centre(params, mesh)
     solver = choose_solver(model, options, remedy="use estimate_log_partition")
-    return marginal.check_log_z_precision(model, model.offset + solver.log_z())
+    # Centring moved a constant out of the sum.
+    log_z = model.offset + solver.log_z()
+    return marginal.check_log_z_precision(model, log_z)
 
 
 @public_function

@@ -144,9 +144,12 @@ class _Holes(NamedTuple):
 
 
 def condition(
-    model: CentredModel, options: Options, capacity: Capacity, row: MaskedRows, seed: Array | None
+    model: CentredModel, options: Options, capacity: Capacity, row: MaskedRows, may_cap: bool
 ) -> ConditionedModel:
-    """Returns what is left of `model` given one row, whose holes must fit in the `capacity`."""
+    """Returns what is left of `model` given one row, whose holes must fit in the `capacity`.
+
+    If it `may_cap` huge hidden biases, no sum changes, but very unlikely states become less so.
+    """
     params = model.params
     layer = params.layer
     dtype = model.offset.dtype
@@ -185,11 +188,13 @@ def condition(
     known_log_weight = bias_term(known, params.visible_bias)
     num_spare_real: Array | int = 0
     if not layer.layout.is_discrete:
-        rest, excess = _cap_hidden_bias(rest)
+        if may_cap:
+            rest, excess = _cap_hidden_bias(rest)
+            known_log_weight = known_log_weight + excess
         # The holes' own base is part of the smaller model.
         base_of_holes = xp.where(observed, 0, layer.base(np.zeros(len(known), dtype)))
         base = layer.base(known) - base_of_holes - xp.where(observed, log_scales, 0)
-        known_log_weight = known_log_weight + (excess + base.sum() - log_stretch)
+        known_log_weight = known_log_weight + (base.sum() - log_stretch)
         num_spare_real = (holes.is_spare & holes.layer.layout.real).sum(dtype=dtype)
 
     solver: Solver
@@ -205,7 +210,6 @@ def condition(
         known_log_weight=known_log_weight,
         log_volume=xp.where(observed, 0, log_scales).sum() - log_stretch,
         num_spare_real=num_spare_real,
-        seed=seed,
     )
 
 

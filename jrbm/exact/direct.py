@@ -2,9 +2,9 @@
 
     log Z = logsumexp over h of ( c·h + Σ_i softplus(b_i + (W·h)_i) )
 
-For visible units that are not binary, their layer's normaliser stands in for softplus. All states
-are held at once, so this serves a small sum, or one tile of a large one. Every faster kernel gives
-the same numbers.
+Softplus is `Binary.normaliser` in layers/discrete.py, and other kinds of unit have their own. All
+states are held at once, so this serves a small sum, or one tile of a large one. Every faster kernel
+gives the same numbers. For a concrete model, `xp.vmap` is NumPy's broadcasting.
 """
 
 import jax

@@ -81,12 +81,15 @@ def _remedy(listed: LayerName | None) -> str:
     return "average log_marginal over samples" if listed == "visible" else "use a smaller model"
 
 
-def _entropy(rest: ConditionedModel, *, layer: LayerName | None) -> Array:
-    solver = rest.solver
+def _entropy(conditioned: ConditionedModel, *, layer: LayerName | None) -> Array:
+    solver = conditioned.solver
     if layer is None:
         joint = _standard_joint_entropy(solver)
-        hidden_volume = standardisation.log_scales(rest.hidden.layer, joint.dtype).sum()
-        return joint + (hidden_volume + rest.log_volume - rest.num_spare_real * _NORMAL_ENTROPY)
+        hidden_volume = standardisation.log_scales(conditioned.hidden.layer, joint.dtype).sum()
+        change_of_units = hidden_volume + conditioned.log_volume
+        # A row's holes are padded with independent normal columns, which are not the user's.
+        of_padding = conditioned.num_spare_real * _NORMAL_ENTROPY
+        return joint + (change_of_units - of_padding)
 
     assert isinstance(solver, EnumerationSolver)
     other = solver.with_listed_as_hidden().layer
@@ -107,7 +110,8 @@ def _log_z_and_mean(solver: Solver, mean_from: Partial) -> tuple[Array, Array]:
     if xp.is_host(solver.params):
         log_z, gradient = solver.log_z_and_gradient()
         return log_z, mean_from(gradient)
-    # In a program, one slope of log Z may take less time than its whole gradient.
+    # An affine function is `constant + direction·gradient`, and the second term is a slope of
+    # log Z. In a program, one slope may take less time than the whole gradient.
     zeros = jax.tree.map(xp.zeros_like, solver.params)
     constant, direction = jax.value_and_grad(mean_from)(zeros)
     log_z, slope = solver.log_z_and_slope(direction)
@@ -129,11 +133,10 @@ class _LayerPair(NamedTuple):
             return moved * match_rank(self.q.sign, moved)
 
         # The origins are subtracted first, so that no column's distance from 0 rounds the shift.
-        gap = standardisation.origin(self.p.layer, dtype) - standardisation.origin(
-            self.q.layer, dtype
-        )
-        gap = gap + standardisation.stretch(self.p.layer, self.p.shift)
-        return AffineMap(self.q.enter(standardisation.shrink(self.q.layer, gap)), linear)
+        p_origin = standardisation.origin(self.p.layer, dtype)
+        q_origin = standardisation.origin(self.q.layer, dtype)
+        p_centre = (p_origin - q_origin) + standardisation.stretch(self.p.layer, self.p.shift)
+        return AffineMap(self.q.enter(standardisation.shrink(self.q.layer, p_centre)), linear)
 
     @property
     def is_sheared(self) -> bool:
@@ -148,9 +151,12 @@ class _LayerPair(NamedTuple):
 
 @host_or_jit
 def _mean_log_weight(p: RBM, gradient: RBM) -> Array:
-    """Returns the mean of `-E(v, h)` under `p`, from the gradient of its log Z."""
-    visible = AffineMap(xp.zeros_like(p.visible_bias), lambda same: same)
-    hidden = AffineMap(xp.zeros_like(p.hidden_bias), lambda same: same)
+    """Returns the mean of `-E(v, h)` under `p`, from the gradient of its log Z.
+
+    It is the mean under one model of another's log weight, where the other is `p` too.
+    """
+    visible = AffineMap.identity(p.visible_bias)
+    hidden = AffineMap.identity(p.hidden_bias)
     bases = _mean_base(p, p, gradient, visible, is_sheared=False)
     bases += _mean_base(
         swap_layers(p), swap_layers(p), swap_layers(gradient), hidden, is_sheared=False
@@ -184,18 +190,20 @@ def _mean_coupled_terms(q: RBM, gradient: RBM, visible: AffineMap, hidden: Affin
 def _mean_base(p: RBM, q: RBM, gradient: RBM, relabelling: AffineMap, is_sheared: bool) -> Array:
     """Returns the mean under `p` of the `base` of `q`'s visible layer.
 
-    That needs the mean squares of the features. By Stein's lemma, `E[z·zᵀ] = I + E[z·inputsᵀ]`.
+    A real unit's `base` is its own term in the log weight, such as `-z²/2`. If `p` gives a state
+    the features `z`, `q` gives it `shift + A·z`, whose mean square needs `E[z]` and `E[z·zᵀ]`. By
+    Stein's lemma, `E[z·zᵀ] = I + E[z]·bᵀ + E[z·hᵀ]·Wᵀ`, and the gradient holds both those means.
     """
     shift, linear = relabelling
     if q.layer.layout.is_discrete:
         return np.zeros((), shift.dtype)
     size = len(p.visible_bias)
-    # With no shear the map is diagonal, and one row of ones serves for the identity.
-    noise = np.eye(size, dtype=shift.dtype) if is_sheared else np.ones((1, size), shift.dtype)
+    # Unless columns are correlated by a shear, A is diagonal, and a row of ones serves for I.
+    identity = np.eye(size, dtype=shift.dtype) if is_sheared else np.ones((1, size), shift.dtype)
     from_weights = (linear(gradient.weights.T) * linear(p.weights.T)).sum(0)
     bias = linear(_zero_if_never_on(p.visible_bias))
     from_means = linear(gradient.visible_bias) * (2 * shift + bias)
-    squares = xp.square(shift) + xp.square(linear(noise)).sum(0) + from_weights + from_means
+    squares = xp.square(shift) + xp.square(linear(identity)).sum(0) + from_weights + from_means
     return q.layer.mean_base(squares, p.layer, gradient.layer)
 
 
@@ -244,9 +252,10 @@ def kl_divergence(
         excluded.append(_is_excluded(first.params.visible_bias, second.params.visible_bias))
     if listed != "visible":
         excluded.append(_is_excluded(first.params.hidden_bias, second.params.hidden_bias))
-    # Rounding may take it below 0.
-    shortfall = xp.maximum(-xp.stop_gradient(divergence), 0)
-    return divergence + xp.where(xp.concatenate(excluded).any(), np.inf, shortfall)
+    # Rounding may take it below 0. Adding the shortfall as a constant keeps the gradient.
+    divergence = divergence + xp.maximum(-xp.stop_gradient(divergence), 0)
+    is_infinite = xp.concatenate(excluded).any()
+    return divergence + xp.where(is_infinite, np.inf, xp.zeros_like(divergence))
 
 
 def _check_comparable(p: CentredModel, q: CentredModel) -> None:

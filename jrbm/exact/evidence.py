@@ -1,7 +1,7 @@
 """Rows with holes, as users pass them: their checks, and their way to an answer."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,8 +19,18 @@ from jrbm.runtime import meshes, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike, concrete, select
 from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import first_index, nan_unless
+from jrbm.runtime.maths import match_rank
 
-_REMEDY = "use gibbs(observed=...) to draw the missing units"
+
+class Wording(NamedTuple):
+    """What an error calls the columns that a row sums over, and what it advises."""
+
+    columns: str
+    remedy: str
+
+
+HOLES = Wording("missing units", "use gibbs(observed=...) to draw the missing units")
+NOT_GIVEN = Wording("columns that are not given", "give more of the columns")
 
 
 def has_evidence(v: ArrayLike | None, observed: ArrayLike | None) -> bool:
@@ -40,25 +50,25 @@ def check_evidence(
     return rows
 
 
-def check_holes(params: RBM, options: Options, mask: Array) -> None:
+def check_holes(params: RBM, options: Options, mask: Array, wording: Wording = HOLES) -> None:
     """Raises if the sum over the holes of any row of `mask` is too large."""
     max_units = options.max_units
     if options.listed is None and sparse.choose_plan(params, max_units) is not None:
         return
     if options.listed == "hidden":
-        check_summable(params, max_units, _REMEDY, "hidden")
+        check_summable(params, max_units, wording.remedy, "hidden")
     elif not isinstance(mask, np.ndarray):
-        remedy = f"close over a concrete mask, so that its holes can be counted, or {_REMEDY}"
+        remedy = f"close over a concrete mask, so that it can be counted, or {wording.remedy}"
         if options.listed == "visible":
             check_summable(params, max_units, remedy, "visible")
         shape = f"{params.layer.num_columns}×{params.hidden_layer.num_columns}"
         subject = f"With a traced mask, a {shape} model"
         check_enumerable(fewest_bits(params), max_units, subject, remedy)
     elif mask.size:
-        _check_worst_row(params, options, np.atleast_2d(mask))
+        _check_worst_row(params, options, np.atleast_2d(mask), wording)
 
 
-def _check_worst_row(params: RBM, options: Options, mask: np.ndarray) -> None:
+def _check_worst_row(params: RBM, options: Options, mask: np.ndarray, wording: Wording) -> None:
     hole_bits = params.layer.layout.missing_bits(mask)
     bits = hole_bits.max()
     row = first_index(hole_bits == bits).strip("[]")
@@ -71,8 +81,8 @@ def _check_worst_row(params: RBM, options: Options, mask: np.ndarray) -> None:
         )
     worst = mask[np.unravel_index(hole_bits.argmax(), hole_bits.shape)]
     num_hidden = params.hidden_layer.num_columns
-    subject = f"With {(~worst).sum()} missing units and {num_hidden} hidden, row {row}"
-    check_enumerable(bits, options.max_units, subject, _REMEDY)
+    subject = f"With {(~worst).sum()} {wording.columns} and {num_hidden} hidden, row {row}"
+    check_enumerable(bits, options.max_units, subject, wording.remedy)
 
 
 def ask_rows(
@@ -126,7 +136,7 @@ def _cast(model: CentredModel, evidence: CheckedRows) -> MaskedRows:
         # A bad mask must spoil its row even if it hides every column.
         valid = xp.asarray(evidence.valid)[..., None]
         states = states._replace(values=nan_unless(xp.broadcast_to(valid, shape), states.values))
-        mask = mask | ~valid
+        mask = match_rank(mask, states.values) | match_rank(~valid, states.values)
     return MaskedRows(states, mask)
 
 

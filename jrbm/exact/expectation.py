@@ -144,11 +144,11 @@ def _unflatten(vectors: Array, shapes: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _mean_of(function: Partial, rest: ConditionedModel, *, length: int, size: int) -> Array:
+def _mean_of(function: Partial, conditioned: ConditionedModel, *, length: int, size: int) -> Array:
     """Returns the mean of a function that gives `length` numbers, and holds about `size`."""
-    solver = rest.solver
+    solver = conditioned.solver
     assert isinstance(solver, EnumerationSolver)
-    to_user = rest.visible if solver.lists_visible else rest.hidden
+    to_user = conditioned.visible if solver.lists_visible else conditioned.hidden
     weighted_sum = Partial(_weighted_sum, function, to_user, solver.listed_layer)
     return solver.mean(weighted_sum, (length,), size)
 

@@ -44,7 +44,7 @@ class Solver(Protocol):
         """The model. It is checked and centred, and its layers are in standard units."""
 
     def log_z(self) -> Array:
-        """Returns log Z, which JAX can differentiate any number of times."""
+        """Returns log Z, with derivatives of any order. `DirectSolver` has the plainest form."""
 
     def log_z_and_gradient(self) -> tuple[Array, RBM]:
         """Returns log Z and its gradient, which holds the means of `v·hᵀ`, `v` and `h`."""

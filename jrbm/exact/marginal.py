@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm.exact.conditioning import ConditionedModel
-from jrbm.exact.evidence import ask_rows, check_holes
+from jrbm.exact.evidence import NOT_GIVEN, ask_rows, check_holes
 from jrbm.exact.options import Options
 from jrbm.exact.rows import Question, answer_rows
 from jrbm.exact.solver import choose_solver
@@ -54,11 +54,11 @@ def _log_p_of_whole_rows(
     model: CentredModel, log_z: Array, params: RBM, v: Array, row_numbers: Array | None = None
 ) -> Array:
     base = log_base(params.layer, model.visible.enter(v))
-    return base + model.log_weight(v) - log_z
+    return base + model.centred_log_weight(v) - log_z
 
 
-def _log_p_of_known_columns(log_z: Array, rest: ConditionedModel) -> Array:
-    return rest.known_log_weight + rest.solver.log_z() - log_z
+def _log_p_of_known_columns(log_z: Array, conditioned: ConditionedModel) -> Array:
+    return conditioned.known_log_weight + conditioned.solver.log_z() - log_z
 
 
 def log_likelihoods(params: RBM, rows: MaskedRows, most_holes: int | None = None) -> Array:
@@ -87,15 +87,13 @@ def check_given(
     """Returns `rows` with only the columns known that are also `given`. `v` is the user's rows."""
     if log_z is not None:
         raise ValueError("log Z cancels from a conditional probability. Leave log_z out, or given.")
-    labels.check_columns(v=v, given=given)
-    if np.ndim(given) == 2:
-        labels.check_rows(v=v, given=given)
+    labels.check_mask("v", v, given, "given")
     mask, valid = checks.check_mask(given, rows.states.shape, name="given")
     if rows.mask is not None:
         checks.check_broadcast(observed=rows.mask.shape, given=mask.shape)
         mask = select(rows.mask, mask, False)
         valid = select(xp.asarray(rows.valid), xp.asarray(valid), False)
-    check_holes(params, options, mask)
+    check_holes(params, options, mask, NOT_GIVEN)
     return CheckedRows(rows.states, mask, valid)
 
 

@@ -52,6 +52,11 @@ class AffineMap(NamedTuple):
     shift: Array
     linear: Callable[[Array], Array]
 
+    @classmethod
+    def identity(cls, like: Array) -> "AffineMap":
+        """Returns the map that leaves vectors shaped as `like` as they are."""
+        return cls(xp.zeros_like(like), lambda same: same)
+
 
 def map_moments(gradient: RBM, visible: AffineMap, hidden: AffineMap) -> Moments:
     """Returns the moments of an affine map of each layer's features, from the gradient of log Z."""
@@ -112,10 +117,10 @@ def moments(
     return Moments(means.visible, means.hidden, xp.where(is_connected, means.visible_hidden, 0))
 
 
-def _moments(rest: ConditionedModel) -> Moments:
-    _, gradient = rest.solver.log_z_and_gradient()
-    visible = _to_data_units(rest.visible, gradient.visible_bias)
-    hidden = _to_data_units(rest.hidden, gradient.hidden_bias)
+def _moments(conditioned: ConditionedModel) -> Moments:
+    _, gradient = conditioned.solver.log_z_and_gradient()
+    visible = _to_data_units(conditioned.visible, gradient.visible_bias)
+    hidden = _to_data_units(conditioned.hidden, gradient.hidden_bias)
     return map_moments(gradient, visible, hidden)
 
 
@@ -157,9 +162,9 @@ def impute(
     return ask_rows(question, model, options, rows)
 
 
-def _visible_means(rest: ConditionedModel) -> Array:
-    _, gradient = rest.solver.log_z_and_gradient()
-    return rest.visible.means(gradient.visible_bias)
+def _visible_means(conditioned: ConditionedModel) -> Array:
+    _, gradient = conditioned.solver.log_z_and_gradient()
+    return conditioned.visible.means(gradient.visible_bias)
 
 
 @public_function
@@ -195,9 +200,9 @@ def hidden_mean(
     return ask_rows(question, model, options, rows)
 
 
-def _hidden_means(rest: ConditionedModel) -> Array:
-    _, gradient = rest.solver.log_z_and_gradient()
-    return rest.hidden.means(gradient.hidden_bias)
+def _hidden_means(conditioned: ConditionedModel) -> Array:
+    _, gradient = conditioned.solver.log_z_and_gradient()
+    return conditioned.hidden.means(gradient.hidden_bias)
 
 
 @public_function
@@ -234,8 +239,8 @@ def covariance(
     return ask_rows(Question(Partial(_covariance), size=size**2), model, options, rows)
 
 
-def _covariance(rest: ConditionedModel) -> Array:
-    standard = rest.solver.covariance()
-    stretched = rest.visible.stretch(rest.visible.stretch(standard).T)
+def _covariance(conditioned: ConditionedModel) -> Array:
+    standard = conditioned.solver.covariance()
+    stretched = conditioned.visible.stretch(conditioned.visible.stretch(standard).T)
     # Rounding leaves it a little unsymmetric.
     return (stretched + stretched.T) / 2

@@ -62,11 +62,13 @@ class Question:
         size: About how many numbers it holds for a row.
         is_log_weight: Whether the answer is a log weight. That is -inf for an impossible row, where
             any other answer is an error.
+        is_ranking: Whether it needs the weights of states that are too unlikely to show in a sum.
     """
 
     answer: Partial
     size: int = dataclasses.field(default=1, metadata={"static": True})
     is_log_weight: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_ranking: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class _Call(NamedTuple):
@@ -178,7 +180,8 @@ def _answer_row(call: _Call, capacity: Capacity, entry: _Table) -> Any:
     valid = ~xp.isnan(row.states.values).any() & ~xp.isnan(model.params.hidden_bias).any()
     if not question.is_log_weight:
         valid &= ~is_impossible(model, row)
-    answer = question.answer(condition(model, options, capacity, row, entry.seeds))
+    conditioned = condition(model, options, capacity, row, may_cap=not question.is_ranking)
+    answer = question.answer(conditioned._replace(seed=entry.seeds))
     return jax.tree.map(partial(nan_unless, valid), answer)
 
 

@@ -74,18 +74,18 @@ def sample(
     return xp.moveaxis(draws[..., :count, :], -2, 0)
 
 
-def _draw(rest: ConditionedModel, *, count: int) -> Array:
+def _draw(conditioned: ConditionedModel, *, count: int) -> Array:
     """Returns `count` whole rows, drawn from the model that is left."""
-    assert rest.seed is not None
-    params = rest.solver.params
-    seeds = random.spawn(rest.seed, 2 * count).reshape(count, 2, 2)
-    draws = rest.solver.draw(seeds[:, 0])
+    assert conditioned.seed is not None
+    params = conditioned.solver.params
+    seeds = random.spawn(conditioned.seed, 2 * count).reshape(count, 2, 2)
+    draws = conditioned.solver.draw(seeds[:, 0])
 
     def finish(batch: Batch, function: Partial, states: Array, row_seeds: Array) -> Array:
         return batch.call(function, states, row_seeds)
 
-    function = static_partial(_to_whole_rows, params, rest.visible, drawn=draws.layer)
-    cost = RowCost(numbers=rest.visible.layer.num_features, terms=terms_per_row(params))
+    function = static_partial(_to_whole_rows, params, conditioned.visible, drawn=draws.layer)
+    cost = RowCost(numbers=conditioned.visible.layer.num_features, terms=terms_per_row(params))
     return xp.stop_gradient(map_rows(finish, function, draws.states, seeds[:, 1], cost=cost))
 
 

@@ -44,7 +44,9 @@ def choose_solver(model: CentredModel, options: Options, remedy: str | None = No
     params = model.params
     if remedy is not None:
         check_summable(params, options.max_units, remedy, options.listed)
-    plan = None if options.listed else sparse.choose_plan(params, options.max_units)
+    can_list = fewest_bits(params) <= min(options.max_units, MAX_UNITS)
+    must_list = options.listed is not None or (options.method == "direct" and can_list)
+    plan = None if must_list else sparse.choose_plan(params, options.max_units)
     if plan is not None:
         return sparse.EliminationSolver(without_units(params).replace(schema=None), options, plan)
     solver = enumerating_solver(params, options)
@@ -95,7 +97,7 @@ class TracedDirectSolver(DirectSolver):
     def log_z(self) -> Array:
         model = self.model if self.lists_visible else self.model.swapped()
         states = _all_hidden_states(self.with_listed_as_hidden())
-        return logsumexp(model.log_weight(states))
+        return logsumexp(model.centred_log_weight(states))
 
 
 def _all_hidden_states(params: RBM) -> Array:

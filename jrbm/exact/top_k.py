@@ -14,7 +14,7 @@ from jrbm.exact.options import LayerName, Options, layer_asked_about
 from jrbm.exact.preparation import prepare
 from jrbm.exact.rows import Question
 from jrbm.layers import standardisation
-from jrbm.model.centring import with_finite_biases
+from jrbm.model.centring import recentre, with_finite_biases
 from jrbm.model.checks import check_room
 from jrbm.model.energies import log_weight, visible_input
 from jrbm.model.rbm import RBM, swap_layers
@@ -85,25 +85,49 @@ def most_probable(
         whole = unconditioned(model, options, "keep the best states that gibbs visits")
         return _most_probable(whole, k=k, layer=options.listed)
     rows = check_evidence(model.params, options, v, observed)
-    answer = static_partial(_most_probable, k=k, layer=options.listed)
-    return ask_rows(Question(answer, k * sum(model.params.weights.shape)), model, options, rows)
+    answer = static_partial(_most_probable_given_row, k=k, layer=options.listed)
+    question = Question(answer, k * sum(model.params.weights.shape), is_ranking=True)
+    return ask_rows(question, model, options, rows)
 
 
-def _most_probable(rest: ConditionedModel, *, k: int, layer: LayerName | None) -> MostProbable:
+def _most_probable(
+    conditioned: ConditionedModel, *, k: int, layer: LayerName | None
+) -> MostProbable:
+    best, log_p = _rank(conditioned, k, layer)
+    return _as_result(conditioned, best, log_p)
+
+
+def _most_probable_given_row(
+    conditioned: ConditionedModel, *, k: int, layer: LayerName | None
+) -> MostProbable:
+    # An outlier among the known columns may have made a hidden bias huge, so it is centred again.
+    centred = recentre(conditioned.solver.params)
+    solver = dataclasses.replace(conditioned.solver, params=centred.params)  # type: ignore[type-var]
+    best, log_p = _rank(conditioned._replace(solver=solver), k, layer)
+    visible = centred.visible.leave(best.visible)
+    hidden = centred.hidden.leave(best.hidden)
+    return _as_result(conditioned, BestStates(best.scores, visible, hidden), log_p)
+
+
+def _rank(
+    conditioned: ConditionedModel, k: int, layer: LayerName | None
+) -> tuple[BestStates, Array]:
+    """Returns the `k` best states, and the log probability of each."""
+    solver = conditioned.solver
     if layer is None:
-        best = rest.solver.top_k(k)
+        best = solver.top_k(k)
     else:
-        assert isinstance(rest.solver, EnumerationSolver)
-        best = rest.solver.top_k_of_listed_layer(k)
-    return _as_result(rest, best, rest.solver.log_z(), layer)
+        assert isinstance(solver, EnumerationSolver)
+        best = solver.top_k_of_listed_layer(k)
+    return best, _log_probabilities(conditioned, best, solver.log_z(), layer)
 
 
 @host_or_jit(static_argnums=3)
-def _as_result(
-    rest: ConditionedModel, best: BestStates, log_z: Array, layer: LayerName | None
-) -> MostProbable:
-    """Turns a solver's states and scores into the user's states and log probabilities."""
-    params = with_finite_biases(rest.solver.params)
+def _log_probabilities(
+    conditioned: ConditionedModel, best: BestStates, log_z: Array, layer: LayerName | None
+) -> Array:
+    """Turns a solver's scores into log probabilities, which have a gradient."""
+    params = with_finite_biases(conditioned.solver.params)
     if layer == "visible":
         log_weights = log_weight(params, best.visible)
     elif layer == "hidden":
@@ -113,8 +137,13 @@ def _as_result(
     # The scores have no gradient, and the log weights do not mark the places past the last state.
     log_p = best.scores + (log_weights - xp.stop_gradient(log_weights)) - log_z
     if layer is None:
-        log_p = log_p + _log_density_at_zero(rest, best)
+        log_p = log_p + _log_density_at_zero(conditioned, best)
+    return log_p
 
+
+@host_or_jit
+def _as_result(conditioned: ConditionedModel, best: BestStates, log_p: Array) -> MostProbable:
+    """Turns a solver's features into the user's states, with NaN for those that cannot occur."""
     # A bias of -inf was summed as a huge finite one.
     is_possible = log_p > -(float(np.finfo(log_p.dtype).max) ** 0.75)
 
@@ -123,8 +152,8 @@ def _as_result(
         return nan_unless(xp.broadcast_to(is_possible[:, None], states.shape), states)
 
     return MostProbable(
-        visible=unless_impossible(rest.visible.states(best.visible)),
-        hidden=unless_impossible(rest.hidden.states(best.hidden)),
+        visible=unless_impossible(conditioned.visible.states(best.visible)),
+        hidden=unless_impossible(conditioned.hidden.states(best.hidden)),
         log_p=xp.where(is_possible | xp.isnan(log_p), log_p, -np.inf),
     )
 
@@ -136,12 +165,12 @@ def _joint_log_weights(params: RBM, best: BestStates) -> Array:
     return visible_terms + hidden_terms + params.hidden_layer.base(best.hidden).sum(-1)
 
 
-def _log_density_at_zero(rest: ConditionedModel, best: BestStates) -> Array:
+def _log_density_at_zero(conditioned: ConditionedModel, best: BestStates) -> Array:
     """Returns what joint scores leave out: each layer's `base(0)`, in the data's own units."""
-    params = rest.solver.params
+    params = conditioned.solver.params
     visible_bases = params.layer.base(0 * best.visible[0])
     # A real column's base is negative at 0, and a discrete one's is 0.
-    of_spare_columns = rest.num_spare_real * visible_bases.min()
-    visible = visible_bases.sum() - rest.log_volume - of_spare_columns
-    hidden_scales = standardisation.log_scales(rest.hidden.layer, best.hidden.dtype)
+    of_spare_columns = conditioned.num_spare_real * visible_bases.min()
+    visible = visible_bases.sum() - conditioned.log_volume - of_spare_columns
+    hidden_scales = standardisation.log_scales(conditioned.hidden.layer, best.hidden.dtype)
     return visible + (params.hidden_layer.base(0 * best.hidden[0]) - hidden_scales).sum()

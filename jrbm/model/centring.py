@@ -3,7 +3,9 @@
 A bias of 1e9 would be part of every likely state's log weight, and round away the differences
 between them. So each layer changes its features, by `old = shift + sign·new`: a binary unit that is
 nearly always on becomes `1 - v`, and a Gaussian one is measured from its bias. A categorical column
-just loses its largest bias. What all states then share is an offset to log Z.
+has its largest bias subtracted from all. What all states then share is an offset to log Z.
+
+Features here are in *standard units*: a Gaussian column has had its `loc` and scale taken out.
 """
 
 from typing import NamedTuple
@@ -85,7 +87,7 @@ class CentredModel(NamedTuple):
             uncentred=swap_layers(self.uncentred),
         )
 
-    def log_weight(self, v: Array) -> Array:
+    def centred_log_weight(self, v: Array) -> Array:
         """Returns the log weight under `params` of the user's standard features `(..., features)`.
 
         Centring only changes the sign of a binary unit's input, so those inputs come from the
@@ -109,8 +111,8 @@ def recentre(params: RBM) -> CentredModel:
 
     weights = params.weights
     lowest_hidden, _ = hidden_input_bounds(params)
-    no_push = xp.zeros_like(params.hidden_bias)
-    hidden = params.hidden_layer.recentre(params.hidden_bias, no_push, lowest_hidden)
+    no_other_input = xp.zeros_like(params.hidden_bias)
+    hidden = params.hidden_layer.recentre(params.hidden_bias, no_other_input, lowest_hidden)
     lowest_visible, _ = input_bounds(params)
     visible = params.layer.recentre(params.visible_bias, dot(weights, hidden.shift), lowest_visible)
     centred = params.replace(

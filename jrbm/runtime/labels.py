@@ -49,8 +49,8 @@ def check_rows(**arguments: Any) -> None:
         )
 
 
-def check_mask(name: str, table: Any, observed: Any) -> None:
-    """Raises if the mask `observed` orders its columns or rows unlike the table called `name`."""
-    check_columns(**{name: table, "observed": observed})
-    if _is_pandas_frame(observed):
-        check_rows(**{name: table, "observed": observed})
+def check_mask(name: str, table: Any, mask: Any, mask_name: str = "observed") -> None:
+    """Raises if a mask orders its columns or rows unlike the table called `name`."""
+    check_columns(**{name: table, mask_name: mask})
+    if _is_pandas_frame(mask):
+        check_rows(**{name: table, mask_name: mask})

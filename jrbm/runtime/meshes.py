@@ -74,7 +74,8 @@ def split_rows(rows: Array, mesh: Mesh | None) -> RowSplit:
     if not isinstance(sharding, NamedSharding) or sharding.mesh.manual_axes or rows.ndim < 2:
         return RowSplit.over(mesh)
 
-    axes, *later_axes = (*sharding.spec, None)
+    axes = sharding.spec[0] if sharding.spec else None
+    later_axes = sharding.spec[1:]
     if not axes and is_tracer and mesh is None:
         # A tracer does not show how it lies on Auto axes, so it is taken to lie along all of them.
         axes = sharding.mesh.auto_axes

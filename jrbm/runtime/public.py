@@ -1,6 +1,7 @@
 """What happens on the way into and out of every public function."""
 
 import contextlib
+import copy
 import functools
 import os
 from collections.abc import Callable
@@ -78,16 +79,17 @@ def _is_list(node: object) -> bool:
 
 
 def _is_mutable_array(leaf: object) -> bool:
+    """Whether `leaf` is a NumPy array, a data frame or a sparse matrix."""
     is_array = hasattr(leaf, "__array__") or hasattr(leaf, "toarray")
-    return is_array and not isinstance(leaf, jax.Array | np.generic)
+    # JAX's own arrays, and the constants that it wraps while it traces, have an `aval`.
+    return is_array and not hasattr(leaf, "aval") and not isinstance(leaf, np.generic)
 
 
 def _copy_buffers(tree: Tree) -> Tree:
-    def copy(leaf: object) -> object:
-        # A subclass may be one of JAX's own constants, which nobody changes.
-        return leaf.copy() if type(leaf) is np.ndarray else leaf
+    def copy_if_mutable(leaf: object) -> object:
+        return copy.deepcopy(leaf) if _is_mutable_array(leaf) else leaf
 
-    return jax.tree.map(copy, tree, is_leaf=_is_list)
+    return jax.tree.map(copy_if_mutable, tree, is_leaf=_is_list)
 
 
 def _needs_auto_axes(leaves: list[object]) -> bool:

@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 def for_every_model(condition: Array) -> Array:
     """Returns `condition`, or under `vmap` whether it holds for the whole batch.
 
-    The result is not batched, so a `cond` on it runs one branch.
+    The result is not batched, so a `cond` on it runs one branch. The branch for False must be
+    right for every model.
     """
     if xp.has_tracers(condition):
         return _all_in_batch(condition)
@@ -43,7 +44,7 @@ def _all_in_batch_vmap(size: int, is_batched: list[bool], condition: Array) -> t
 def model_by_model(function: Callable[..., Result], *floats: Any) -> Result:
     """Returns `function(*floats)`. Under `vmap` it is a loop, so each model does only its own work.
 
-    The arguments are pytrees of floats. The result has forward derivatives alone.
+    The arguments are pytrees of floats. The result supports `jvp`, but not `grad`.
     """
     if xp.has_tracers(floats):
         return _in_turn(function, *floats)

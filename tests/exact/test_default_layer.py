@@ -79,3 +79,14 @@ def test_a_divergence_between_models_with_other_connections():
     expected = rel_entr(p.given().p, q.given().p).sum()
     # Too few units to list a layer, so the sums must follow the connections.
     assert_close(jrbm.kl_divergence(*models, max_units=4), expected, 2e-5)
+
+
+@pytest.mark.parametrize("outlier", [100, 1e5])
+def test_runners_up_given_an_outlier(outlier):
+    weights = [[1, 2, 0], [0, 0, 0]]
+    params = jrbm.RBM(weights, [0, 0], [0, 0, 0.5], jrbm.Gaussian(2))
+    evidence = {"v": [outlier, np.nan], "observed": [True, False]}
+    best = jrbm.most_probable(params, k=6, layer="hidden", **evidence)
+    third_unit = np.tile([0.5, 0], 3) - np.logaddexp(0, 0.5)
+    assert_close(best.log_p, third_unit - outlier * np.repeat([0, 1, 2], 2), 1e-5, 1e-6)
+    np.testing.assert_array_equal(best.hidden[::2], [[1, 1, 1], [0, 1, 1], [1, 0, 1]])

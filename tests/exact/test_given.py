@@ -67,6 +67,13 @@ def test_masks_broadcast_and_may_be_traced():
     assert np.isnan(traced(np.array([[1, 0], [2, 0]], np.int32))).tolist() == [False, True]
 
 
+def test_a_traced_mask_of_lower_rank_than_its_rows():
+    rows = np.ones((2, 3, 2))
+    masks = np.array([[1, 0], [0, 1], [1, 1]], bool)
+    traced = jax.jit(lambda given: jrbm.log_marginal(M, rows, given=given))
+    assert_close(traced(masks), jrbm.log_marginal(M, rows, given=masks))
+
+
 def test_an_impossible_value_is_minus_infinity_unless_it_is_given():
     params = M.replace(visible_bias=np.float32([-np.inf, 0]))
     assert jrbm.log_marginal(params, [1, 0], given=[False, True]) == -np.inf
@@ -80,7 +87,11 @@ def test_an_impossible_value_is_minus_infinity_unless_it_is_given():
         (M, {"given": [0, 2]}, "given must be a boolean"),
         (M, {"given": [0, 1, 1]}, "given"),
         (M, {"given": [0, 1], "log_z": 1.0}, "cancels"),
-        (oracle.random_model(60, 50), {"given": np.arange(60) < 10}, "50 missing units"),
+        (
+            oracle.random_model(60, 50),
+            {"given": np.arange(60) < 10},
+            "50 columns that are not given",
+        ),
     ],
 )
 def test_refusals(params, options, message):

@@ -42,11 +42,13 @@ def test_the_faulty_jaxlib_is_refused_unless_its_fusion_is_off(monkeypatch, cpu_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_mapped", [False, True], ids=["plain", "vmap"])
-def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(is_mapped):
+@pytest.mark.parametrize("form", ["plain", "vmap", "vmap of a mapped file"])
+def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(form, tmp_path):
     params = oracle.random_model(300, 14, 0.1)
     batches = np.float32(np.random.default_rng(0).integers(2, size=(8, 4096, 300)))
     buffer = aligned(batches[0])
+    if "file" in form:
+        buffer = np.memmap(tmp_path / "rows", np.float32, "w+", shape=buffer.shape)
 
     def score(log_z):
         return jrbm.log_marginal(params, buffer, log_z=log_z)
@@ -54,7 +56,7 @@ def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(is_mapped):
     results = []
     for batch in batches:
         buffer[:] = batch
-        results.append(jax.vmap(score)(jnp.zeros(1)) if is_mapped else score(0.0))
+        results.append(jax.vmap(score)(jnp.zeros(1)) if "vmap" in form else score(0.0))
     weights, visible_bias, hidden_bias = oracle.arrays(params)
     expected = batches @ visible_bias + np.logaddexp(0, hidden_bias + batches @ weights).sum(-1)
     assert_close(np.reshape(results, expected.shape), expected, 1e-4)

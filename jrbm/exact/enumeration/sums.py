@@ -1,7 +1,8 @@
 """log Z by enumeration, and its derivatives, all in bounded memory.
 
-JAX would differentiate the loop over tiles by storing every tile. So each derivative is a sum of
-its own, and custom rules chain them:
+The hidden states are taken a *tile* at a time: a block of about a quarter of a million. A `Plan`
+holds the tables of a kernel, and gives the log weights of any tile. JAX would differentiate the
+loop by storing every tile. So each derivative is a sum of its own, and custom rules chain them:
 
 | Derivative | Is | Taken by |
 |---|---|---|
@@ -59,7 +60,7 @@ def _log_z_jvp(
 
 @partial(xp.custom_jvp, nondiff_argnums=(1,))
 def log_z_and_gradient(model: Model, options: Options) -> tuple[Array, Model]:
-    """Returns log Z and its gradient. Each leaf of that is the mean of what the leaf multiplies."""
+    """Returns log Z and its gradient, which for an RBM holds the means of `v·hᵀ`, `v` and `h`."""
     return _sum_gradient(model, options)
 
 
@@ -73,8 +74,10 @@ def _sum_gradient(model: AnyModel, options: Options) -> tuple[Array, AnyModel]:
 
 @xp.checkpoint
 def _add_gradient(plan: Plan, tile: Array, total: RunningSum) -> RunningSum:
-    total, weights = total.rescaled_for(plan.log_weights(tile))
-    return total.add(weights.sum(1).sum(), plan.sums(tile, weights))
+    total, state_weights = total.rescaled_for(plan.log_weights(tile))
+    # They are a table. Summed by rows first, it rounds less.
+    tile_weight = state_weights.sum(1).sum()
+    return total.add(tile_weight, plan.sums(tile, state_weights))
 
 
 @host_or_jit
@@ -96,7 +99,9 @@ def _gradient_jvp(
     # The fast kernels have forward derivatives alone. That is enough, as a Hessian is symmetric.
     fast = partial(hessian_times, options.method)
     plain = partial(hessian_times, "direct")
-    product = linear_map(fast, fast, plain, point, jax.tree.leaves(tangents))
+    product = linear_map(
+        fast, transposed=fast, plain=plain, constants=point, vector=jax.tree.leaves(tangents)
+    )
     with on_device(committed_device(point)):
         value, gradient = log_z_and_gradient(primals[0], options)
     changes = (slope_along(gradient, tangents), jax.tree.unflatten(structure, product))
@@ -114,6 +119,7 @@ def _hessian_times(model: AnyModel, options: Options, direction: AnyModel) -> An
 def log_z_and_slope(model: Model, options: Options, direction: Model) -> tuple[Array, Array]:
     """Returns log Z and its derivative along `direction`, in less time than the whole gradient."""
 
+    # It is `log_z` without its rule, which would take the whole gradient.
     def value_at(point: Model) -> Array:
         plan = plan_sum(point, options)
         value, _ = sum_over_tiles(Partial(add_weight, plan), plan, options)

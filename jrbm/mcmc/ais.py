@@ -44,8 +44,8 @@ class AISResult:
         visible: The last state of each chain. With the weights, they are a sample of the model.
     """
 
-    log_weights: jax.Array
-    visible: jax.Array
+    log_weights: Array
+    visible: Array
 
 
 @public_function
@@ -61,9 +61,10 @@ def ais(
     """Runs textbook annealed importance sampling, from independent units to the model.
 
     At inverse temperature β the log weight of `v` is
-    `base(v) + ((1 - β)·base_logits + β·b)·φ(v) + Σ normaliser(β·(c + φ(v)·W))`. Each step adds
-    the change in that to a chain's weight, and then takes one Gibbs sweep. The result does not say
-    when it is wrong: `estimate_log_partition` does, and needs no tuning.
+    `base(v) + ((1 - β)·base_logits + β·b)·φ(v) + Σ normaliser(β·(c + φ(v)·W))`. For binary units
+    the features `φ(v)` are `v` itself, the layer's own term `base(v)` is 0, and the normaliser is
+    softplus. Each step adds the change in that to a chain's weight, and then takes one Gibbs sweep.
+    The result does not say when it is wrong: `estimate_log_partition` does, and needs no tuning.
 
     The gradient of the weights' logmeanexp is a consistent estimate of the gradient of log Z.
 
@@ -93,8 +94,10 @@ def ais(
     betas = _check_betas(betas, params.weights.dtype)
     base_logits = _check_base_logits(base_logits, params)
 
+    # The chains see no gradient and no infinite bias. `with_gradient` adds the gradient at the end.
     model = tempered.as_constant(params)
-    base_logits = tempered.as_constant(params.replace(visible_bias=base_logits)).visible_bias
+    base_model = tempered.as_constant(params.replace(visible_bias=base_logits))
+    base_logits = base_model.visible_bias
     seeds = random.spawn(seed, num_chains)
     start_logits = xp.broadcast_to(base_logits, (num_chains, len(base_logits)))
     v = model.layer.draw(random.fold(seeds, 0), start_logits)
@@ -103,7 +106,9 @@ def ais(
 
     step = Partial(_step, seeds, model, base_logits, xp.stop_gradient(betas))
     num_steps = len(betas) - 1
-    on_host = suits_host(_PASSES_PER_STEP * num_chains * terms_per_row(model), len(betas))
+    terms_per_step = _PASSES_PER_STEP * num_chains * terms_per_row(model)
+    # A small run is over in NumPy before a program for it would be compiled.
+    on_host = suits_host(terms_per_step, len(betas))
     with Progress("Annealing", num_steps, progress) as bar:
         chains = run_loop(step, chains, num_steps, bar, on_host)
 
@@ -140,7 +145,8 @@ def _step(
     increment = tempered.gain_of_visible(params, chains.visible, moved.hidden_input, before, after)
     increment = increment + chains.lost_to_rounding
     gain = chains.gain + increment
-    return _Chains(moved.visible, gain, lost_to_rounding=increment - (gain - chains.gain))
+    lost_to_rounding = increment - (gain - chains.gain)
+    return _Chains(moved.visible, gain, lost_to_rounding)
 
 
 def _base_log_z(params: RBM, base_logits: Array) -> Array:
@@ -159,7 +165,7 @@ def _check_betas(betas: ArrayLike, dtype: np.dtype) -> Array:
     # Concrete values are checked before a cast could round a fault away.
     is_concrete = xp.is_host(array)
     values = array.astype(float if is_concrete else dtype)
-    has_right_ends = (abs(values[0]) <= ROUNDING) & (abs(values[-1] - 1) <= ROUNDING)
+    has_right_ends = (xp.abs(values[0]) <= ROUNDING) & (xp.abs(values[-1] - 1) <= ROUNDING)
     is_valid = has_right_ends & (values[1:] >= values[:-1]).all()
     if is_concrete and not is_valid:
         raise ValueError(
@@ -167,7 +173,8 @@ def _check_betas(betas: ArrayLike, dtype: np.dtype) -> Array:
             f"{values[-1]:g} and have a least step of {np.diff(values).min():g}. {remedy}"
         )
     inner = xp.clip(array[1:-1].astype(dtype), 0, 1)
-    return nan_unless(is_valid, xp.pad(inner, 1, constant_values=(0, 1)))
+    with_exact_ends = xp.pad(inner, 1, constant_values=(0, 1))
+    return nan_unless(is_valid, with_exact_ends)
 
 
 def _check_base_logits(base_logits: ArrayLike | None, params: RBM) -> Array:
@@ -196,8 +203,10 @@ def _refuse_bad_base_logits(logits: Array, params: RBM) -> None:
     if values is None:
         return
     bias = concrete(params.visible_bias)
-    may_be_off = True if bias is None else np.isneginf(bias)
-    if not (np.isfinite(values) | (np.isneginf(values) & may_be_off)).all():
+    # A logit of -inf is right only for a unit that is never on, which a traced bias may hide.
+    may_be_never_on = True if bias is None else np.isneginf(bias)
+    is_valid = np.isfinite(values) | (np.isneginf(values) & may_be_never_on)
+    if not is_valid.all():
         raise ValueError(
             "base_logits holds NaN or infinity, but the base must reach every state of the "
             "model. Clip means to [0.001, 0.999] before taking their logits."

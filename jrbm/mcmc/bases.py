@@ -4,6 +4,9 @@ Each is a mixture of product distributions over both layers, whose normaliser is
 
     q(v, h) = Σ_k share_k · q_k(v, h)
     q_k(v, h) ∝ exp(base(v) + base(h) + visible_logits_k·v + hidden_logits_k·h)
+
+There `base(v)` and `base(h)` are the layers' own terms, which are 0 for discrete units. A base is
+fitted to a survey: the means, states and best modes (peaks) that earlier short runs have found.
 """
 
 import math
@@ -23,7 +26,7 @@ from jrbm.runtime.maths import dot, log_softmax, logsumexp, softmax
 _NUM_CLUSTERS = 15
 # A mixture has a component for the overall mean, for each cluster, and for each peak.
 _NUM_COMPONENTS = 1 + _NUM_CLUSTERS + NUM_PEAKS
-# The weights of those three kinds of component, fitted to the zoo in `benchmarks/`.
+# The weights of those three kinds of component, tuned on the models in `benchmarks/`.
 _MEAN_SHARE = 0.1
 _CLUSTER_SHARE = 0.9
 _PEAK_SHARE = 0.3
@@ -151,9 +154,9 @@ def _attainable(params: RBM, logits: Array) -> Array:
     layout = params.layer.layout
     lowest, highest = input_bounds(params)
     for_real = xp.clip(logits, lowest[None], highest[None])
-    for_discrete = xp.minimum(
-        logits, highest[None] - layout.spread(params.layer.peak(lowest[None]))
-    )
+    # A category's odds are best when it has its highest input, and the others their lowest.
+    least_peak = layout.spread(params.layer.peak(lowest[None]))
+    for_discrete = xp.minimum(logits, highest[None] - least_peak)
     return xp.where(layout.spread(layout.real)[None], for_real, for_discrete)
 
 
@@ -217,7 +220,8 @@ def _fit_late_bend(params: RBM, base: Base, survey: Survey) -> Array:
 
     targets = used * (log_ratios - dot(used, log_ratios) / num_used)
     features = used[:, None] * (means - dot(used, means)[None] / num_used)
-    return _ridge_regression(features, targets, penalty=1 + xp.square(features).sum() / num_used)
+    penalty = 1 + xp.square(features).sum() / num_used
+    return _ridge_regression(features, targets, penalty)
 
 
 class _Iterate(NamedTuple):

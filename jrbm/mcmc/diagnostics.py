@@ -4,6 +4,9 @@ The spread of the forward weights is not enough, since chains that all miss a mo
 other. So some chains run in reverse. A reverse chain's log weight is about log Z, plus the log of
 how much more often the model visits its start than forward chains end there. One that is far above
 every forward weight thus began in a region that they miss. That gap is called its excess.
+
+Some reverse chains start at peaks, the best modes that a search has found. Resampling copies
+forward chains, and all copies of one chain are called a family.
 """
 
 import dataclasses
@@ -66,17 +69,17 @@ class Estimate:
         used_data: Whether the call had `data`.
     """
 
-    log_z: jax.Array
-    stderr: jax.Array
-    reliable: jax.Array
-    effective_sample_size: jax.Array
-    reverse_log_z: jax.Array
-    missed_share: jax.Array
-    lower_bound: jax.Array
-    log_weights: jax.Array
-    reverse_log_weights: jax.Array
-    suggested_sweeps: jax.Array | float = math.nan
-    used_data: jax.Array | bool = False
+    log_z: Array
+    stderr: Array
+    reliable: Array
+    effective_sample_size: Array
+    reverse_log_z: Array
+    missed_share: Array
+    lower_bound: Array
+    log_weights: Array
+    reverse_log_weights: Array
+    suggested_sweeps: Array | float = math.nan
+    used_data: Array | bool = False
 
     def __repr__(self) -> str:
         if not (_is_one_number(self.log_z) and _is_one_number(self.stderr)):
@@ -192,7 +195,7 @@ def _standard_error(run: Run, offset: Array, num_effective: Array, missed_share:
     shares = run.family_shares
     variance = len(shares) * shares.var(ddof=1) * (1 + _SMALL_SAMPLE_EXCESS / num_effective)
     precision = _ROUNDING_EPSILONS * np.finfo(run.forward.dtype).eps
-    rounding = precision * (1 + abs(run.forward.max() + offset))
+    rounding = precision * (1 + xp.abs(run.forward.max() + offset))
     return xp.sqrt(variance + xp.square(missed_share) + xp.square(rounding))
 
 
@@ -253,6 +256,6 @@ def _advice(estimate: Estimate) -> str:
         # An estimate from an early pickle has no suggestion.
         advice = "raise num_sweeps"
     else:
-        rounded = int(float(f"{sweeps:.1g}"))
-        advice = f"try num_sweeps={rounded:_}"
+        to_one_digit = float(f"{sweeps:.1g}")
+        advice = f"try num_sweeps={int(to_one_digit):_}"
     return advice if estimate.used_data else f"{advice}; pass data= if you have any"

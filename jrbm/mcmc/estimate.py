@@ -32,7 +32,7 @@ from jrbm.runtime.public import public_function
 
 _LEAST_SWEEPS = 1000
 _MOST_SWEEPS = 10**12
-# The shares of the budget for each search and each pilot, fitted to the zoo in `benchmarks/`.
+# The shares of the budget for each search and each pilot, tuned on the models in `benchmarks/`.
 _SEARCH_SHARE = 0.035
 _PILOT_SHARE = 0.045
 # Past this budget they have little left to learn, and their shares shrink.
@@ -160,7 +160,9 @@ class _Budget(NamedTuple):
 
 def _divide_budget(num_sweeps: int, params: RBM, has_data: bool) -> _Budget:
     """Divides `num_sweeps` among the chains and the runs."""
-    surplus = 1 if has_data else min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10)
+    surplus = 1.0
+    if not has_data:
+        surplus = min(max(1, num_sweeps / _FEW_CHAINS_UP_TO), 10)
     growth = num_sweeps**0.25 * surplus**0.2
     num_chains = 16 * math.ceil(_CHAINS_FACTOR * growth / 16)
     rows_for_means = min(_MOST_ROWS, num_sweeps // 50)
@@ -215,7 +217,9 @@ def _sample_data(
     centred = xp.stop_gradient(centred)
     params = with_finite_biases(centred.params)
     means = column_means(params.layer, dataset, params.weights.dtype)
-    v = centred.visible.enter(dataset.draw(seed, num_rows, params.layer, means))
+    features = dataset.draw(seed, num_rows, params.layer, means)
+    # The centred model's features are shifted, and `enter` converts to them.
+    v = centred.visible.enter(features)
     h = hidden_means(params, v)
     visible_mean = centred.visible.enter(means)
     if is_swapped:
@@ -233,7 +237,8 @@ def _make_runs(
     # Reverse chains start from a search of their own, to which the base was not fitted.
     searched = _search(annealer, budget.search_steps, sample, first_row=0)
     held_out = _search(annealer, budget.search_steps, sample, first_row=budget.num_chains // 2)
-    survey = modes.first_survey(searched, held_out, None if sample is None else sample.mean)
+    data_mean = None if sample is None else sample.mean
+    survey = modes.first_survey(searched, held_out, data_mean)
     route, survey = pilots.choose_route(annealer, survey, budget.pilot_steps)
 
     reverse_starts = _reverse_starts(annealer.next_seed(), survey.peaks, held_out)
@@ -264,7 +269,8 @@ def _reverse_starts(seed: Array, peaks: MeanFields, held_out: MeanFields) -> Mea
     num_chains = len(held_out.bounds)
     better_half = xp.argsort(-held_out.bounds)[: num_chains // 2]
     shuffled = xp.argsort(random.uniform(seed, len(better_half), np.float32))
-    chosen = xp.rows_at(better_half, shuffled[: num_chains // 16 + 4])
+    num_chosen = num_chains // 16 + 4
+    chosen = xp.rows_at(better_half, shuffled[:num_chosen])
     return modes.concatenate([peaks.first(NUM_REVERSE_PEAKS), held_out.take(chosen)])
 
 

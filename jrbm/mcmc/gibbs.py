@@ -129,8 +129,9 @@ def gibbs(
         return _last_states(layer, last, states, clamp)
 
     # A row holds its features, and as many again for each vector in the basis of its holes.
-    numbers = max(params.weights.shape) * (1 + (max_holes or 0))
-    cost = RowCost(numbers, terms=2 * terms_per_row(params), steps=num_steps)
+    num_basis_vectors = 0 if max_holes is None else max_holes
+    numbers_per_row = max(params.weights.shape) * (1 + num_basis_vectors)
+    cost = RowCost(numbers_per_row, terms=2 * terms_per_row(params), steps=num_steps)
     return map_rows(run_chains, (params, seed), *tables, cost=cost, progress=progress)
 
 
@@ -177,13 +178,16 @@ def _start_chains(
     clamp: _Clamp | None,
     max_holes: int | None,
 ) -> _Chains:
+    """Gives each row its seed and its features, with any empty columns drawn at random."""
     seeds = random.for_rows(seed, row_numbers)
     if clamp is None:
         return _Chains(seeds, None, to_features(layer, states))
     no_inputs = xp.zeros_like(layer.features(states.values))
     drawn = to_states(layer, layer.draw(random.fold(seeds, _START_STEP), no_inputs))
-    v = to_features(layer, states._replace(values=xp.where(clamp.is_empty, drawn, states.values)))
-    v = nan_unless(xp.broadcast_to(xp.expand_dims(clamp.valid, -1), v.shape), v)
+    starts = xp.where(clamp.is_empty, drawn, states.values)
+    v = to_features(layer, states._replace(values=starts))
+    is_valid = xp.broadcast_to(xp.expand_dims(clamp.valid, -1), v.shape)
+    v = nan_unless(is_valid, v)
     mask = xp.broadcast_to(clamp.mask, states.values.shape)
     return _Chains(seeds, Holes.of(layer, mask, max_holes), v)
 

@@ -5,6 +5,8 @@ Around any state lies a product distribution `q` that fits the model there. It b
     log Z ≥ E_q[-E(v, h)] + entropy(q)
 
 The bound is also about the log weight of the mode that the state is in, so it ranks the modes.
+The best few modes that lie apart are called peaks. What is known of them, and of where the rest of
+the mass lies, is gathered in a `Survey`, to which base distributions for annealing are fitted.
 """
 
 from typing import NamedTuple
@@ -94,7 +96,7 @@ def _find_peaks(fields: MeanFields) -> MeanFields:
     def take_best(bounds: Array, _: Array) -> tuple[Array, MeanFields]:
         best = xp.argmax(bounds)
         peak = fields._replace(bounds=bounds).take(best)
-        distances = abs(fields.means - peak.means[None]).sum(1)
+        distances = xp.abs(fields.means - peak.means[None]).sum(1)
         radius = xp.maximum(1, (peak.means * (1 - peak.means)).sum())
         return xp.where(distances <= radius, -np.inf, bounds), peak
 

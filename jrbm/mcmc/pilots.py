@@ -1,6 +1,7 @@
 """Pilot runs: short anneals from three bases, which choose the base and schedule of the long run.
 
-In each pilot a few chains run in reverse from the best peaks, to show what the base misses.
+A base is the distribution that annealing starts from. In each pilot a few chains run in reverse
+from the peaks, which are the best modes found so far, to show what the base misses.
 """
 
 from typing import NamedTuple
@@ -17,8 +18,8 @@ from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
 
 NUM_PILOTS = 3
-# The effective fraction that a mixture needs, and its lead over the product. Both are fitted to
-# the zoo in `benchmarks/`.
+# The effective fraction that a mixture needs, and its lead over the product. Both are tuned on
+# the models in `benchmarks/`.
 _MIXTURE_LEAST_FRACTION = 0.17
 _MIXTURE_LEAST_LEAD = 0.14
 

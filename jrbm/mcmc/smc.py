@@ -4,9 +4,10 @@ With a base whose components `q_k` cover both layers, the distribution at invers
 
     p_β(v, h, k) ∝ share_k · q_k(v, h)^(1 - β) · exp(-β·E(v, h) + β·(1 - β)·bend(β)·(v, h))
 
-where the bend runs linearly from the base's early one to its late one. The normaliser is 1 at β = 0
-and Z at β = 1. Given `k` this is an RBM, so a Gibbs sweep moves it. Each step adds the change of
-`log p_β` to a chain's log weight, and then moves the chain.
+The bend is an extra bias that acts only between the two ends, and runs linearly from the base's
+early one to its late one. The normaliser is 1 at β = 0 and Z at β = 1. Given `k` this is an RBM, so
+a Gibbs sweep moves it. Each step adds the change of `log p_β` to a chain's log weight, and then
+moves the chain. A forward chain goes from β = 0 to 1, and a reverse chain from 1 to 0.
 
 Resampling spends the later sweeps on the chains that have gained the most weight. Without it the
 variance of an estimate grows exponentially with that of the log weights, and with it about
@@ -193,9 +194,8 @@ def _start_chains(seed: Array, params: RBM, base: Base, starts: Starts) -> Chain
         hidden_input(params, starts.visible),
     )
     h = params.hidden_layer.draw(random.fold(start_seeds, 1), hidden_logits)
-    drawn = params.layer.draw(
-        random.fold(start_seeds, 2), xp.rows_at(base.visible_logits, component)
-    )
+    visible_logits = xp.rows_at(base.visible_logits, component)
+    drawn = params.layer.draw(random.fold(start_seeds, 2), visible_logits)
     gains = xp.zeros_like(starts.schedules[:, 1:])
     return Chains(
         seeds=step_seeds,
@@ -213,13 +213,13 @@ class _Move(NamedTuple):
     """One step of a run.
 
     Attributes:
-        index: Its number within the run.
+        number: Its number within the run.
         seeds: Each chain's seed for this step.
         before: Each chain's β before the step, shaped `(chains, 1)`.
         after: Each chain's β after it, likewise.
     """
 
-    index: Array
+    number: Array
     seeds: Array
     before: Array
     after: Array
@@ -328,8 +328,8 @@ def _flip_hidden_units(
     uniforms = random.uniform(random.fold(move.seeds, _FOR_FLIPS), path.flips_per_step, h.dtype)
     thresholds = xp.log(uniforms)
     biases = temperature.hidden(params.hidden_bias[None])
-    # The index is reduced first, lest the product overflow.
-    first_unit = move.index % num_hidden * path.flips_per_step
+    # The step's number is reduced first, lest the product overflow.
+    first_unit = move.number % num_hidden * path.flips_per_step
 
     def try_flip(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         h, to_visible = state

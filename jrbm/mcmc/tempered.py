@@ -5,7 +5,8 @@ state is
 
     base(v) + base(h) + β·(v·(b + W·h) + c·h) + visible_pull·v + hidden_pull·h
 
-That is an RBM again, whose inputs are β times the model's plus a pull.
+where `base` is a layer's own term, which is 0 for discrete units. That is an RBM again, whose
+inputs are β times the model's plus a pull, which is a bias toward the independent units.
 
 Throughout this file `v` and `h` hold features, shaped `(..., V)` and `(..., H)`, and `seeds` holds
 one seed for each chain, shaped `(..., 2)`. `to_hidden` is the untempered input `c + v·W`, and

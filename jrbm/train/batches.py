@@ -1,4 +1,7 @@
-"""The rows that one training step learns from, and the chains that fill their holes."""
+"""The rows that one training step learns from, and the chains that fill their missing cells.
+
+A missing cell is called a hole.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -8,7 +11,7 @@ import numpy as np
 
 from jrbm.layers.base import Layer
 from jrbm.layers.holes import Holes
-from jrbm.layers.standardisation import CastStates, to_features, to_states
+from jrbm.layers.standardisation import to_features, to_states
 from jrbm.mcmc.gibbs import gibbs_step
 from jrbm.model.data import Dataset, MaskedRows
 from jrbm.model.rbm import RBM
@@ -49,8 +52,8 @@ class Batch(NamedTuple):
 def count_holes(layer: Layer, data: Dataset, are_sampled: bool) -> int | None:
     """Returns the most holes in any row, or None if there is no mask or that is not known.
 
-    If the holes `are_sampled`, only those in sheared columns count, since a Gibbs sweep must draw
-    those together. If they are summed out, all count.
+    If the holes `are_sampled`, only those in correlated Gaussian columns count, since a Gibbs sweep
+    must draw those together. If they are summed out, all count.
     """
     if data.observed is None:
         return None
@@ -93,15 +96,17 @@ def fill_holes(
     layer = params.layer
     observed = batch.rows.observed
     assert observed is not None
-    known, residue = batch.rows.states
+    states = batch.rows.states
 
-    start = jnp.where(observed, known, guesses[batch.row_numbers].astype(known.dtype))
+    last_guesses = guesses[batch.row_numbers].astype(states.values.dtype)
+    start = jnp.where(observed, states.values, last_guesses)
     holes = Holes.of(layer, observed, batch.batching.max_holes)
     sweep = partial(gibbs_step, random.spawn(seed, len(start)), params, holes)
-    features = xp.loop(0, num_sweeps, sweep, to_features(layer, CastStates(start, residue)))
+    start_features = to_features(layer, states._replace(values=start))
+    features = xp.loop(0, num_sweeps, sweep, start_features)
     filled = jnp.where(observed, start, to_states(layer, features))
 
-    rows = MaskedRows(CastStates(filled, residue), observed)
+    rows = MaskedRows(states._replace(values=filled), observed)
     return batch._replace(rows=rows, features=features), _store_guesses(guesses, batch, filled)
 
 

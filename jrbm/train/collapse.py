@@ -4,6 +4,10 @@ A mode shows as a discrete feature that is on, or off, in it alone. So the check
 each such feature is on, and off, in the data and in the model. The model's frequencies are exact
 where that is affordable, and otherwise those of chains that can jump. A gap that plain Gibbs sweeps
 from the data close by themselves is no collapse: the gradient sees it, and training was only short.
+
+The check's chains are of three kinds. Plain ones take only Gibbs sweeps. Scouts start from
+corrupted rows, to find modes far from the data. Jumping ones also move between the modes that the
+other two kinds are in.
 """
 
 import numpy as np
@@ -61,7 +65,8 @@ def has_collapsed(params: RBM, state: FitState, data: Dataset, is_exact: bool) -
     starts = rows[:_NUM_CHAINS]
 
     if is_exact:
-        in_model = _frequencies(params, *mean_features(params))
+        mean_v, mean_h = mean_features(params)
+        in_model = _frequencies(params, mean_v, mean_h)
         if xp.is_host(in_model) and not _is_far(in_data, in_model).any():
             return np.array(False)
         in_plain_chains, _ = _frequencies_in_chains(seed, params, starts, in_data)
@@ -94,6 +99,7 @@ def _frequencies(params: RBM, mean_v: Array, mean_h: Array) -> Array:
 
 
 def _is_far(in_data: Array, in_model: Array) -> Array:
+    """Returns which of the model's frequencies are so far from the data's as to show a collapse."""
     has_grown = in_model > _GROWTH * in_data
     has_shrunk = _SHRINKAGE * in_model < in_data
     return (has_grown | has_shrunk) & (xp.abs(in_model - in_data) > _MIN_CHANGE)
@@ -105,7 +111,8 @@ def _frequencies_in_chains(seed: Array, params: RBM, v: Array, like: Array) -> A
     `v` holds plain chains, whose frequencies are the first row. They may be followed by scouts and
     then by chains that jump, whose frequencies are the second.
     """
-    step = Partial(_sweep_and_count, params, random.spawn(random.fold(seed, 1), len(v)))
+    chain_seeds = random.spawn(random.fold(seed, 1), len(v))
+    step = Partial(_sweep_and_count, params, chain_seeds)
     terms_per_sweep = _COST_OF_SWEEP * len(v) * terms_per_row(params)
     on_host = suits_host(terms_per_sweep, _NUM_SWEEPS, _HOST_LEEWAY)
     zeros = 0 * xp.stack([like, like])

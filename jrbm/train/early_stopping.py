@@ -1,12 +1,13 @@
 """Early stopping: the score of held-out rows, the best model so far, and the rule for stopping.
 
 The rows are scored at intervals, called checks. A check is stale if it brings no better score, and
-patience runs out after so many stale checks in a row. The score and the rule work on traced arrays,
-inside the training loop, and on NumPy arrays, between its steps.
+patience runs out after so many stale checks in a row. The record of the checks so far, with the
+best model and its score, is called the watch, and is kept in `FitState.watch`. The score and the
+rule work on traced arrays, inside the training loop, and on NumPy arrays, between its steps.
 
-While the rate is high the score swings, and a plain stop would lose nats. So `fit` also scores the
-average of the parameters since the last check, which shows the trend, and when patience runs out it
-lets the rate fall to 0 before it stops.
+While the learning rate is high the score swings, and a plain stop would end on a worse model. So
+`fit` also scores the average of the parameters since the last check, which shows the trend. And
+when patience runs out it anneals: it lets the rate fall to 0 before it stops.
 """
 
 import dataclasses
@@ -29,7 +30,7 @@ from jrbm.runtime.batches import padded_count
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import jit
 from jrbm.train.losses import weighted_sum
-from jrbm.train.state import EarlyStoppingState, FitState
+from jrbm.train.state import EarlyStoppingState, FitState, tree_where
 
 # A pseudo-likelihood is averaged over about this many cells, which are the same at every check.
 _SAMPLED_CELLS = 20_000
@@ -66,11 +67,14 @@ class Validation:
         return "log_likelihood" if self.is_exact else "log_pseudolikelihood"
 
     def padded(self) -> "Validation":
-        """Returns it with one of a few counts of rows, so that a new count seldom compiles."""
+        """Adds weightless rows up to a round count, so that a new table seldom compiles anew."""
         return dataclasses.replace(self, data=self.data.padded(_MIN_PADDED_ROWS))
 
     def score(self, params: RBM, state: FitState) -> Array:
-        """Returns the rows' weighted mean score under a checked model from the run of `state`."""
+        """Returns the rows' weighted mean score, a scalar, under a model from `check_params`.
+
+        For a pseudo-likelihood, `state` gives the seed and the column means that fill any holes.
+        """
         row_numbers = np.arange(len(self.data.rows), dtype=np.int32)
         rows = self.data.take(row_numbers, params.weights.dtype)
         if self.is_exact:
@@ -84,12 +88,19 @@ class Validation:
 
 @jit
 def _pseudolikelihoods(seed: Array, params: RBM, v: Array) -> Array:
-    """Estimates each row's log pseudo-likelihood from random cells, which `seed` fixes."""
+    """Estimates each row's log pseudo-likelihood from random cells, which `seed` fixes.
+
+    Features `v` shaped `(N, V)` give scores shaped `(N,)`.
+    """
     to_hidden = hidden_input(params, v)
+
+    def score_one_cell_per_row(cell_seed: Array) -> Array:
+        return sampled_pseudolikelihood(cell_seed, params, v, to_hidden)
+
     # Rows are padded only outside `jit`, and that must not change which cells are drawn.
     num_rows = padded_count(len(v), _MIN_PADDED_ROWS)
-    seeds = random.spawn(seed, math.ceil(_SAMPLED_CELLS / num_rows))
-    estimates = lax.map(lambda seed: sampled_pseudolikelihood(seed, params, v, to_hidden), seeds)
+    cells_per_row = math.ceil(_SAMPLED_CELLS / num_rows)
+    estimates = lax.map(score_one_cell_per_row, random.spawn(seed, cells_per_row))
     return estimates.mean(0)
 
 
@@ -99,8 +110,8 @@ def _no_score(dtype: np.dtype) -> float:
 
 
 def _is_unscored(watch: EarlyStoppingState) -> Array:
-    # A saved state may hold -inf instead.
-    return watch.scores[0] <= _no_score(watch.scores.dtype)
+    """Returns whether no check has been made. A saved state may mark that with -inf instead."""
+    return watch.best_score <= _no_score(watch.scores.dtype)
 
 
 def initial_watch(params: RBM) -> EarlyStoppingState:
@@ -130,26 +141,31 @@ def resume_watch(validation: Validation | None, params: RBM, state: FitState) ->
 
 @jit
 def _rescore(validation: Validation, params: RBM, state: FitState) -> EarlyStoppingState:
+    """Returns the state's watch if its best model scores as it did before, and else a new one."""
     assert state.watch is not None
     # The model may have lost connections since.
     watch = state.watch._replace(best=mask_weights(state.watch.best))
     score = validation.score(watch.best, state)
-    is_same = jnp.isclose(score, watch.scores[0], rtol=_RESCORING_ERROR, atol=_RESCORING_ERROR)
+    is_same = jnp.isclose(score, watch.best_score, rtol=_RESCORING_ERROR, atol=_RESCORING_ERROR)
     is_kept = is_same | _is_unscored(watch)
-    return jax.tree.map(lambda old, new: jnp.where(is_kept, old, new), watch, initial_watch(params))
+    return tree_where(is_kept, watch, initial_watch(params))
 
 
 def is_best(watch: EarlyStoppingState, score: Array) -> Array:
     """Returns whether a model with that score is the best so far."""
-    return (score > watch.scores[0]) | _is_unscored(watch)
+    return (score > watch.best_score) | _is_unscored(watch)
 
 
 def record_check(watch: EarlyStoppingState, params: RBM, scores: Array) -> EarlyStoppingState:
-    """Returns the watch after a check. `scores` holds that of `params`, and any of the average."""
+    """Returns the watch after a check.
+
+    `scores` is a vector. It holds the score of `params`, and then that of the average model if
+    that was scored too.
+    """
     is_new_best = is_best(watch, scores[0])
     has_risen = (scores > watch.scores + _MIN_GAIN).any()
     return watch._replace(
-        best=jax.tree.map(lambda new, old: xp.where(is_new_best, new, old), params, watch.best),
+        best=tree_where(is_new_best, params, watch.best),
         scores=xp.fmax(watch.scores, scores),
         stale=xp.where(has_risen, 0, watch.stale + 1),
     )
@@ -172,7 +188,7 @@ def update_average(watch: EarlyStoppingState, params: RBM, count: Array) -> Earl
     return watch._replace(average=average)
 
 
-def check(
+def run_check(
     validation: Validation, params: RBM, state: FitState, steps_per_check: int
 ) -> tuple[EarlyStoppingState, Array]:
     """Scores the model. Returns the new watch and that score.
@@ -184,18 +200,20 @@ def check(
     # A loop over the models compiles the score only once.
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
     scores = lax.map(lambda model: validation.score(model, state), stacked)
+    model_score = scores[0]
     watch = record_check(state.watch, params, scores)
     if validation.patience is None:
-        return watch, scores[0]
+        return watch, model_score
 
-    ends_here = is_out_of_patience(validation, watch) & (watch.patience_ended == _NEVER)
-    checks_to_come = jnp.ceil(_ANNEALING_SHARE * (state.step / steps_per_check)).astype(np.int32)
+    patience_ends = is_out_of_patience(validation, watch) & (watch.patience_ended == _NEVER)
+    checks_so_far = state.step / steps_per_check
+    checks_to_come = jnp.ceil(_ANNEALING_SHARE * checks_so_far).astype(np.int32)
     last_step = (state.step + checks_to_come * steps_per_check).astype(np.int32)
     watch = watch._replace(
-        patience_ended=jnp.where(ends_here, state.step, watch.patience_ended),
-        last_step=jnp.where(ends_here, last_step, watch.last_step),
+        patience_ended=jnp.where(patience_ends, state.step, watch.patience_ended),
+        last_step=jnp.where(patience_ends, last_step, watch.last_step),
     )
-    return watch, scores[0]
+    return watch, model_score
 
 
 def annealing_factor(validation: Validation | None, state: FitState) -> Array | float:

@@ -187,18 +187,24 @@ def fit(
     if traced:
         result = loop.run_traced(config, start, model_fields)
     else:
-        file = None
+        checkpoint_file = None
         if checkpoint is not None:
             strength = None if weight_decay is None else float(weight_decay)
             arguments = CallArguments(key, method, strength, has_state=state is not None)
-            file = Checkpoint(checkpoint, config, start, arguments)
+            checkpoint_file = Checkpoint(checkpoint, config, start, arguments)
         result = loop.run_interruptibly(
-            config, start, model_fields, callback=callback, checkpoint=file, progress=progress
+            config,
+            start,
+            model_fields,
+            callback=callback,
+            checkpoint=checkpoint_file,
+            progress=progress,
         )
 
     steps_to_judge = num_steps if traced else int(result.step)
     if not gradient_method.is_exact and steps_to_judge >= collapse.MIN_STEPS:
-        result = _check_for_collapse(result, config.data, log_z_terms <= _TERMS_WORTH_A_CHECK)
+        is_check_exact = log_z_terms <= _TERMS_WORTH_A_CHECK
+        result = _check_for_collapse(result, config.data, is_check_exact)
     if not traced:
         _warn_of_collapse(result, method)
         _warn_of_outliers(result, config)
@@ -212,7 +218,10 @@ def _check_validation(
     patience: int | None,
     log_z_terms: float,
 ) -> Validation | None:
-    """Checks the held-out rows, if there are any, and chooses their score by its cost."""
+    """Checks the held-out rows, if there are any, and chooses their score by its cost.
+
+    `log_z_terms` is the number of terms in the model's exact log Z.
+    """
     if rows is None:
         if patience is not None or observed is not None:
             raise ValueError(
@@ -223,7 +232,8 @@ def _check_validation(
         patience = checks.check_count(patience, "patience")
     data = check_dataset(params, rows, observed=observed, name="validation")
     num_sums = 1 if data.observed is None else len(data.rows)
-    return Validation(data, num_sums * log_z_terms <= _TERMS_WORTH_A_CHECK, patience)
+    is_exact = num_sums * log_z_terms <= _TERMS_WORTH_A_CHECK
+    return Validation(data, is_exact, patience)
 
 
 def _make_optimizer(
@@ -320,7 +330,7 @@ def _warn_of_outliers(result: FitResult, config: FitConfig) -> None:
     was_scored = steps_taken > 0 and steps_taken >= min(config.steps_per_entry, config.num_steps)
     if result.state.watch is None or not was_scored:
         return
-    best_score = np.asarray(result.state.watch.scores)[0]
+    best_score = np.asarray(result.state.watch.scores)[0]  # Indexing on a device would compile.
     if not precision.is_resolved(best_score, best_score.dtype):
         _warn(
             f"The best validation score is {best_score:.3g}, too low to tell models apart, so "

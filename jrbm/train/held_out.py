@@ -1,7 +1,7 @@
 """How `RBMDensity` trains on a table that comes with no validation rows.
 
-It holds out some of the table's own rows, and stops early on those, by the score and the rule of
-early_stopping.py. Then it goes back to the best point, and finishes on all rows.
+It holds out some of the table's own rows, scores them at intervals, and stops once several checks
+in a row bring no better score. Then it goes back to the best point, and finishes on all rows.
 
 A table here is a set of distinct rows with weights, so what is held out is a part of each weight.
 """
@@ -80,7 +80,8 @@ def hold_out(random: np.random.Generator, weights: np.ndarray) -> np.ndarray:
     """Draws the part of each row's weight to hold out. All are 0 if the table has too few rows."""
     counts = _row_counts(weights)
     share = min(_HELD_SHARE, _MAX_HELD_ROWS / len(weights))
-    held = random.binomial(counts.astype(np.int64), share) / counts * weights
+    held_counts = random.binomial(counts.astype(np.int64), share)
+    held = held_counts / counts * weights
     if _HELD_SHARE * counts.sum() < _MIN_HELD_ROWS or held.sum() >= weights.sum() / 2:
         return np.zeros_like(held)
     return held
@@ -131,6 +132,7 @@ def fit_with_held_out(
     best = None
 
     def check(result: FitResult) -> bool:
+        """Scores the held-out rows if a check is due, and returns whether to stop."""
         nonlocal watch, best
         if int(result.step) // steps_per_entry not in _CHECKED_ENTRIES:
             return False
@@ -145,7 +147,7 @@ def fit_with_held_out(
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         train(_off_the_saddle(untrained), weights - held, num_steps=num_steps, callback=check)
     assert best is not None
-    if watch.scores[0] <= _score(validation, untrained, best):
+    if watch.best_score <= _score(validation, untrained, best):
         return train(start_for(weights), weights, num_steps=0)
 
     best_step = int(best.step)
@@ -190,7 +192,10 @@ def _score(validation: Validation, params: RBM, run: FitResult) -> np.ndarray:
 
 
 def _off_the_saddle(params: RBM) -> RBM:
-    """Enlarges the first weights of whitened columns, which pull no hidden unit away from 0."""
+    """Enlarges the initial weights of Gaussian columns that the layer has decorrelated.
+
+    Such columns leave no correlation for small weights to explain, so their gradient is near 0.
+    """
     if standardisation.triangle(params.layer) is None:
         return params
     layout = params.layer.layout

@@ -2,16 +2,19 @@
 
 Jumps. If a model fits its data, the hidden states that rows of data lead to are about as frequent
 as the model's own. So they make good proposals, in every mode that the data has, and resampling by
-importance gives each mode the model's own share of the chains.
+importance gives each mode the model's own share of the chains. The rows that the proposals are
+drawn around are called anchors.
 
 Scouts. The gradient is blind to a mode that no chain visits, so one can grow far from the data
 until it outweighs the data by hundreds of nats. Scouts are spare chains that start from corrupted
-rows. One that ends far heavier than every chain joins them, and wears its mode down.
+rows, and start afresh every few steps. One such stretch is a trip. A scout that ends its trip in a
+far likelier state than any chain joins the chains, so that the gradient wears its mode down.
 
 Here `v` and `h` hold the features of `N` chains, shaped `(N, V)` and `(N, H)`, and `seeds` holds a
-seed for each, shaped `(N, 2)`.
+seed for each, shaped `(N, 2)`. `to_visible` holds the visible inputs `b + W·h`, shaped `(N, V)`.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -28,12 +31,16 @@ from jrbm.runtime.maths import dot, logsumexp, sigmoid, softmax
 _NUM_PROPOSALS = 128
 # Half of the proposals have their inputs shrunk by this, to cover the states between the anchors.
 _SHRINKAGE = 0.5
-# The most chains that move in one jump. If all did, they would crowd onto its few best proposals.
+# The largest share of the chains that moves in one jump. If all did, they would crowd onto its few
+# best proposals.
 _JUMPING_SHARE = 0.3
 # The nats by which a scout must outweigh every chain, which chance seldom gives.
 _SCOUT_LEAD = 2.0
 # Noise of this size picks at random among categories that are equally far from a row's own.
 _TIE_BREAK = 1e-3
+# A sweep's seeds are folded with a number for each use. Its two draws take 0 and 1.
+_FOR_PROPOSALS = 2
+_FOR_CHOICE = 3
 
 
 class Jump(NamedTuple):
@@ -41,7 +48,7 @@ class Jump(NamedTuple):
 
     Attributes:
         anchors: The hidden inputs of some states that mark the modes, shaped `(anchors, H)`.
-        chains: The chains that may jump. None of them may be among the anchors.
+        chains: The rows of `v` that may jump. None of them may be among the anchors.
     """
 
     anchors: Array
@@ -58,11 +65,14 @@ def sweep(
     h = tempered.draw_hidden(seeds, params, hidden_input(params, v))
     to_visible = visible_input(params, h)
     if jump is not None:
-        h, to_visible = xp.switch(
-            is_due,
-            [lambda: (h, to_visible), lambda: _jump(seeds, params, h, to_visible, jump)],
-        )
+        if_not_due = partial(_stay, h, to_visible)
+        if_due = partial(_jump, seeds, params, h, to_visible, jump)
+        h, to_visible = xp.switch(is_due, [if_not_due, if_due])
     return tempered.draw_visible(seeds, params, to_visible), h
+
+
+def _stay(h: Array, to_visible: Array) -> tuple[Array, Array]:
+    return h, to_visible
 
 
 def _jump(
@@ -71,23 +81,25 @@ def _jump(
     """Moves some chains to proposed hidden states. Returns `h` and its visible inputs `b + W·h`.
 
     Each chain picks among its own state and one shared pool of proposals, by their importance
-    weights p(h) / q(h). So a heavy mode that one proposal finds takes many chains at once.
+    weights p(h) / q(h), where p is the model with `v` summed out and q is the distribution of the
+    proposals. So a heavy mode that one proposal finds takes many chains at once.
     """
-    layer = params.hidden_layer
+    hidden_layer = params.hidden_layer
     seeds = seeds[jump.chains]
 
     # q is a mixture, with a component of independent units for each of these rows of inputs.
     components = _proposal_components(params, jump.anchors)
-    pool_seeds = random.spawn(random.fold(seeds[0], 2), _NUM_PROPOSALS)
+    pool_seeds = random.spawn(random.fold(seeds[0], _FOR_PROPOSALS), _NUM_PROPOSALS)
     chosen_components = components[random.integers(pool_seeds, len(components))]
-    proposals = layer.draw(random.fold(pool_seeds, 0), chosen_components)
+    proposals = hidden_layer.draw(random.fold(pool_seeds, 0), chosen_components)
 
     # The candidates are the proposals, and then the chains' own states.
     candidates = xp.vstack([proposals, h[jump.chains]])
     candidate_inputs = xp.vstack([visible_input(params, proposals), to_visible[jump.chains]])
     log_p = dot(candidates, params.hidden_bias) + params.layer.normaliser(candidate_inputs).sum(1)
-    log_q = logsumexp(dot(candidates, components.T) - layer.normaliser(components).sum(1)[None])
-    chosen = _choose_candidates(random.fold(seeds, 3), log_p - log_q)
+    component_log_z = hidden_layer.normaliser(components).sum(1)
+    log_q = logsumexp(dot(candidates, components.T) - component_log_z[None])
+    chosen = _choose_candidates(random.fold(seeds, _FOR_CHOICE), log_p - log_q)
 
     new_h = xp.put(h, jump.chains, candidates[chosen])
     new_inputs = xp.put(to_visible, jump.chains, candidate_inputs[chosen])
@@ -100,19 +112,26 @@ def _proposal_components(params: RBM, anchors: Array) -> Array:
     softened = _SHRINKAGE * anchors
     if layer.layout.is_discrete:
         # However sure an anchor is of its state, a unit or so must differ.
-        softened = layer.inputs_for(layer.mean(softened), 1 / (layer.num_columns + 2))
+        least_probability = 1 / (layer.num_columns + 2)
+        softened = layer.inputs_for(layer.mean(softened), least_probability)
     return xp.concatenate([anchors, softened])
 
 
 def _choose_candidates(seeds: Array, log_weights: Array) -> Array:
-    """Returns the candidate that each chain takes, given the log importance weights of all."""
-    of_proposals = log_weights[:_NUM_PROPOSALS]
-    of_chains = log_weights[_NUM_PROPOSALS:]
+    """Returns the number of the candidate that each chain takes.
+
+    `log_weights` holds the log importance weights of the proposals, and then those of the chains'
+    own states.
+    """
+    proposal_log_weights = log_weights[:_NUM_PROPOSALS]
+    chain_log_weights = log_weights[_NUM_PROPOSALS:]
     uniforms = random.uniform(seeds, 2, log_weights.dtype)
 
-    cumulative = xp.cumsum(softmax(of_proposals))
-    proposal = (cumulative[None] < uniforms[:, :1] * cumulative[-1]).sum(1, dtype=np.int32)
-    chance_to_jump = _JUMPING_SHARE * sigmoid(logsumexp(of_proposals) - of_chains)
+    # A chain's first uniform picks a proposal by its weight, and its second whether to go there.
+    cumulative = xp.cumsum(softmax(proposal_log_weights))
+    marks = uniforms[:, :1] * cumulative[-1]
+    proposal = (cumulative[None] < marks).sum(1, dtype=np.int32)
+    chance_to_jump = _JUMPING_SHARE * sigmoid(logsumexp(proposal_log_weights) - chain_log_weights)
     own_state = np.arange(_NUM_PROPOSALS, len(log_weights), dtype=np.int32)
     return xp.where(uniforms[:, 1] > chance_to_jump, own_state, proposal)
 
@@ -121,12 +140,12 @@ def scout_starts(seed: Array, params: RBM, v: Array) -> Array:
     """Returns `v` with random columns inverted: none in its first row, up to all in its last."""
     layer = params.layer
     num_scouts, num_features = v.shape
-    noise = random.uniform(
-        random.spawn(seed, num_scouts), layer.num_columns + num_features, v.dtype
-    )
+    seeds = random.spawn(seed, num_scouts)
+    noise = random.uniform(seeds, layer.num_columns + num_features, v.dtype)
     coins, tie_breaks = xp.split(noise, [layer.num_columns], axis=1)
     inverted_share = np.linspace(0, 1, num_scouts, dtype=v.dtype)
     is_inverted = layer.layout.spread(coins <= inverted_share[:, None])
+    # A column's opposite is its likeliest state under inputs that point away from its own state.
     middle = layer.mean(np.zeros((1, num_features), v.dtype))
     opposite = layer.mode(middle - v + _TIE_BREAK * tie_breaks)
     return xp.where(is_inverted, opposite, v)
@@ -135,11 +154,11 @@ def scout_starts(seed: Array, params: RBM, v: Array) -> Array:
 def admit_best_scout(params: RBM, v: Array, num_chains: int, trip: Array) -> Array:
     """Ends a trip of the scouts, which follow the first `num_chains` rows of `v`.
 
-    Returns those chains. If the heaviest scout far outweighs them all, it replaces one, which is
-    another on each `trip`.
+    Returns the chains without the scouts. If the likeliest scout is far likelier than them all, it
+    replaces one. They take turns at that, by the number of the `trip`.
     """
-    log_weights = log_density(params, v)
-    best_scout = num_chains + jnp.argmax(log_weights[num_chains:])
-    has_found_mode = log_weights[best_scout] > log_weights[:num_chains].max() + _SCOUT_LEAD
+    log_densities = log_density(params, v)
+    best_scout = num_chains + jnp.argmax(log_densities[num_chains:])
+    has_found_mode = log_densities[best_scout] > log_densities[:num_chains].max() + _SCOUT_LEAD
     is_replaced = has_found_mode & (jnp.arange(num_chains, dtype=np.int32) == trip % num_chains)
     return jnp.where(is_replaced[:, None], v[best_scout][None], v[:num_chains])

@@ -40,7 +40,10 @@ _PADDED_TABLE_WITH_HOLES = 32
 
 
 def initial_loop_state(config: FitConfig, params: RBM, state: FitState) -> LoopState:
-    """Returns the loop's first carry, with an empty history."""
+    """Returns the loop's first carry, with an empty history.
+
+    The history has a column for each figure, and one more for the validation score.
+    """
     num_entries = config.num_steps // config.steps_per_entry
     num_entries = (num_entries // _ENTRIES_AT_A_TIME + 1) * _ENTRIES_AT_A_TIME
     check_memory(_BYTES_PER_ENTRY * num_entries, "The history", "Raise callback_every.")
@@ -167,8 +170,9 @@ def _pad_tables(config: FitConfig) -> FitConfig:
     """Pads the training and validation rows to one of a few counts. The padding has no weight."""
     data = config.data
     if config.batching.size is not None:
-        rows_for_cells = 2 ** (_PADDED_CELLS // data.rows.shape[1]).bit_length()
-        min_rows = min(rows_for_cells, _MAX_PADDED_ROWS)
+        rows_for_cells = _PADDED_CELLS // data.rows.shape[1]
+        next_power_of_two = 2 ** rows_for_cells.bit_length()
+        min_rows = min(next_power_of_two, _MAX_PADDED_ROWS)
     elif data.observed is None:
         min_rows = _PADDED_WHOLE_TABLE
     else:
@@ -190,9 +194,16 @@ def _make_result(
     config: FitConfig, loop_state: LoopState, num_steps: int, model_fields: StaticFields
 ) -> FitResult:
     """Returns the result at that point, with a history that covers `num_steps` of this call."""
-    params, state, diverged, history_sums = model_fields.set_in(loop_state)
-    history = _make_history(config, to_host(history_sums), to_host(state.step), num_steps)
-    result = FitResult(params, state, history, state.step, diverged, collapsed=np.array(False))
+    loop_state = model_fields.set_in(loop_state)
+    step = loop_state.state.step
+    result = FitResult(
+        params=loop_state.params,
+        state=loop_state.state,
+        history=_make_history(config, to_host(loop_state.history_sums), to_host(step), num_steps),
+        step=step,
+        diverged=loop_state.diverged,
+        collapsed=np.array(False),
+    )
     return to_device(result)
 
 

@@ -64,11 +64,13 @@ def contrastive_loss(
     weights = None
     if sample_weight is not None:
         weights = checks.check_sample_weight(sample_weight, data_states.values.shape[:-1])
-    arrays = (data_states, negative_states, weights)
+
     if jax.sharding.get_abstract_mesh().empty:
         # Outside `jax.set_mesh`, JAX cannot differentiate a sum over rows on Explicit axes.
-        arrays = meshes.replicated(arrays)
-    return _free_energy_gap(params, *arrays)
+        data_states = meshes.replicated(data_states)
+        negative_states = meshes.replicated(negative_states)
+        weights = meshes.replicated(weights)
+    return _free_energy_gap(params, data_states, negative_states, weights)
 
 
 def _cast_rows(params: RBM, rows: ArrayLike, name: str) -> CastStates:
@@ -84,26 +86,32 @@ def _free_energy_gap(
     params: RBM, data: CastStates, negatives: CastStates, weights: Array | None
 ) -> Array:
     """Returns the loss for checked input. The `weights` have a mean of 1."""
-    # Recentring keeps a huge bias from swamping the difference. Its constant cancels.
-    model = recentre(params)
+    # A huge bias would swamp the difference. So it is taken in an equivalent model with shifted
+    # features, whose free energies are small. They differ from these by a constant, which cancels.
+    centred = recentre(params)
 
     def minus_free_energy(states: CastStates) -> Array:
-        return log_density(model.params, model.visible.enter(to_features(params.layer, states)))
+        features = to_features(params.layer, states)
+        shifted_features = centred.visible.enter(features)
+        return log_density(centred.params, shifted_features)
 
-    of_data = minus_free_energy(data)
-    of_negatives = minus_free_energy(negatives)
+    data_terms = minus_free_energy(data)
+    negative_terms = minus_free_energy(negatives)
     if weights is None:
-        return xp.mean(of_negatives) - xp.mean(of_data)
-    shares = weights.astype(of_data.dtype) / weights.size
-    return xp.mean(of_negatives) - weighted_sum(of_data, shares)
+        return xp.mean(negative_terms) - xp.mean(data_terms)
+    shares = weights.astype(data_terms.dtype) / weights.size
+    return xp.mean(negative_terms) - weighted_sum(data_terms, shares)
 
 
 def contrastive_gradient(params: RBM, batch: Batch, negatives: Array) -> tuple[RBM, Array]:
     """Computes the loss's gradient in two matrix products, where autodiff would take four.
 
+    For the weights it is `mean over negatives of v·hᵀ - mean over data of v·hᵀ`, where `h` is the
+    hidden mean given `v`. Both sets of rows share each product, with weights of opposite sign.
+
     Args:
         params: The model.
-        batch: The `B` rows of data.
+        batch: The `B` rows of data, with weights that add up to 1.
         negatives: The features of `N` chains, shaped `(N, V)`.
 
     Returns:
@@ -120,9 +128,9 @@ def contrastive_gradient(params: RBM, batch: Batch, negatives: Array) -> tuple[R
         hidden_bias=dot(signed_weights, h),
     )
 
-    # A layer's own parameters are few, and are left to autodiff.
+    # A layer's own parameters, such as a Gaussian column's scale, are few and are left to autodiff.
     def loss_in_visible_layer(layer: Layer) -> Array:
-        # They are the columns' units, on which log Z does not depend, so the chains drop out.
+        # These only standardise the columns. log Z does not depend on them, so the chains drop out.
         features = to_features(layer, batch.rows.states)
         return -dot(batch.weights, log_density(params.replace(visible=layer), features))
 
@@ -137,8 +145,13 @@ def contrastive_gradient(params: RBM, batch: Batch, negatives: Array) -> tuple[R
 
 
 def _sum_of_outer_products(v: Array, h: Array) -> Array:
-    """Returns `vᵀ·h`, by the cheaper transposes. Barriers keep XLA from a slower product."""
+    """Returns `vᵀ·h`, shaped `(V, H)`, for `v` shaped `(rows, V)` and `h` shaped `(rows, H)`.
+
+    It transposes either `v`, or `h` and the result, whichever is less to move. The barriers keep
+    XLA from folding those transposes into the product, which would be slower.
+    """
     num_rows, num_hidden = h.shape
     if num_hidden < num_rows:
-        return lax.optimization_barrier(dot(lax.optimization_barrier(h.T), v)).T
+        h_transposed = lax.optimization_barrier(h.T)
+        return lax.optimization_barrier(dot(h_transposed, v)).T
     return dot(lax.optimization_barrier(v.T), h)

@@ -140,7 +140,11 @@ class ContrastiveDivergence(Method):
 
 
 class PersistentChains(Method):
-    """Chains that go on from step to step, followed in `state.chains` by scouts (see jumps.py)."""
+    """Chains that go on from step to step.
+
+    In `state.chains` they are followed by a few scouts, which start from corrupted rows to look for
+    modes far from the data. Scouts add nothing to the gradient, unless one finds such a mode.
+    """
 
     def init(self, seed: Array, params: RBM, data: Dataset, state: FitState) -> FitState:
         num_scouts = _NUM_SCOUTS if self.num_chains >= _MIN_CHAINS_FOR_SCOUTS else 0
@@ -193,6 +197,21 @@ class JumpingChains(PersistentChains):
         return jumps.Jump(anchors, chains=slice(self.num_chains))
 
 
+class _Ladder(NamedTuple):
+    """The tempered chains between two sweeps of one step.
+
+    Attributes:
+        visible: Their visible features, shaped `(temperatures, chains, V)`.
+        coldest_hidden: The hidden features of those at β = 1, shaped `(chains, H)`.
+        swap_rates: For each gap between temperatures, what the sweeps so far have added to the
+            step's mean chance of a swap.
+    """
+
+    visible: Array
+    coldest_hidden: Array
+    swap_rates: Array
+
+
 class ParallelTempering(Method):
     """Chains on a ladder of temperatures, from the model to the data's independent columns.
 
@@ -218,17 +237,15 @@ class ParallelTempering(Method):
         assert state.chains is not None
         assert state.betas is not None
         ladder_shape = state.chains.shape[:2]
-        chain_seeds = random.spawn(seed, math.prod(ladder_shape)).reshape(*ladder_shape, 2)
+        chain_seeds = random.spawn(seed, math.prod(ladder_shape))
+        chain_seeds = chain_seeds.reshape(*ladder_shape, 2)
         base_inputs = params.layer.inputs_for(state.visible_offset, 0)
         temperatures = tempered.between(state.betas[:, None, None], base_inputs)
         gaps = -jnp.diff(state.betas)
 
-        def sweep_and_swap(
-            index: Array, carry: tuple[Array, Array, Array]
-        ) -> tuple[Array, Array, Array]:
-            v, _, swap_rates = carry
+        def sweep_and_swap(index: Array, ladder: _Ladder) -> _Ladder:
             seeds = random.fold(chain_seeds, index)
-            drawn = tempered.sweep(seeds, params, v, temperatures)
+            drawn = tempered.sweep(seeds, params, ladder.visible, temperatures)
             # The slope in β of each state's log weight.
             slopes = tempered.coupled_terms(
                 params, drawn.visible, drawn.hidden, drawn.visible_input - base_inputs[None, None]
@@ -236,16 +253,17 @@ class ParallelTempering(Method):
             acceptance = jnp.exp(jnp.minimum(0, gaps[:, None] * (slopes[1:] - slopes[:-1])))
             sweep_number = state.step * self.gibbs_steps + index.astype(state.step.dtype)
             sources = _swap_neighbours(random.fold(seeds[1:], 2), acceptance, sweep_number)
-            swap_rates = swap_rates + acceptance.mean(1) / self.gibbs_steps
-            return drawn.visible[sources], drawn.hidden[sources][0], swap_rates
+            swap_rates = ladder.swap_rates + acceptance.mean(1) / self.gibbs_steps
+            return _Ladder(drawn.visible[sources], drawn.hidden[sources][0], swap_rates)
 
         h: Array = jnp.zeros_like(state.chains, shape=(self.num_chains, len(params.hidden_bias)))
-        start: tuple[Array, Array, Array] = (state.chains, h, jnp.zeros_like(gaps))
-        v, h, swap_rates = xp.loop(0, self.gibbs_steps, sweep_and_swap, start)
+        start = _Ladder(state.chains, h, swap_rates=jnp.zeros_like(gaps))
+        end = xp.loop(0, self.gibbs_steps, sweep_and_swap, start)
 
-        estimate = _estimate_from_chains(params, batch, v[0], h)
-        estimate.figures["swap_rate"] = jnp.mean(swap_rates)
-        return estimate, dataclasses.replace(state, chains=v, betas=_tune_ladder(gaps, swap_rates))
+        estimate = _estimate_from_chains(params, batch, end.visible[0], end.coldest_hidden)
+        estimate.figures["swap_rate"] = jnp.mean(end.swap_rates)
+        betas = _tune_ladder(gaps, end.swap_rates)
+        return estimate, dataclasses.replace(state, chains=end.visible, betas=betas)
 
 
 def _swap_neighbours(seeds: Array, acceptance: Array, sweep_number: Array) -> tuple[Array, Array]:
@@ -260,7 +278,8 @@ def _swap_neighbours(seeds: Array, acceptance: Array, sweep_number: Array) -> tu
     is_swapped = is_due[:, None] & (coins <= acceptance)
     # It is +1 where a place takes its hotter neighbour's state, and -1 where its colder one's.
     shift = jnp.diff(jnp.pad(is_swapped.astype(int), ((1, 1), (0, 0))), axis=0)
-    return jnp.arange(num_gaps + 1)[:, None] + shift, jnp.arange(num_chains)[None]
+    source_temperatures = jnp.arange(num_gaps + 1)[:, None] + shift
+    return source_temperatures, jnp.arange(num_chains)[None]
 
 
 def _tune_ladder(gaps: Array, swap_rates: Array) -> Array:
@@ -303,6 +322,8 @@ class ExactGradientWithChains(PersistentChains):
 
 
 def _exact_estimate(params: RBM, batch: Batch) -> GradientEstimate:
+    """Differentiates the batch's exact mean negative log-likelihood."""
+
     def loss_function(params: RBM, scale: Array | float = 1) -> Array:
         log_ps = log_likelihoods(params, batch.rows, batch.batching.max_holes)
         return -weighted_sum(log_ps, scale * batch.weights)

@@ -300,6 +300,7 @@ def _examine(optimizer: UserOptimizer, params: RBM) -> UserOptimizer:
             "passes an RBM and its mean gradient, with value, grad and value_fn. For an optimizer "
             "that needs more, write your own loop around contrastive_loss or log_marginal."
         ) from error
+    # If the first state depends on the values of the parameters, it holds a copy of them.
     _, init_reads_leaf = partial_eval.dce_jaxpr(init_jaxpr.jaxpr, True)
     optimizer = dataclasses.replace(
         optimizer, holds_model=any(init_reads_leaf), has_tracers=xp.has_tracers(closed_over)

@@ -43,6 +43,11 @@ class EarlyStoppingState(NamedTuple):
     patience_ended: Array
     last_step: Array
 
+    @property
+    def best_score(self) -> Array:
+        """The score of the model `best`."""
+        return self.scores[0]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,9 +63,9 @@ class FitState:
         visible_offset: The data's mean features, shaped `(V,)`. They centre the visible layer, and
             stand in for holes.
         hidden_offset: A running mean of the hidden features, shaped `(H,)`, which centres those.
-        chains: The visible features of the persistent chains, followed by those of any scouts,
-            shaped `(chains, V)`. With tempering they are shaped `(temperatures, chains, V)`. None
-            if the method keeps no chains.
+        chains: The visible features of the persistent chains, shaped `(chains, V)`. The last few
+            may be scouts, which only look for new modes. With tempering the shape is
+            `(temperatures, chains, V)`. None if the method keeps no chains.
         betas: The inverse temperatures of tempering, from 1 down to 0. Otherwise None.
         guesses: The last draw at each hole, shaped as the data. None if no holes are sampled.
         origin: The visible layer with its Gaussian columns standardised on the data. The optimizer
@@ -122,6 +127,11 @@ class StaticFields(NamedTuple):
             return node.replace(**self._asdict()) if isinstance(node, RBM) else node
 
         return jax.tree.map(set_fields, tree, is_leaf=is_model)
+
+
+def tree_where(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    """Picks one of two pytrees of the same structure, by a scalar that may be traced."""
+    return jax.tree.map(lambda first, second: xp.where(condition, first, second), if_true, if_false)
 
 
 def restore_leaf(saved: Array, like: Array) -> Array:

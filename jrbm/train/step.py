@@ -31,7 +31,7 @@ from jrbm.train.early_stopping import Validation
 from jrbm.train.losses import weighted_sum
 from jrbm.train.methods import GradientEstimate, Method
 from jrbm.train.optimizers import Objective, Optimizer
-from jrbm.train.state import FitState, LoopState, OptimizerState
+from jrbm.train.state import FitState, LoopState, OptimizerState, tree_where
 
 # The hidden offset follows the mean over about a hundred batches.
 _OFFSET_RATE = 0.01
@@ -125,9 +125,8 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
     params = loop_state.params
     state = loop_state.state
     method = config.method
-    batch_seed, hole_seed, chain_seed, score_seed = random.spawn(
-        random.fold(state.seed, state.step), 4
-    )
+    step_seed = random.fold(state.seed, state.step)
+    batch_seed, hole_seed, chain_seed, score_seed = random.spawn(step_seed, 4)
 
     batch = draw_batch(batch_seed, params.layer, config.data, config.batching, state.visible_offset)
     if state.guesses is not None:
@@ -152,11 +151,9 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
     # A traced loop cannot end early. So a run that has stopped or diverged stands still.
     is_running = ~(loop_state.diverged | early_stopping.has_stopped(config.validation, state))
     is_taken = is_running & _is_finite(new_params)
-    params, optimizer_state, hidden_offset = jax.tree.map(
-        lambda new, old: jnp.where(is_taken, new, old),
-        (new_params, optimizer_state, hidden_offset),
-        (params, state.optimizer, state.hidden_offset),
-    )
+    params = tree_where(is_taken, new_params, params)
+    optimizer_state = tree_where(is_taken, optimizer_state, state.optimizer)
+    hidden_offset = tree_where(is_taken, hidden_offset, state.hidden_offset)
     state = dataclasses.replace(
         state,
         step=state.step + is_taken.astype(state.step.dtype),
@@ -169,7 +166,8 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
         "log_pseudolikelihood": pseudolikelihood,
         "gradient_norm": gradient_norm,
     }
-    history_row = jnp.stack([*(figures[name] for name in config.figure_names), validation_score])
+    ordered_figures = [figures[name] for name in config.figure_names]
+    history_row = jnp.stack([*ordered_figures, validation_score])
     entry = jnp.asarray(loop_state.history_sums).at[index // config.steps_per_entry]
     return LoopState(
         params,
@@ -212,7 +210,8 @@ def _descend(
     new_params = optax.apply_updates(params, updates_to_plain(updates))
 
     if standardisation.triangle(params.layer) is not None:
-        # The shear alone is no affine function of the centred parameters.
+        # The shear, which correlates Gaussian columns, is the one parameter that is no affine
+        # function of the centred ones. So its change is taken exactly, and not from the linear map.
         before = centring.to_plain(centred)
         after = centring.to_plain(optax.apply_updates(centred, updates))
         shear = _shear(params) + (_shear(after) - _shear(before))
@@ -225,6 +224,7 @@ def _descend(
 
 
 def _shear(params: RBM) -> Array:
+    """Returns the matrix that correlates the Gaussian visible columns, which must have one."""
     gaussian = params.layer.part(Gaussian)
     assert gaussian is not None
     assert gaussian.shear is not None
@@ -261,7 +261,7 @@ def _validate(
     ends_entry = (steps_into_entry == config.steps_per_entry) | (index + 1 == config.num_steps)
     watch, score = lax.cond(
         ends_entry,
-        lambda: early_stopping.check(validation, params, state, config.steps_per_entry),
+        lambda: early_stopping.run_check(validation, params, state, config.steps_per_entry),
         lambda: (state.watch, no_score),
     )
     return dataclasses.replace(state, watch=watch), score

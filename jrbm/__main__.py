@@ -161,7 +161,11 @@ def _read_data(params: jrbm.RBM, options: argparse.Namespace) -> FileRows:
 
     may_be_encoded = _is_array(path) and options.encoded is None
     schema = params.schema
-    if may_be_encoded and schema and seems_encoded(params, schema.columns, rows.readings):
+    if (
+        may_be_encoded
+        and schema is not None
+        and seems_encoded(params, schema.columns, rows.readings)
+    ):
         raise ValueError(
             f"{path} seems to hold states from Schema.encode, but a .npy file is read in the "
             "table's own units. Pass --encoded, or --no-encoded if it is in those."
@@ -214,6 +218,7 @@ def _find_log_z(params: jrbm.RBM, states: np.ndarray | None, options: argparse.N
 def _score(
     params: jrbm.RBM, readings: np.ndarray, log_z: float | None, max_units: int
 ) -> np.ndarray:
+    """Returns the log p of each row, in the table's own units if the model has a schema."""
     if params.schema is not None:
         columns = params.schema.columns
         return scoring.score(columns, params, readings, log_z=log_z, max_units=max_units)

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -119,7 +119,10 @@ def contents_of(params: RBM) -> Contents:
 
 
 def _oldest_version_for(params: RBM) -> int:
-    """Older releases then open every file that they would read rightly, and refuse the others."""
+    """Returns the oldest version of the format that can hold the model.
+
+    Older releases then open every file that they would read rightly, and refuse the others.
+    """
     if params.connections is not None:
         return 4
     has_shear = standardisation.triangle(params.layer) is not None
@@ -159,7 +162,7 @@ class ModelFile:
         tensor_names: The names of its tensors.
     """
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: safetensors.safe_open) -> None:
         self._handle = handle
         self.metadata: dict[str, str] = handle.metadata() or {}
         self.tensor_names: list[str] = handle.keys()
@@ -252,5 +255,6 @@ def open_model_file(path: FilePath) -> Iterator[ModelFile]:
 
 
 def _to_device_unless_rounded(array: np.ndarray) -> Array:
+    """Moves an array to the device, unless JAX would narrow its dtype there."""
     is_held = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     return to_device(array) if is_held else array

@@ -132,7 +132,7 @@ class RBMDensity(
         self.num_sweeps = num_sweeps
         self.handle_unknown = handle_unknown
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> utils.Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         tags.input_tags.sparse = True
@@ -184,16 +184,15 @@ class RBMDensity(
         self.params_ = result.params.replace(schema=self.schema_)
         self.history_ = result.history
         self._chains_ = result.state.chains
-        self._find_log_z(seed, data=rows.states, observed=rows.observed, sample_weight=rows.weights)
+        self._find_log_z(seed, rows)
 
     def _training_rows(
         self, table: Table, weights: np.ndarray, random: np.random.Generator
     ) -> _TrainingRows:
         columns = self.schema_.columns
         stays_sparse = encoding.are_sparse_states(columns, table)
-        rows, weights = weighted.distinct_rows(
-            table if stays_sparse else self._read(table), weights
-        )
+        rows = table if stays_sparse else self._read(table)
+        rows, weights = weighted.distinct_rows(rows, weights)
         # A row is held out before it is copied, so that no copy of it is trained on.
         held_out = hold_out(random, weights)
         if stays_sparse:
@@ -236,14 +235,19 @@ class RBMDensity(
             weight_decay=rows.weight_decay,
         )
 
-    def _find_log_z(self, seed: int, **data: Any) -> None:
-        """Sums log Z if that is within `max_units`, and otherwise estimates it with any data."""
+    def _find_log_z(self, seed: int, rows: _TrainingRows | None = None) -> None:
+        """Sums log Z if that is within `max_units`, and otherwise estimates it with any rows."""
         if count_terms(self._model, self.max_units) < math.inf:
             self.estimate_ = None
             self.log_z_ = float(jrbm.log_partition(self._model, max_units=self.max_units))
         else:
             self.estimate_ = jrbm.estimate_log_partition(
-                jax.random.key(seed), self._model, num_sweeps=self.num_sweeps, **data
+                jax.random.key(seed),
+                self._model,
+                data=None if rows is None else rows.states,
+                observed=None if rows is None else rows.observed,
+                sample_weight=None if rows is None else rows.weights,
+                num_sweeps=self.num_sweeps,
             )
             self.log_z_ = float(self.estimate_.log_z)
 
@@ -339,7 +343,9 @@ class RBMDensity(
         evidence = self._encode(table)
         states = encoding.check_states_or_means(layer, self._means(evidence))
 
-        # If a hole is not filled with a spike, its number is the mean given that it is none.
+        # A spike is a value that a column often takes exactly. Such a column has two states: a flag
+        # for the spike, and then the number. If a hole is not filled with a spike, its number must
+        # be the mean given that the flag is 0.
         slices = zip(columns, encoding.state_slices(columns), strict=True)
         flags = np.array([parts.start for column, parts in slices if column.spikes], int)
         rows = np.flatnonzero(np.isnan(evidence[:, flags]).any(axis=1))
@@ -364,9 +370,10 @@ class RBMDensity(
                 "or name it in categorical=."
             )
         columns = self.schema_.columns
-        place = encoding.state_slices(columns)[encoding.place_of(columns, column)].start
+        place_in_table = encoding.place_of(columns, column)
+        place_in_model = encoding.state_slices(columns)[place_in_table].start
         means = self._means(self._encode(table, left_out=[column]))
-        shares = encoding.split_features(self.schema_.layer, means)[place]
+        shares = encoding.split_features(self.schema_.layer, means)[place_in_model]
         if shares.shape[1] < len(classes):  # A binary column has only the mean of its second label.
             shares = np.hstack([1 - shares, shares])
         shares = shares.clip(0)
@@ -447,7 +454,7 @@ class RBMDensity(
             ) from None
         if f"{_ESTIMATE_PREFIX}log_z" in file.tensor_names:
             names = [field.name for field in dataclasses.fields(jrbm.Estimate)]
-            fields: dict[str, Any] = {x: file.read_tensor(_ESTIMATE_PREFIX + x) for x in names}
+            fields = {name: file.read_tensor(_ESTIMATE_PREFIX + name) for name in names}
             self.estimate_ = jrbm.Estimate(**fields)
         if _CHAINS_TENSOR in file.tensor_names:
             self._chains_ = file.read_tensor(_CHAINS_TENSOR)
@@ -498,7 +505,7 @@ def _check_weights(X: Table, sample_weight: ArrayLike, num_rows: int) -> np.ndar
     return np.asarray(as_array(sample_weight, "sample_weight"), float)
 
 
-def _as_json(option: Any) -> Any:
+def _as_json(option: object) -> object:
     """Returns an option as JSON can hold it. A `RandomState` is not kept, and becomes None."""
     if isinstance(option, np.generic):
         return option.item()

@@ -33,6 +33,7 @@ __all__ = ["distribution", "estimate", "filters", "history", "samples", "softplu
 # More bars than this could not be told apart, and more ticks would overlap.
 _MOST_BARS = 256
 _MOST_TICKS = 32
+# The bins of a histogram of log weights.
 _NUM_BINS = 30
 
 _Run = FitResult | History
@@ -72,7 +73,8 @@ def filters(
         params: The model. Weights outside its connections are drawn as 0.
         shape: The height and width of one image, to draw images whatever the layer.
         columns: The images in each row of the grid.
-        units: The hidden units to draw, or of a categorical layer the features. The default is all.
+        units: The numbers of the hidden units to draw. The default is all. In a categorical hidden
+            layer, each category has a number.
         alphabet: A logo's letter for each code. The default is the codes themselves. With it, the
             model's own schema is not used.
         schema: The schema that names the columns. The default is the model's own.
@@ -83,7 +85,8 @@ def filters(
         schema = params.schema
     chosen = _check_units(units, num_hidden=params.weights.shape[1])
     weights = np.asarray(params.weights).T[chosen]
-    limit = float(np.abs(weights).max()) or 1.0
+    largest = float(np.abs(weights).max())
+    limit = 1.0 if largest == 0 else largest
 
     if shape is not None or (schema is None and _suits_images(params.layer)):
         grid = make_grid(weights, shape, columns)
@@ -96,8 +99,7 @@ def filters(
         num_columns = params.layer.num_columns
         weights = weights.reshape(len(chosen), num_columns, -1)
         alphabet = _check_alphabet(alphabet, num_categories=weights.shape[2])
-        inches = (min(1.5 + 0.3 * num_columns, 24), min(1 + 1.1 * len(chosen), 60))
-        ax = _axes(ax, inches)
+        ax = _axes(ax, _logo_figure_size(num_columns, num_units=len(chosen)))
         draw_logos(ax, weights, alphabet)
         positions = -np.arange(len(chosen))
     else:
@@ -150,6 +152,7 @@ def distribution(params: RBM, *, ax: "Axes | None" = None) -> "Axes":
     probabilities = np.exp(log_marginal(checked, states))
 
     if checked.schema is None:
+        # Codes of one digit can be run together.
         separator = " " if sizes.max() > 10 else ""
         names = [separator.join(str(code) for code in state) for state in states]
         title = "v"
@@ -179,12 +182,12 @@ def history(
     figure: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Draws one figure of some training runs against their steps, and any validation score dashed.
+    """Plots one field of some runs' histories against their steps, and any validation score dashed.
 
     Args:
         run: The result of `fit`, or its `.history`. Several are overlaid: pass a list, or a
             dictionary from their names.
-        figure: A field of the history. The default is `log_likelihood` if all runs have it, and
+        figure: The field to plot. The default is `log_likelihood` if all runs have it, and
             otherwise `log_pseudolikelihood`.
         ax: The axes to draw on.
     """
@@ -198,7 +201,8 @@ def history(
     for name, record in histories.items():
         # A history from `vmap` has a row for each model, and matplotlib draws a line per column.
         steps = np.transpose(record.step)
-        line = ax.plot(steps, np.transpose(getattr(record, figure)), marker=".")[0]
+        values = np.transpose(getattr(record, figure))
+        line = ax.plot(steps, values, marker=".")[0]
         line.set_label(str(name))
         if record.validation is None or not figure.startswith("log_"):
             continue
@@ -218,8 +222,9 @@ def history(
 def estimate(result: Estimate, *, ax: "Axes | None" = None) -> "Axes":
     """Draws histograms of the log weights of an estimate's forward and reverse chains.
 
-    In a good run both are narrow, and they overlap around the estimate. Reverse weights to the
-    right of all forward ones come from modes that annealing misses.
+    Forward chains anneal toward the model, and reverse ones away from it. In a good run both
+    histograms are narrow, and they overlap around the estimate. Reverse weights to the right of all
+    forward ones come from modes that annealing misses.
     """
     groups = {"forward chains": result.log_weights, "reverse chains": result.reverse_log_weights}
     all_log_weights = np.concatenate(list(groups.values())).astype(float)
@@ -242,6 +247,13 @@ def _axes(ax: "Axes | None", inches: tuple[float, float] | None = None) -> "Axes
         pyplot = import_extra("matplotlib.pyplot", "plot")
         return pyplot.figure(figsize=inches, layout="constrained").subplots()
     return ax
+
+
+def _logo_figure_size(num_columns: int, num_units: int) -> tuple[float, float]:
+    """Returns a width and a height in inches: a margin, and room for each letter up to a limit."""
+    width = min(1.5 + 0.3 * num_columns, 24)
+    height = min(1 + 1.1 * num_units, 60)
+    return width, height
 
 
 def _check_units(units: Sequence[int] | None, num_hidden: int) -> list[int]:
@@ -280,19 +292,18 @@ def _named_columns(layer: Layer, schema: Schema | None) -> list[NamedColumn]:
     widths = layer.layout.widths.tolist()
     if schema is None:
         return [NamedColumn(str(number), (), width) for number, width in enumerate(widths)]
-    columns: list[NamedColumn] = []
-
-    def add(name: str, labels: Sequence[object]) -> None:
-        columns.append(NamedColumn(name, tuple(map(str, labels)), widths[len(columns)]))
-
+    names = []
+    labels = []
     for column in check_schema(schema, layer).columns:
         if column.spikes:
-            # The layer has one more column, which says whether the value is one of the spikes.
+            # A spike is a value that a column of numbers often takes exactly. The layer then has
+            # one more column, which says whether a cell holds one.
             spikes = [f"= {spike:g}" for spike in column.spikes]
-            name = f"{column.name}: {spikes[0]}" if len(spikes) == 1 else str(column.name)
-            add(name, ["other", *spikes])
-        add(str(column.name), column.labels)
-    return columns
+            names.append(f"{column.name}: {spikes[0]}" if len(spikes) == 1 else str(column.name))
+            labels.append(("other", *spikes))
+        names.append(str(column.name))
+        labels.append(tuple(map(str, column.labels)))
+    return list(map(NamedColumn, names, labels, widths))
 
 
 def _state_in_labels(state: Sequence[int], columns: Sequence[NamedColumn]) -> str:
@@ -314,9 +325,11 @@ def _histories_by_name(run: _Run | Sequence[_Run] | Mapping[str, _Run]) -> dict[
         runs = {"training": run}
     if not runs or not all(isinstance(item, FitResult | History) for item in runs.values()):
         raise ValueError("run must be a result of fit, or a list or dictionary of some.")
-    return {
-        name: item.history if isinstance(item, FitResult) else item for name, item in runs.items()
-    }
+    return {name: _history_of(item) for name, item in runs.items()}
+
+
+def _history_of(run: _Run) -> History:
+    return run.history if isinstance(run, FitResult) else run
 
 
 def _shared_figures(histories: Sequence[History]) -> tuple[str, ...]:

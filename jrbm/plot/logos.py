@@ -34,7 +34,8 @@ def draw_logos(ax: "Axes", weights: np.ndarray, alphabet: Sequence[str]) -> None
     num_units, num_columns, _ = weights.shape
     # A constant in a column's weights only shifts the hidden bias.
     weights = weights - weights.mean(2, keepdims=True)
-    tallest = float(np.maximum(weights, 0).sum(2).max()) or 1.0
+    stack_heights = np.maximum(weights, 0).sum(2)
+    tallest = float(stack_heights.max()) or 1.0
     glyphs = [_glyph(str(letter)) for letter in alphabet]
 
     path_class = import_extra("matplotlib.path", "plot").Path

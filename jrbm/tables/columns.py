@@ -4,7 +4,10 @@
 
 A reading is a label's code, or in a column of numbers the number itself. NaN is a hole, and
 `UNKNOWN` is a label that training never saw. A column has one state in the model, or two if it has
-spikes: first a flag, which is 0 unless the cell is a spike, and then the warped number.
+spikes, which are values that it often takes exactly. Then the first is a flag, which is 0 unless
+the cell is a spike, and the second is the number, warped to be more nearly Gaussian.
+
+A number that the column cannot hold, such as a negative count, is called odd.
 """
 
 import dataclasses
@@ -73,6 +76,7 @@ class Column:
 
     @property
     def spikes(self) -> tuple[float, ...]:
+        """The numbers that it often takes exactly, in order."""
         return () if self.support is None else self.support.spikes
 
     @property
@@ -195,13 +199,15 @@ class Column:
         if not self.labels:
             return self.support.nearest(numbers, limits)
         values = np.sort(np.array(self.labels, np.longdouble))
-        places = np.searchsorted(values[1:] / 2 + values[:-1] / 2, numbers)
+        midpoints = values[1:] / 2 + values[:-1] / 2
+        places = np.searchsorted(midpoints, numbers)
         is_kept = np.isnan(numbers) | (find(self.labels, numbers) >= 0)
         return numbers if is_kept.all() else np.where(is_kept, numbers, values[places])
 
     def _encode(
         self, readings: np.ndarray, offsets: np.ndarray | float, limits: Interval
     ) -> Encoded:
+        """Encodes readings. A number outside `limits` counts as the nearest one, and is odd."""
         if not self.holds_numbers:
             is_unknown = readings == UNKNOWN
             codes = np.where(is_unknown, math.nan, readings).astype(float)
@@ -284,9 +290,11 @@ def _describe_range(support: Support, warp: Warp) -> str:
     # A whole column's bounds lie half a cell outside its values.
     inset = 0.5 if support.is_whole else 0
     if warp.lower is not None:
-        words.append(f"from {float(support.reopen_gaps(np.array(warp.lower + inset))):g}")
+        least = support.reopen_gaps(np.array(warp.lower + inset))
+        words.append(f"from {float(least):g}")
     if warp.upper is not None:
-        words.append(f"to {float(support.reopen_gaps(np.array(warp.upper - inset))):g}")
+        greatest = support.reopen_gaps(np.array(warp.upper - inset))
+        words.append(f"to {float(greatest):g}")
     words.extend(f"or exactly {spike:g}" for spike in support.spikes)
     return " ".join(words)
 
@@ -327,7 +335,7 @@ def read_numbers(name: Hashable, cells: Cells, *, parses_text: bool = False) -> 
     return numbers
 
 
-def _as_number(name: Hashable, cell: Any, parses_text: bool) -> float:
+def _as_number(name: Hashable, cell: str | float, parses_text: bool) -> float:
     number = parse_number(cell) if parses_text and isinstance(cell, str) else cell
     if number is None or isinstance(number, str):
         raise ValueError(

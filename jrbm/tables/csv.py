@@ -3,6 +3,9 @@
 The model settles what a table alone leaves open, such as its separator. If the model's schema has
 names, the columns are found in the header. Otherwise they are matched by position. Whatever is
 still ambiguous is an error, and whatever is skipped is reported.
+
+Each cell becomes a reading: a label's code, or the number itself, or NaN if the cell is missing.
+Throughout, `number` is a row's number in the file, from 1, and `place` a column's index, from 0.
 """
 
 import array
@@ -14,7 +17,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -32,6 +35,9 @@ _MOST_ROWS_IN_A_NOTE = 5
 _HEADER_HINT = " If this row is a header, pass --header."
 # A number such as 1,250 or 1.250, whose mark may be a decimal one or may group thousands.
 _GROUPED_NUMBER = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
+
+# What a row of a file is taken for. All but data is skipped.
+_RowKind = Literal["title", "header", "empty", "data"]
 
 
 class CsvOptions(NamedTuple):
@@ -108,13 +114,13 @@ class _CsvReader:
             self.real_places = np.flatnonzero(self.layer.layout.real).tolist()
         else:
             self.columns = self.schema.columns
-            self.real_places = [i for i, x in enumerate(self.columns) if x.holds_numbers]
-        self.label_places = [i for i, x in enumerate(self.columns) if not x.holds_numbers]
+            self.real_places = [i for i, column in enumerate(self.columns) if column.holds_numbers]
+        self.label_places = [i for i, column in enumerate(self.columns) if not column.holds_numbers]
         has_names = self.schema is not None and self.schema.library != "numpy"
         self.arrangement = _arrange(self.columns, has_names, sample, options.header)
 
         self.row_numbers: list[int] = []
-        self.skipped: dict[str, list[int]] = defaultdict(list)  # by "title", "header" or "empty"
+        self.skipped: dict[_RowKind, list[int]] = defaultdict(list)
         self.doubtful_rows: list[int] = []  # empty, but as long as a row of data
         self.unknown_labels: list[str] = []  # where each stands
         self.num_spare: int | None = None  # the empty cells at the end of the first row of data
@@ -154,7 +160,7 @@ class _CsvReader:
     def _is_at_top(self) -> bool:
         return not self.row_numbers and not self.skipped["header"]
 
-    def _judge(self, cells: list[str], number: int) -> str:
+    def _judge(self, cells: list[str], number: int) -> _RowKind:
         """Returns "title", "header" or "data" for a row that is not empty."""
         if not self._is_at_top:
             return "data"
@@ -165,7 +171,8 @@ class _CsvReader:
             return "header"
         return "title" if number < header_row else "data"
 
-    def _judge_by_looks(self, cells: list[str], number: int) -> str:
+    def _judge_by_looks(self, cells: list[str], number: int) -> _RowKind:
+        """Judges a row at the top of a file in which no header was found by its names."""
         width = len(self.columns)
         values = [parse_number(cell) for cell in cells if cell.strip()]
         if all(value is None for value in values):
@@ -184,11 +191,13 @@ class _CsvReader:
                 )
         return "header" if self.options.header else "data"
 
-    def _judge_empty(self, cells: list[str], number: int) -> str:
+    def _judge_empty(self, cells: list[str], number: int) -> _RowKind:
         """Returns "empty" or "data" for a row of empty cells."""
         length = self.arrangement.length
         is_above_header = number < (self.arrangement.header_row or 0)
-        if is_above_header or max(len(cells), 1) not in (length, length + (self.num_spare or 0)):
+        num_cells = max(len(cells), 1)  # A blank line is one empty cell.
+        is_as_long_as_data = num_cells in (length, length + (self.num_spare or 0))
+        if is_above_header or not is_as_long_as_data:
             return "empty"
         if self.options.empty_rows is None:
             self.doubtful_rows.append(number)
@@ -258,9 +267,12 @@ class _CsvReader:
                 + self._header_hint(self._is_at_top)
             )
         for place in self.real_places:
-            if self.marks.note(texts[place]):
-                location = self._locate(texts[place], number, place)
-                self.marks.note_grouped(texts[place], self.columns[place], location)
+            text = texts[place]
+            if _GROUPED_NUMBER.fullmatch(text):
+                location = self._locate(text, number, place)
+                self.marks.note_grouped(text, self.columns[place], location)
+            else:
+                self.marks.note_decimal(text)
         return readings
 
     def _read_unknown(self, label: str, number: int, place: int) -> float:
@@ -311,7 +323,7 @@ class _CsvReader:
         return notes
 
 
-def _describe_skipped(kind: str, numbers: list[int]) -> str:
+def _describe_skipped(kind: _RowKind, numbers: list[int]) -> str:
     listed = ", ".join(map(str, numbers[:_MOST_ROWS_IN_A_NOTE]))
     if len(numbers) > _MOST_ROWS_IN_A_NOTE:
         listed += f" and {len(numbers) - _MOST_ROWS_IN_A_NOTE} more"
@@ -332,6 +344,14 @@ def _read_label(column: Column, cell: str) -> float:
 
 
 # Finding the separator and the header.
+
+
+class _Header(NamedTuple):
+    """A row that may be the header: how it was cut, its number in the file, and its cells."""
+
+    dialect: Dialect
+    number: int
+    cells: list[str]
 
 
 def _arrange(
@@ -355,23 +375,22 @@ def _arrange_by_header(columns: Columns, sample: list[str]) -> _Arrangement:
     """Takes for the header the first row that has the most names, under any separator."""
     names = [column.name for column in columns]
     wanted = set(map(normalise_label, names))
-    best = None
+    best: _Header | None = None
     most_names = 0
     for separator in SEPARATORS:
         dialect = _dialect_for(columns, separator)
         for number, cells in dialect.rows(sample):
             num_names = len(wanted & set(map(normalise_label, cells)))
             if num_names > most_names:
-                best = dialect, number, cells
+                best = _Header(dialect, number, cells)
                 most_names = num_names
     if best is None:
         raise ValueError(
             f"it has no header with the model's columns, {names[:8]}. Add one, or pass --no-header "
             "to match them by position."
         )
-    dialect, number, cells = best
-    places = [_place_in_header(name, cells, number) for name in names]
-    return _Arrangement(dialect, filled_width(cells, 1), places, number)
+    places = [_place_in_header(name, best.cells, best.number) for name in names]
+    return _Arrangement(best.dialect, filled_width(best.cells, 1), places, best.number)
 
 
 def _place_in_header(name: Hashable, cells: list[str], number: int) -> int:
@@ -404,15 +423,12 @@ class _NumberMarks:
     grouped: dict[str, str] = dataclasses.field(default_factory=dict)
     suspect: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def note(self, cell: str) -> bool:
-        """Notes a number's decimal mark. Returns True instead if the mark might group thousands."""
-        if _GROUPED_NUMBER.fullmatch(cell):
-            return True
+    def note_decimal(self, cell: str) -> None:
+        """Notes the mark, if any, of a number in which it cannot group thousands."""
         if "," in cell:
             self.decimal.add(",")
         elif "." in cell:
             self.decimal.add(".")
-        return False
 
     def note_grouped(self, cell: str, column: Column, location: str) -> None:
         """Notes a number such as 1.250, and refuses it if its column rules out a decimal mark."""

@@ -94,15 +94,17 @@ def encode_alike(first: Column, second: Column) -> bool:
     else:
         tolerance = _TOLERANCE * (first.support.high - first.support.low)
     pairs = zip(_numbers(first), _numbers(second), strict=True)
-    return all(abs(a - b) <= tolerance for a, b in pairs)
+    return all(abs(in_first - in_second) <= tolerance for in_first, in_second in pairs)
 
 
 def _structure(column: Column) -> tuple[object, ...]:
+    """Returns what must be equal in two columns that encode alike."""
     absent = [number is None for number in column.warp]
     return column.name, column.kind, column.labels, column.spikes, column.num_nodes > 0, absent
 
 
 def _numbers(column: Column) -> list[float]:
+    """Returns the parameters that the column's warp has, which need only be close."""
     return [number for number in column.warp if number is not None]
 
 

@@ -78,7 +78,8 @@ def find_separator(lines: list[str], width: int) -> str:
 
     def merit(separator: str) -> tuple[int, int]:
         rows = [cells for line in lines for _, cells in Dialect(separator).rows([line])]
-        fitting = [cells for cells in rows if len(cells) >= width == filled_width(cells, width)]
+        long_enough = [cells for cells in rows if len(cells) >= width]
+        fitting = [cells for cells in long_enough if filled_width(cells, width) == width]
         # Any separator that is absent gives one cell, and any title has many spaces.
         num_fitting = len(fitting) if width > 1 else 0
         num_cells = sum(map(len, rows)) if separator != " " else 0

@@ -1,13 +1,15 @@
 """Whole tables on their way to a model's states, and back.
 
-columns.py explains readings and states. These functions do for all columns of a schema what a
-`Column` does for one. Readings are shaped `(rows, columns)`, and states `(rows, model's columns)`.
+    cells --read--> readings --encode--> states --decode--> cells
+
+These functions do for all columns of a schema what a `Column` does for one. Readings are shaped
+`(rows, columns)`, and hold a label's code, or the number itself, or NaN at a hole. States are
+shaped `(rows, model's columns)`, since one column of a table may have two parts in the model.
 """
 
 import itertools
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -143,8 +145,8 @@ def observed_mask(states: Table) -> np.ndarray | None:
 
 
 def encode_given(
-    columns: Columns, given: Mapping[Hashable, Any]
-) -> tuple[np.ndarray, dict[Hashable, Any]]:
+    columns: Columns, given: Mapping[Hashable, object]
+) -> tuple[np.ndarray, dict[Hashable, object]]:
     """Returns one row of states for the values of some columns, and those values as cells."""
     if not isinstance(given, Mapping):
         raise ValueError(f"given is {given!r}, but must be a dictionary from columns to values.")

@@ -144,13 +144,14 @@ def take_rows(table: Table, rows: np.ndarray) -> Table:
     return _wrap_frame(table)[rows].to_native() if is_frame(table) else table[rows]
 
 
-def _as_objects(values: list[Any]) -> np.ndarray:
+def _as_objects(values: Sequence[object]) -> np.ndarray:
     """Returns an array of Python's own values, in which NumPy converts nothing."""
     plain = (value.item() if isinstance(value, np.generic) else value for value in values)
     return np.fromiter(plain, object, len(values))
 
 
 def _kind_of(known: np.ndarray) -> str:
+    """Returns the `Cells.kind` of a column with those known cells."""
     if known.dtype != object:
         return "boolean" if known.dtype == bool else "number"
     types = set(map(type, known))
@@ -249,7 +250,9 @@ def _convert_for(native: NativeSeries, values: list[Any]) -> list[Any]:
     if not dtype.is_numeric() and not isinstance(dtype, narwhals.Boolean):
         return values
 
-    parsed: list[Any] = [normalise_label(x) if isinstance(x, str) else x for x in values]
+    parsed: list[Any] = [
+        normalise_label(value) if isinstance(value, str) else value for value in values
+    ]
     known = [number for number in parsed if number is not None]
     converted: list[Any]
     if dtype.is_integer():  # A draw falls between integers, and may fall past their range.
@@ -332,12 +335,18 @@ def _needs_new_dtype(series: Series, cells: Cells, fills: NewCells) -> bool:
 
 
 def _with_categories_for(
-    series: Series, categories: Sequence[Hashable], values: list[Any]
-) -> tuple[Series, list[Any]]:
+    series: Series, categories: Sequence[Hashable], values: list[Hashable]
+) -> tuple[Series, list[Hashable]]:
     """Returns the series with a category for each value, and the values as it spells them."""
     spellings: dict[Hashable, Hashable] = {normalise_label(label): label for label in categories}
     spellings |= {label: label for label in categories}
-    spelled = [spellings.get(x, spellings.get(normalise_label(x), x)) for x in values]
+
+    def spell(value: Hashable) -> Hashable:
+        if value in spellings:
+            return spellings[value]
+        return spellings.get(normalise_label(value), value)
+
+    spelled = [spell(value) for value in values]
     new_labels = [label for label in dict.fromkeys(spelled) if label not in spellings]
     if not new_labels:
         return series, spelled

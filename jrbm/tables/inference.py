@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,8 @@ def infer_columns(table: TableReader, options: InferenceOptions) -> list[Column]
     if not options.warp or not 0 < num_gaussian <= MOST_RELATED_COLUMNS:
         return columns
 
+    # Each warp was chosen for its column alone, and may spoil a relation with other columns. So
+    # it is compared with a straight version, which has no bend.
     straight = list(columns)
     no_bends = options._replace(warp=False)
     for place, name in enumerate(names):
@@ -67,8 +69,11 @@ def infer_columns(table: TableReader, options: InferenceOptions) -> list[Column]
 
 def _chosen_names(choice: ColumnChoice, option: str, names: list[Hashable]) -> list[Hashable]:
     """Returns the names that the value of an option stands for."""
-    is_several = isinstance(choice, Iterable) and not isinstance(choice, str)
-    chosen: list[Any] = list(choice) if is_several else [choice]  # type: ignore[arg-type]
+    chosen: list[Hashable]
+    if isinstance(choice, Iterable) and not isinstance(choice, str):
+        chosen = list(choice)
+    else:
+        chosen = [choice]
     are_flags = [isinstance(entry, bool | np.bool_) for entry in chosen]
     if all(are_flags) and len(chosen) == len(names):
         return list(itertools.compress(names, chosen))
@@ -150,16 +155,16 @@ def _with_constant_flags(
 
     Among flags, such as pixels, there are often some that never change in the training rows.
     """
-    others = {
+    non_flags = {
         column.name
         for column in columns
         if column.holds_numbers and column.labels != (0, 1) and column.name not in kinds
     }
     has_flags = any(column.kind == "binary" for column in columns)
-    if not has_flags or not all(_are_flags(table[name]) for name in others):
+    if not has_flags or not all(_are_flags(table[name]) for name in non_flags):
         return columns
     return [
-        _flag_column(column.name, column.dtype, has_support) if column.name in others else column
+        _flag_column(column.name, column.dtype, has_support) if column.name in non_flags else column
         for column in columns
     ]
 

@@ -33,7 +33,8 @@ def read_npy(path: Path, params: RBM) -> FileRows:
         ) from None
 
     if params.schema is None:
-        readings = states = _as_rows(stored, params.layer)
+        readings = _as_rows(stored, params.layer)
+        states = readings
     else:
         columns = params.schema.columns
         # A column with spikes is one in the file and two in the model. Only the width counts here.

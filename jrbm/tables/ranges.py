@@ -1,6 +1,9 @@
 """Finds a column's support and its warp in its training numbers.
 
-The support is a few values, or a range with its spikes and bounds. support.py defines those.
+The support is what the column can hold: a few values, or else a range. A range may have bounds, may
+hold only whole numbers, and may have spikes, which are values that it often takes exactly. The warp
+is the monotone map that makes the range more nearly Gaussian. It opens a bound by sending it to
+infinity, and may also bend the tails.
 """
 
 import math
@@ -88,7 +91,9 @@ def _find_spikes(numbers: np.ndarray) -> list[float]:
     neighbours = np.maximum(padded[:-2], padded[2:])
     least_count = max(_SPIKE_SHARE * len(numbers), _LEAST_CELLS_IN_A_SPIKE)
     is_spike = (counts >= least_count) & (counts >= _SPIKE_LEAD * neighbours)
-    return values[is_spike].astype(float).tolist()[: max(len(values) - 2, 0)]
+    spikes = values[is_spike].astype(float).tolist()
+    most_spikes = max(len(values) - 2, 0)
+    return spikes[:most_spikes]
 
 
 def _find_bounds(
@@ -99,7 +104,8 @@ def _find_bounds(
     Numbers keep their sign, shares stay below 1, and percentages below 100. A round number that the
     values crowd against overrules those.
     """
-    lower = upper = None
+    lower = None
+    upper = None
     greatest = numbers.max()
     if greatest <= 0:
         upper = 0.0

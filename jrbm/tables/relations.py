@@ -1,11 +1,15 @@
 """Finds the columns whose warps would spoil a relation with other columns.
 
+A warp is the monotone map that makes a column more nearly Gaussian. It is bent if it reshapes the
+tails, and otherwise straight.
+
 A warp is chosen for its column alone. But the model relates columns linearly, with the same spread
 for each label. Bending a total and its terms breaks their sum, and squeezing one of two clusters
 makes that spread far too wide for it. So each bent column is judged again: by itself as two
 clusters, and then with the columns that predict it, under one Gaussian over them all.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,6 +45,11 @@ class _Warped(NamedTuple):
     values: np.ndarray
     log_slopes: np.ndarray
 
+    def select(self, rows: np.ndarray, columns: np.ndarray) -> "_Warped":
+        """Returns the block of those rows and columns."""
+        cells = np.ix_(rows, columns)
+        return _Warped(self.values[cells], self.log_slopes[cells])
+
 
 def straighten(
     bent: Sequence[Column], straight: Sequence[Column], readings: np.ndarray
@@ -57,6 +66,7 @@ def straighten(
     bent_values = _warp_columns(bent, readings, places)
     straight_values = _warp_columns(straight, readings, places)
     indicators = _indicators(bent, readings)
+    # What may predict a column: the Gaussian columns, followed by the labels' indicators.
     candidates = _standardise(np.hstack([straight_values.values, indicators]))
 
     is_bent = np.array([bent[place].warp != straight[place].warp for place in places])
@@ -71,10 +81,9 @@ def straighten(
         rows = ~np.isnan(candidates[:, members]).any(axis=1)
         numeric = members[members < len(places)]
         labels = candidates[np.ix_(rows, members[members >= len(places)])]
-        cells = np.ix_(rows, numeric)
         is_bent[numeric] = _choose_bends(
-            _Warped(bent_values.values[cells], bent_values.log_slopes[cells]),
-            _Warped(straight_values.values[cells], straight_values.log_slopes[cells]),
+            bent_values.select(rows, numeric),
+            straight_values.select(rows, numeric),
             labels,
             is_bent[numeric],
         )
@@ -88,8 +97,9 @@ def straighten(
 def _sample_rows(readings: np.ndarray) -> np.ndarray:
     """Returns evenly spaced rows, in an order that does not depend on the table's own."""
     # A sine mixes the digits of any number, so that no column decides the order.
-    keys = np.nansum(np.sin(readings.astype(float)) * np.sqrt(2 + np.arange(readings.shape[1])), 1)
-    stride = -(-len(readings) // _MOST_ROWS)
+    column_factors = np.sqrt(2 + np.arange(readings.shape[1]))
+    keys = np.nansum(np.sin(readings.astype(float)) * column_factors, axis=1)
+    stride = math.ceil(len(readings) / _MOST_ROWS)
     return readings[np.argsort(keys)[::stride]]
 
 

@@ -2,9 +2,10 @@
 
     log p(row) = log mean_nodes exp(log p(states) + log correction)
 
-The correction holds the warps' slopes, and the cost of odd cells. A row's whole numbers span a box
-of unit cells, whose mass is the mean density at some fixed nodes in it. With no whole column there
-is one node, the row itself.
+The correction holds the slopes of the warps, which take numbers to the model's states, and the cost
+of any cell that its column cannot hold. A row's whole numbers span a box of unit cells, whose mass
+is the mean density at some fixed points in it, called nodes. With no whole column there is one
+node, the row itself.
 """
 
 from typing import Any

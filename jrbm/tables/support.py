@@ -9,7 +9,8 @@ and the further out it lies, the lower it scores.
 
 A range ends a little past the training extremes. Scores use the wide *reach*, so that a new row
 gets the model's own density. Samples and fills keep to the narrower *usual range*, and so does
-evidence.
+evidence. Several limits are set on the scale of the column's warp, which is the monotone map that
+makes it more nearly Gaussian. A warped deviation is a standard deviation on that scale.
 """
 
 import math
@@ -78,7 +79,8 @@ class Support(NamedTuple):
 
     def close_gaps(self, numbers: np.ndarray) -> np.ndarray:
         """Moves whole numbers down over the spikes, so that the warped line has no unused cell."""
-        return numbers - sum(numbers > gap for gap in self.gaps)
+        gaps_below = sum(numbers > gap for gap in self.gaps)
+        return numbers - gaps_below
 
     def reopen_gaps(self, positions: np.ndarray) -> np.ndarray:
         """The inverse of `close_gaps`. It rounds the positions of a whole column."""

@@ -60,7 +60,10 @@ def _sparse_keys(rows: Table) -> np.ndarray:
     """Returns the bytes of each row of a canonical CSR matrix."""
     columns = np.split(rows.indices.astype(float), rows.indptr[1:-1])
     values = np.split(rows.data, rows.indptr[1:-1])
-    keys = [a.tobytes() + b.tobytes() for a, b in zip(columns, values, strict=True)]
+    keys = [
+        row_columns.tobytes() + row_values.tobytes()
+        for row_columns, row_values in zip(columns, values, strict=True)
+    ]
     return np.array(keys, object)
 
 
@@ -71,7 +74,8 @@ def _dense_keys(rows: np.ndarray) -> np.ndarray:
         # The bytes of the widest floats include padding, so two of float64 hold their digits.
         leading = values.astype(float)
         values = np.hstack([leading, (values - leading).astype(float)])
-    return np.ascontiguousarray(values).view(f"V{8 * values.shape[1]}")[:, 0]
+    bytes_per_row = values.itemsize * values.shape[1]
+    return np.ascontiguousarray(values).view(f"V{bytes_per_row}")[:, 0]
 
 
 def training_copies(

@@ -19,11 +19,13 @@ import numpy as np
 
 from jrbm.exact.elimination.plan import UNIT, Contraction, Plan, split_into_segments
 from jrbm.runtime.arrays import Array
+from jrbm.runtime.machine import default_device
 
-# What the loop around a block costs, in entries.
-_ENTRIES_PER_STEP = 2**9
-# A larger block would leave the cache.
-_MOST_BLOCK_BITS = 16
+# What the loop around a block costs, in entries. An accelerator launches several kernels for each.
+_ENTRIES_PER_STEP_ON_CPU = 2**9
+_ENTRIES_PER_STEP_ON_ACCELERATOR = 2**20
+# A block's offsets come from a constant table of its own size, which this bounds.
+_MOST_BLOCK_BITS = 18
 
 
 class Operand(NamedTuple):
@@ -99,15 +101,21 @@ class Schedule:
     first_blocks: np.ndarray
 
 
-@functools.lru_cache(maxsize=8)
 def make_schedule(plan: Plan) -> Schedule:
-    """Lays a plan's tables out in the arena, and cuts its contractions into blocks."""
+    """Lays a plan's tables out in the arena, and cuts them into blocks for the default device."""
+    if default_device().platform == "cpu":
+        return _make_schedule(plan, _ENTRIES_PER_STEP_ON_CPU)
+    return _make_schedule(plan, _ENTRIES_PER_STEP_ON_ACCELERATOR)
+
+
+@functools.lru_cache(maxsize=8)
+def _make_schedule(plan: Plan, entries_per_step: int) -> Schedule:
     segments = split_into_segments(plan.contractions)
     starts, end = _allocate(plan, segments)
     contractions = _as_arrays(plan, starts)
 
     sizes = np.asarray(contractions.size, np.int64)
-    block_bits = min(range(_MOST_BLOCK_BITS + 1), key=lambda bits: _cost(sizes, bits))
+    block_bits = _cheapest_block_bits(sizes, entries_per_step)
     counts = np.maximum(sizes >> block_bits, 1)
     first_blocks = np.cumsum([0, *counts])
     owners = np.repeat(np.arange(len(counts)), counts)
@@ -140,8 +148,13 @@ def extract_bits(numbers: Array, masks: Array, num_bits: int) -> Array:
     return packed
 
 
-def _cost(sizes: np.ndarray, block_bits: int) -> int:
-    return int(np.maximum(sizes >> block_bits, 1).sum()) * (2**block_bits + _ENTRIES_PER_STEP)
+def _cheapest_block_bits(sizes: np.ndarray, entries_per_step: int) -> int:
+    """Large blocks are wasted on small results, and small blocks make many steps."""
+
+    def cost(bits: int) -> int:
+        return int(np.maximum(sizes >> bits, 1).sum()) * (2**bits + entries_per_step)
+
+    return min(range(_MOST_BLOCK_BITS + 1), key=cost)
 
 
 def _int32(values: object) -> np.ndarray:

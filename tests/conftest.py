@@ -5,13 +5,13 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
+from jax._src import compiler
 
 from tests.joint import KINDS, Truth
 
 # Otherwise the first process to use a GPU reserves most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Most of the time goes on making programs, which is quicker with few threads and collections,
-# and with no traceback kept for each operation.
+# Most of the time goes on making programs, which is quicker with few threads and collections.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000, 20, 100)
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -20,6 +20,8 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+USUAL_OPTIONS = compiler.get_compile_options
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -33,12 +35,27 @@ def reference():
 
 
 @pytest.fixture(autouse=True)
-def quick_compile(request):
+def quick_compile(request, monkeypatch):
     """Skips LLVM's optimiser, unless a test is `optimised` or `runs_long`."""
     marked = request.node.get_closest_marker
-    jax.config.update(
-        "jax_disable_most_optimizations", not (marked("optimised") or marked("runs_long"))
-    )
+    is_quick = not (marked("optimised") or marked("runs_long"))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    if is_quick and jax.__version_info__ < (0, 11):
+        monkeypatch.setattr(compiler, "get_compile_options", with_older_code_generator)
+
+
+def with_older_code_generator(*args, env_options_overrides=None, **options):
+    """It takes half the time. JAX has no setting for it that one test could change."""
+    overrides = {"xla_cpu_use_fusion_emitters": False, **dict(env_options_overrides or {})}
+    return USUAL_OPTIONS(*args, env_options_overrides=overrides, **options)
+
+
+@pytest.fixture
+def small_heap():
+    """`checking_leaks` collects garbage after each trace, which is slow among many old objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -156,7 +156,9 @@ def condition(
     observed = row.observed
     assert observed is not None
     holes = _find_holes(layer, capacity, observed)
-    features = model.visible.enter(standardisation.shrink(layer, row.offsets(layer)))
+    features = model.visible.to_centred(
+        standardisation.to_standard_scale(layer, row.offsets(layer))
+    )
 
     known = xp.where(layer.layout.spread(observed), features, 0)
     weights = xp.rows_at(params.weights, holes.places, 0)

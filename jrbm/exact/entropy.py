@@ -129,14 +129,16 @@ class _LayerPair(NamedTuple):
         dtype = self.p.shift.dtype
 
         def linear(changes: Array) -> Array:
-            moved = standardisation.shrink(self.q.layer, self.p.stretch(changes))
+            moved = standardisation.to_standard_scale(self.q.layer, self.p.stretch(changes))
             return moved * match_rank(self.q.sign, moved)
 
         # The origins are subtracted first, so that no column's distance from 0 rounds the shift.
         p_origin = standardisation.origin(self.p.layer, dtype)
         q_origin = standardisation.origin(self.q.layer, dtype)
-        p_centre = (p_origin - q_origin) + standardisation.stretch(self.p.layer, self.p.shift)
-        return AffineMap(self.q.enter(standardisation.shrink(self.q.layer, p_centre)), linear)
+        p_centre = (p_origin - q_origin) + standardisation.to_data_scale(self.p.layer, self.p.shift)
+        return AffineMap(
+            self.q.to_centred(standardisation.to_standard_scale(self.q.layer, p_centre)), linear
+        )
 
     @property
     def is_sheared(self) -> bool:
@@ -204,7 +206,7 @@ def _mean_base(p: RBM, q: RBM, gradient: RBM, relabelling: AffineMap, is_sheared
     bias = linear(_zero_if_never_on(p.visible_bias))
     from_means = linear(gradient.visible_bias) * (2 * shift + bias)
     squares = xp.square(shift) + xp.square(linear(identity)).sum(0) + from_weights + from_means
-    return q.layer.mean_base(squares, p.layer, gradient.layer)
+    return xp.asarray(q.layer.mean_base(squares, p.layer, gradient.layer))
 
 
 def _zero_if_never_on(bias: Array) -> Array:

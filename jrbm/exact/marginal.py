@@ -53,7 +53,7 @@ def log_probabilities(
 def _log_p_of_whole_rows(
     model: CentredModel, log_z: Array, params: RBM, v: Array, row_numbers: Array | None = None
 ) -> Array:
-    base = log_base(params.layer, model.visible.enter(v))
+    base = log_base(params.layer, model.visible.to_centred(v))
     return base + model.centred_log_weight(v) - log_z
 
 

@@ -20,7 +20,7 @@ from jrbm.exact.rows import Question
 from jrbm.exact.solver import choose_solver
 from jrbm.model.centring import CentredLayer, recentre
 from jrbm.model.checks import check_params, with_resolved_units
-from jrbm.model.energies import map_states, means_given_other
+from jrbm.model.energies import hidden_means_in_data_units, map_states
 from jrbm.model.rbm import RBM
 from jrbm.model.rows import check_rows
 from jrbm.runtime import xp
@@ -75,7 +75,9 @@ def mean_features(params: RBM) -> tuple[Array, Array]:
     """
     model = recentre(params)
     _, gradient = choose_solver(model, Options()).log_z_and_gradient()
-    return model.visible.leave(gradient.visible_bias), model.hidden.leave(gradient.hidden_bias)
+    return model.visible.from_centred(gradient.visible_bias), model.hidden.from_centred(
+        gradient.hidden_bias
+    )
 
 
 @public_function
@@ -192,7 +194,7 @@ def hidden_mean(
     """
     if observed is None:
         params = with_resolved_units(check_params(params), "hidden")
-        return map_states(Partial(means_given_other), params, check_rows(params, v).states)
+        return map_states(Partial(hidden_means_in_data_units), params, check_rows(params, v).states)
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh, results=("hidden",))
     rows = check_evidence(model.params, options, v, observed)

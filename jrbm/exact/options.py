@@ -36,7 +36,7 @@ class Options:
     progress: bool | None = False
     listed: LayerName | None = None
     limits: tiles.Limits | None = None
-    own_limits: tuple[tuple[str, int], ...] = dataclasses.field(default_factory=tiles.own_limits)
+    user_limits: tuple[tuple[str, int], ...] = dataclasses.field(default_factory=tiles.user_limits)
 
     def __post_init__(self) -> None:
         meshes.check_mesh(self.mesh)
@@ -55,7 +55,7 @@ class Options:
         usual = tiles.CPU if platform == "cpu" else tiles.ACCELERATOR
         if platform == "cpu" and is_own_program and machine.has_avx512():
             usual = usual._replace(lanes=16)
-        return self.replace(limits=usual._replace(**dict(self.own_limits)))
+        return self.replace(limits=usual._replace(**dict(self.user_limits)))
 
 
 def layer_asked_about(params: RBM, layer: str | None) -> LayerName | None:

@@ -113,7 +113,7 @@ def is_impossible(model: CentredModel, rows: MaskedRows) -> Array:
     """Returns, for each row, whether a known column holds a value whose bias is -inf."""
     is_on = rows.offsets(model.params.layer) > ROUNDING
     never_on = model.params.visible_bias == -np.inf
-    return (is_on & match_rank(never_on, is_on)).any(-1)
+    return xp.any(is_on & match_rank(never_on, is_on), axis=-1)
 
 
 def answer_rows(

@@ -104,8 +104,8 @@ def _most_probable_given_row(
     centred = recentre(conditioned.solver.params)
     solver = dataclasses.replace(conditioned.solver, params=centred.params)  # type: ignore[type-var]
     best, log_p = _rank(conditioned._replace(solver=solver), k, layer)
-    visible = centred.visible.leave(best.visible)
-    hidden = centred.hidden.leave(best.hidden)
+    visible = centred.visible.from_centred(best.visible)
+    hidden = centred.hidden.from_centred(best.hidden)
     return _as_result(conditioned, BestStates(best.scores, visible, hidden), log_p)
 
 

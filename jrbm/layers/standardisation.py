@@ -109,7 +109,7 @@ def _scatter(values: Array, places: np.ndarray, length: int) -> Array:
 
 def to_features(layer: Layer, states: CastStates) -> Array:
     """Returns the standard features of some states."""
-    return shrink(layer, offsets(layer, states))
+    return to_standard_scale(layer, offsets(layer, states))
 
 
 def to_states(layer: Layer, features: Array) -> Array:
@@ -132,10 +132,10 @@ def to_data_units(layer: Layer, features: Array) -> Array:
     """Returns standard features, or their means, in the data's units."""
     if gaussian_group(layer) is None:
         return features
-    return add_bias(stretch(layer, features), origin(layer, features.dtype))
+    return add_bias(to_data_scale(layer, features), origin(layer, features.dtype))
 
 
-def shrink(layer: Layer, differences: Array) -> Array:
+def to_standard_scale(layer: Layer, differences: Array) -> Array:
     """Takes differences of features from the data's units to standard ones."""
     group = gaussian_group(layer)
     if group is None:
@@ -148,8 +148,8 @@ def shrink(layer: Layer, differences: Array) -> Array:
     return with_features(layer, scaled, dot(group.take(scaled), lower.T))
 
 
-def stretch(layer: Layer, differences: Array) -> Array:
-    """Takes differences of features from standard units to the data's. It undoes `shrink`."""
+def to_data_scale(layer: Layer, differences: Array) -> Array:
+    """Takes differences of features from standard units back to the data's."""
     group = gaussian_group(layer)
     if group is None:
         return differences
@@ -233,7 +233,7 @@ def relative_to(layer: Layer, start: Layer) -> Layer:
         return layer
     absolute = _gaussian(layer)
     reference = _gaussian(start)
-    loc = shrink(reference, absolute.loc - reference.loc)
+    loc = to_standard_scale(reference, absolute.loc - reference.loc)
     log_scale = absolute.log_scale - reference.log_scale
     shear = None
     if absolute.shear is not None:
@@ -248,7 +248,7 @@ def absolute_from(layer: Layer, start: Layer) -> Layer:
         return layer
     relative = _gaussian(layer)
     reference = _gaussian(start)
-    loc = reference.loc + stretch(reference, relative.loc)
+    loc = reference.loc + to_data_scale(reference, relative.loc)
     log_scale = relative.log_scale + reference.log_scale
     shear = None
     if relative.shear is not None:

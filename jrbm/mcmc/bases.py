@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jrbm.mcmc.modes import NUM_PEAKS, Survey, is_plausible
-from jrbm.model.centring import input_bounds
+from jrbm.model.centring import visible_input_bounds
 from jrbm.model.energies import hidden_input, visible_input
 from jrbm.model.rbm import RBM, swap_layers
 from jrbm.runtime import random, xp
@@ -152,7 +152,7 @@ def _attainable(params: RBM, logits: Array) -> Array:
     In particular, a unit that is never on starts off.
     """
     layout = params.layer.layout
-    lowest, highest = input_bounds(params)
+    lowest, highest = visible_input_bounds(params)
     for_real = xp.clip(logits, lowest[None], highest[None])
     # A category's odds are best when it has its highest input, and the others their lowest.
     least_peak = layout.spread(params.layer.peak(lowest[None]))

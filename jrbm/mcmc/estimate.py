@@ -218,10 +218,10 @@ def _sample_data(
     params = with_finite_biases(centred.params)
     means = column_means(params.layer, dataset, params.weights.dtype)
     features = dataset.draw(seed, num_rows, params.layer, means)
-    # The centred model's features are shifted, and `enter` converts to them.
-    v = centred.visible.enter(features)
+    # The centred model's features are shifted, and `to_centred` converts to them.
+    v = centred.visible.to_centred(features)
     h = hidden_means(params, v)
-    visible_mean = centred.visible.enter(means)
+    visible_mean = centred.visible.to_centred(means)
     if is_swapped:
         return _DataSample(rows=h, mean=xp.concatenate([h.mean(0), visible_mean]))
     return _DataSample(rows=v, mean=xp.concatenate([visible_mean, h.mean(0)]))

@@ -39,21 +39,21 @@ class CentredLayer(NamedTuple):
     shift: Array
     sign: Array
 
-    def enter(self, features: Array) -> Array:
+    def to_centred(self, features: Array) -> Array:
         """Takes the user's standard features `(..., features)` to centred ones."""
         return add_bias(features, -self.shift) * match_rank(self.sign, features)
 
-    def leave(self, features: Array) -> Array:
+    def from_centred(self, features: Array) -> Array:
         """Takes centred features back to the user's standard ones."""
         return add_bias(features * match_rank(self.sign, features), self.shift)
 
     def means(self, features: Array) -> Array:
         """Takes centred features, or their means, back to the data's own units."""
-        return standardisation.to_data_units(self.layer, self.leave(features))
+        return standardisation.to_data_units(self.layer, self.from_centred(features))
 
     def stretch(self, changes: Array) -> Array:
         """Takes differences of centred features to the data's units: the linear part of `means`."""
-        return standardisation.stretch(self.layer, changes * match_rank(self.sign, changes))
+        return standardisation.to_data_scale(self.layer, changes * match_rank(self.sign, changes))
 
     def states(self, features: Array) -> Array:
         """Takes the centred features of some states to the user's states `(..., columns)`."""
@@ -94,7 +94,7 @@ class CentredModel(NamedTuple):
         user's own weights. Under `vmap` over biases, all models then share one matrix product.
         """
         if not self.hidden.layer.layout.is_binary:
-            return log_weight(self.params, self.visible.enter(v))
+            return log_weight(self.params, self.visible.to_centred(v))
         inputs = hidden_input(self.uncentred, v)
         summed_out = softplus(inputs * match_rank(self.hidden.sign, inputs)).sum(-1)
         bias = self.visible.sign * self.params.visible_bias
@@ -113,7 +113,7 @@ def recentre(params: RBM) -> CentredModel:
     lowest_hidden, _ = hidden_input_bounds(params)
     no_other_input = xp.zeros_like(params.hidden_bias)
     hidden = params.hidden_layer.recentre(params.hidden_bias, no_other_input, lowest_hidden)
-    lowest_visible, _ = input_bounds(params)
+    lowest_visible, _ = visible_input_bounds(params)
     visible = params.layer.recentre(params.visible_bias, dot(weights, hidden.shift), lowest_visible)
     centred = params.replace(
         weights=weights * visible.sign[:, None] * hidden.sign[None],
@@ -129,7 +129,7 @@ def recentre(params: RBM) -> CentredModel:
     )
 
 
-def input_bounds(params: RBM) -> tuple[Array, Array]:
+def visible_input_bounds(params: RBM) -> tuple[Array, Array]:
     """Returns the least and the most of each visible input `b + W·h`.
 
     They hold over all states of discrete hidden units, and over the means of real ones.

@@ -201,7 +201,7 @@ def _for_each_row(answer: Partial, params: RBM, v: ArrayLike, progress: bool | N
 
 def _answer_batch(answer: Partial, model: CentredModel, states: CastStates) -> tuple[Array, Array]:
     """Returns each row's answer and its largest term. A traced batch may have any size."""
-    v = model.visible.enter(standardisation.to_features(model.visible.layer, states))
+    v = model.visible.to_centred(standardisation.to_features(model.visible.layer, states))
     cost = RowCost(numbers=model.params.weights.size, terms=None)
     matrix = v.reshape(-1, v.shape[-1])
     answers = map_traced_rows(Partial(_apply, answer, model), matrix, cost)

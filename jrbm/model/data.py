@@ -66,8 +66,8 @@ class MaskedRows(NamedTuple):
 
     def features(self, layer: Layer, means: Array) -> Array:
         """Returns the standard features, with each hole at its entry of the standard `means`."""
-        offsets = self.offsets(layer, at_holes=standardisation.stretch(layer, means))
-        return standardisation.shrink(layer, offsets)
+        offsets = self.offsets(layer, at_holes=standardisation.to_data_scale(layer, means))
+        return standardisation.to_standard_scale(layer, offsets)
 
 
 class Dataset(NamedTuple):
@@ -288,5 +288,5 @@ def column_means(layer: Layer, data: Dataset, dtype: DTypeLike) -> Array:
     """Returns the data's mean standard features, with each probability kept away from 0."""
     with_no_input = layer.mean(np.zeros(layer.num_features, dtype))
     mean_offsets = average(data, layer, lambda rows: rows.offsets(layer), with_no_input)
-    means = standardisation.shrink(layer, mean_offsets)
+    means = standardisation.to_standard_scale(layer, mean_offsets)
     return layer.mean(layer.inputs_for(means, _MIN_MEAN))

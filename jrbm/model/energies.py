@@ -109,7 +109,7 @@ def _call_on_traced_states(function: Partial, params: RBM, states: Array, number
     return jax.tree.map(spoil, _call_on_features(function, params, CastStates(values), numbers))
 
 
-def means_given_other(params: RBM, v: Array, row_numbers: Array) -> Array:
+def hidden_means_in_data_units(params: RBM, v: Array, row_numbers: Array) -> Array:
     """Returns the mean of `h` given `v`, in the data's own units. It is for `map_states`."""
     return to_data_units(params.hidden_layer, hidden_means(params, v))
 
@@ -133,7 +133,7 @@ def visible_mean(params: RBM, h: ArrayLike) -> Array:
     """
     swapped = swap_layers(with_resolved_units(check_params(params), "visible"))
     states = check_rows(swapped, h, name="h").states
-    return map_states(Partial(means_given_other), swapped, states)
+    return map_states(Partial(hidden_means_in_data_units), swapped, states)
 
 
 @public_function

@@ -92,7 +92,7 @@ def _free_energy_gap(
 
     def minus_free_energy(states: CastStates) -> Array:
         features = to_features(params.layer, states)
-        shifted_features = centred.visible.enter(features)
+        shifted_features = centred.visible.to_centred(features)
         return log_density(centred.params, shifted_features)
 
     data_terms = minus_free_energy(data)

@@ -9,7 +9,7 @@ import pytest
 import jrbm
 from benchmarks import solvable
 from tests import oracle
-from tests.layers.oracle import Truth, punch
+from tests.joint import Truth, punch
 from tests.oracle import assert_close, assert_fields_close
 
 KEY = jax.random.key(0)

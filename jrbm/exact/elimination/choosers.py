@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 class Sampler(NamedTuple):
-    """Draws one state for each of the `seeds`. The log odds must come from sums."""
+    """Draws one state for each of the `seeds`. The log odds come from sum-product tables."""
 
     seeds: Array
 
@@ -36,17 +36,18 @@ class Sampler(NamedTuple):
     def choose(self, variable: Array | int, log_odds: Array) -> tuple[Self, Choice]:
         # A coin depends on the seed and the variable alone, so NumPy and XLA draw alike.
         coins = random.uniform(random.fold(self.seeds, variable), 1, log_odds.dtype)[:, 0]
+        # This is coins <= sigmoid(log_odds), with no division.
         return self, Choice(coins * (1 + xp.exp(-log_odds)) <= 1, None)
 
 
 class Beam(NamedTuple):
-    """Keeps the best partial states. The log odds must come from maxima.
+    """Keeps the best partial states. The log odds come from max-product tables.
 
     They then tell exactly how good each partial state can still become, so the search is exact.
 
     Attributes:
         losses: How far each state's best completion lies below the best of all, in rising order.
-            They are infinite while there are fewer states than places.
+            They are infinite while there are fewer states than the beam holds.
     """
 
     losses: Array

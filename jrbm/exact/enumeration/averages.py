@@ -168,7 +168,7 @@ def _sum_gradients(
 ) -> list[Array]:
     """Returns the gradient of `cotangent · mean` in the model's leaves, then in the function's."""
     plan = plan_sum(model, options)
-    zeros = (plan.no_sums(), [xp.zeros_like(leaf) for leaf in summand.float_leaves()])
+    zeros = (plan.zero_sums(), [xp.zeros_like(leaf) for leaf in summand.float_leaves()])
     add_tile = Partial(_add_gradients, plan, summand, value, cotangent)
     _, (of_model, of_function) = sum_over_tiles(add_tile, plan, options, zeros, math.inf)
     return [*plan.gradient(of_model), *of_function]

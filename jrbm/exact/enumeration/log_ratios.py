@@ -27,7 +27,7 @@ def mean_log_ratio(model: RBM, options: Options, other: RBM | None) -> Array:
     It takes the log weights that the kernel gives anyway, and so costs little more than log Z.
     """
     plan = plan_sum(model, options.replace(method="states"))
-    other_plan = None if other is None else plan.sibling(other)
+    other_plan = None if other is None else plan.with_same_tiles(other)
     add_tile = Partial(_add_log_ratios, plan, other_plan)
     log_z, mean = sum_over_tiles(add_tile, plan, options, np.zeros((), plan.dtype))
     return mean - log_z

@@ -68,7 +68,7 @@ def log_z_and_gradient(model: Model, options: Options) -> tuple[Array, Model]:
 def _sum_gradient(model: AnyModel, options: Options) -> tuple[Array, AnyModel]:
     """As `log_z_and_gradient`, with no rule of its own, so that JAX differentiates its kernel."""
     plan = plan_sum(model, options)
-    value, means = sum_over_tiles(Partial(_add_gradient, plan), plan, options, plan.no_sums())
+    value, means = sum_over_tiles(Partial(_add_gradient, plan), plan, options, plan.zero_sums())
     return value, jax.tree.unflatten(jax.tree.structure(model), _gradient_leaves(plan, means))
 
 

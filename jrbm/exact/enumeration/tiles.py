@@ -76,7 +76,7 @@ _ALLOWED_LIMITS: dict[str, Sequence[int]] = {
 }
 
 
-def own_limits() -> tuple[tuple[str, int], ...]:
+def user_limits() -> tuple[tuple[str, int], ...]:
     """Returns the names and values that a user has set, as in `JRBM_TILES=low_bits=8,lanes=16`."""
     text = os.environ.get("JRBM_TILES", "")
     limits = []

@@ -46,7 +46,7 @@ class DirectPlan(NamedTuple):
     def sums(self, tile: Array, weights: Array) -> list[Array]:
         return jax.tree.leaves(direct.gradient(self.model, self._features(tile), weights[0]))
 
-    def no_sums(self) -> list[Array]:
+    def zero_sums(self) -> list[Array]:
         return [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self.model)]
 
     def gradient(self, sums: list[Array]) -> list[Array]:
@@ -55,7 +55,7 @@ class DirectPlan(NamedTuple):
     def states(self, tile: Array) -> tuple[Array, Array]:
         return self.tiling.halves(tile, self.dtype)
 
-    def sibling(self, model: RBM) -> "DirectPlan":
+    def with_same_tiles(self, model: RBM) -> "DirectPlan":
         return DirectPlan(self.tiling, model)
 
     def states_at(self, seeds: Array, tiles: Array, places: Array) -> Array:

@@ -16,7 +16,8 @@ class Plan(Protocol):
     state is its unnormalised probability, with the other layer summed out.
 
     The quadratic kernel sums several states into each entry of a tile, so it has no `states` and no
-    `sibling`. A caller that needs those asks for `method="states"`, which never gives that kernel.
+    `with_same_tiles`. A caller that needs those asks for `method="states"`, which never gives that
+    kernel.
     """
 
     @property
@@ -46,7 +47,7 @@ class Plan(Protocol):
         That is a pytree, which can be scaled and added leaf by leaf. No weight may exceed 1.
         """
 
-    def no_sums(self) -> Any:
+    def zero_sums(self) -> Any:
         """Returns zeros in the form of `sums`."""
 
     def gradient(self, sums: Any) -> list[Array]:
@@ -55,7 +56,7 @@ class Plan(Protocol):
     def states(self, tile: Array) -> tuple[Array, Array]:
         """Returns `(low, high)`, such that entry `[i, j]` of a tile is `high[i] + low[j]`."""
 
-    def sibling(self, model: RBM) -> "Plan":
+    def with_same_tiles(self, model: RBM) -> "Plan":
         """Returns a plan for another model of this shape, whose tiles hold the same states."""
 
     def states_at(self, seeds: Array, tiles: Array, places: Array) -> Array:

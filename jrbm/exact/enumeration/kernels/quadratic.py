@@ -208,7 +208,7 @@ class QuadraticPlan(NamedTuple):
         ratios = quotient(weights, factors.product)
         return _PairWeights(self.q * dot(p.T, ratios), p * dot(ratios, self.q.T))
 
-    def no_sums(self) -> Array:
+    def zero_sums(self) -> Array:
         return np.zeros(self.form.couplings.shape, self.dtype)
 
     def gradient(self, sums: Array) -> list[Array]:

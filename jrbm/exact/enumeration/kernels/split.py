@@ -104,7 +104,7 @@ class SplitPlan:
         of_hidden_bias = xp.concatenate([dot(weights.sum(0), low), dot(weights.sum(1), high)])
         return SplitSums([kernel.sums(high, weights) for kernel in self.kernels], of_hidden_bias)
 
-    def no_sums(self) -> SplitSums:
+    def zero_sums(self) -> SplitSums:
         num_units = len(self.hidden_bias)
         shapes = [(num_units + 1, len(kernel.places)) for kernel in self.kernels]
         of_kernels: list[Array] = [np.zeros(shape, self.dtype) for shape in shapes]
@@ -123,7 +123,7 @@ class SplitPlan:
         low, high = self.tiling.halves(tile, self.dtype)
         return xp.take(low, self.unit_places, 1), xp.take(high, self.unit_places, 1)
 
-    def sibling(self, model: RBM) -> "SplitPlan":
+    def with_same_tiles(self, model: RBM) -> "SplitPlan":
         return _plan_in_order(model, self.tiling, xp.argsort(self.unit_places), self.is_plain)
 
     def states_at(self, seeds: Array, tiles: Array, places: Array) -> Array:

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _check_options(options)
         report = _run_example() if options.model is None else _run(options)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         print("jrbm:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """Arithmetic that keeps its precision on every device, and through derivatives."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +16,8 @@ ROUNDING = 1e-6
 _TERMS_ON_ONE_THREAD = 2**18
 # unless they are so long that the threads repay it.
 _LEAST_TERMS_FOR_THREADS = 2**26
+# A pass over fewer numbers takes less time than a branch around it.
+_LEAST_SIZE_TO_BRANCH = 2**15
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -95,6 +98,8 @@ def bias_term(states: Array, bias: Array, shift: Array | None = None) -> Array:
         is_impossible = ((states > ROUNDING) & match_rank(never_on, states)).any(-1)
         return xp.where(is_impossible, -np.inf, zeros)
 
+    if jax.export.is_symbolic_dim(states.size) or states.size < _LEAST_SIZE_TO_BRANCH:
+        return finite_part + minus_infinity_where_on()
     # Few models have such a bias, and the test takes longer than the product.
     has_none = for_every_model(~xp.any(never_on))
     return finite_part + xp.switch(has_none, [minus_infinity_where_on, lambda: zeros])

@@ -29,7 +29,7 @@ def check_binary(params: RBM, caller: str) -> RBM:
 def from_sklearn(estimator: "BernoulliRBM") -> RBM:
     """Returns a copy of the model inside a fitted `sklearn.neural_network.BernoulliRBM`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> from sklearn.neural_network import BernoulliRBM
         >>> estimator = BernoulliRBM(n_components=2).fit([[0, 1, 1], [1, 0, 0]])
@@ -59,7 +59,7 @@ def to_sklearn(params: RBM) -> "BernoulliRBM":
     Weights outside the model's connections are 0, but further training there does not keep them so.
     If the model has a schema, the estimator gets its column names, and refuses other frames.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(jrbm.to_sklearn(model).transform([[1, 0]]).round(2))

@@ -45,7 +45,7 @@ def free_energy(
     Returns:
         One value for each state, shaped `(...)`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.free_energy(model, [1, 0]):.4f}")
@@ -86,7 +86,7 @@ def log_partition(
     Returns:
         One number.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.log_partition(model):.4f}")
@@ -139,7 +139,7 @@ def log_marginal(
     Returns:
         One value for each state, shaped `(...)`. An impossible state gives -inf.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> import jax.numpy as jnp
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])

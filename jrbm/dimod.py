@@ -17,7 +17,7 @@ class ExactSolver(dimod.Sampler):  # type: ignore[name-defined]
     Unlike `dimod.ExactSolver` it does not store every state, so it reaches dense models of about 40
     variables, and sparse ones of thousands.
 
-    Example:
+    Examples:
         >>> from jrbm.dimod import ExactSolver
         >>> best = ExactSolver().sample_ising({"a": 1}, {("a", "b"): -2}).first
         >>> print(best.sample["b"], best.energy)

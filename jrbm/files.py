@@ -59,7 +59,7 @@ def save(path: FilePath, params: RBM, *, schema: Schema | None = None) -> None:
         params: The model.
         schema: The schema of a model that holds none. If it holds another, that is an error.
 
-    Example:
+    Examples:
         >>> import tempfile, jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> with tempfile.TemporaryDirectory() as folder:

@@ -61,7 +61,7 @@ def entropy(
             unknown, and has the rows' leading axes.
         max_units: As in `log_partition`. So are `mesh` and `progress`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.entropy(model, layer='visible'):.4f}")
@@ -229,7 +229,7 @@ def kl_divergence(
     The joint divergence tells apart even models that only number their hidden units differently.
     It bounds that of `layer="visible"`, which compares what the models say of data.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> p, q = jrbm.RBM([[0]], [0], [0]), jrbm.RBM([[0]], [1], [0])
         >>> print(f"{jrbm.kl_divergence(p, q):.4f}")

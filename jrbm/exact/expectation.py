@@ -57,7 +57,7 @@ def expectation(
     Returns:
         A pytree like the one that `fn` returns.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.expectation(lambda v: v[0] == v[1], model):.4f}")

@@ -99,7 +99,7 @@ def moments(
             and gain the rows' leading axes.
         max_units: As in `log_partition`. So are `mesh` and `progress`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.moments(model).visible[0]:.4f}")
@@ -148,7 +148,7 @@ def impute(
     Returns:
         The means, shaped `(..., features)`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> import jax.numpy as jnp
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
@@ -186,7 +186,7 @@ def hidden_mean(
     Returns:
         The means, shaped `(..., hidden features)`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.hidden_mean(model, [1, 0])[0]:.4f}")
@@ -225,7 +225,7 @@ def covariance(
     Returns:
         A matrix shaped `(features, features)`, or one for each row of `v`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.covariance(model)[0, 1]:.4f}")

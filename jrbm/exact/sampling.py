@@ -48,7 +48,7 @@ def sample(
     Returns:
         States shaped `(num_samples, columns)`, or with `v` shaped `(num_samples, ..., columns)`.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> v = jrbm.sample(jax.random.key(0), model, 100_000)

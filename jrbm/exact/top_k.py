@@ -70,7 +70,7 @@ def most_probable(
             completions.
         max_units: As in `log_partition`. So are `mesh` and `progress`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(jrbm.most_probable(model, v=[1, 0], observed=[True, False]).visible)

@@ -41,7 +41,7 @@ def from_spins(
     Returns:
         The model on `v = (s + 1) / 2`, and the offset in `log Z_spins = log Z + offset`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> import jax.numpy as jnp
         >>> params, offset = jrbm.from_spins([[0.0]], [0.0], [1.0])
@@ -71,7 +71,7 @@ def from_spins(
 def to_spins(params: RBM) -> tuple[Array, Array, Array, Array]:
     """The inverse of `from_spins`: `couplings`, `visible_field`, `hidden_field` and its offset.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(jrbm.to_spins(model)[1])
@@ -82,7 +82,7 @@ def to_spins(params: RBM) -> tuple[Array, Array, Array, Array]:
     visible_field = params.visible_bias / 2 + couplings.sum(1)
     hidden_field = params.hidden_bias / 2 + couplings.sum(0)
     offset = couplings.sum() - visible_field.sum() - hidden_field.sum()
-    return couplings, visible_field, hidden_field, offset
+    return couplings, visible_field, hidden_field, xp.asarray(offset)
 
 
 @public_function
@@ -103,7 +103,7 @@ def from_ising(
         The model, and the offset in `log Z_ising = log Z + offset`. A visible unit is 1 where its
         spin is 1.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> params, offset = jrbm.from_ising([[0, -1, -1], [-1, 0, -1], [-1, -1, 0]])
         >>> print(f"{jrbm.log_partition(params) + offset:.4f}")
@@ -185,7 +185,7 @@ def to_ising(params: RBM) -> tuple[Array, Array, Array]:
         A matrix of `couplings`, the `fields`, and the offset in `log Z_ising = log Z + offset`.
         `jrbm.ising.Ising(couplings, fields)` is the model.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25], hidden=jrbm.Gaussian(2))
         >>> print(jrbm.to_ising(model)[0][0, 1])

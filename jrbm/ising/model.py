@@ -41,7 +41,7 @@ class Ising:
         labels: A tuple of names, or None.
         binary: As above.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> ising.Ising([1.0, -2.0], 0.5, edges=[(0, 1), (1, 2)])
         Ising(3 spins, 2 edges)
@@ -112,7 +112,7 @@ class Ising:
     def replace(self, **changes: Any) -> "Ising":
         """Returns a copy with those attributes changed. `couplings` has one number for each edge.
 
-        Example:
+        Examples:
             >>> from jrbm import ising
             >>> print(ising.Ising([[0, 1], [1, 0]]).replace(fields=0.5).fields)
             [0.5 0.5]
@@ -166,7 +166,7 @@ def from_qubo(Q: ArrayLike) -> Ising:
         Q: Any square matrix, as an array, a frame or a SciPy sparse matrix. It may also be a
             dictionary `{(row, column): value}`, whose sorted labels become the model's.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> print(ising.lowest(ising.from_qubo([[-1, 3], [0, -2]])).states)
         [[0. 1.]]

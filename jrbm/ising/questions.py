@@ -51,7 +51,7 @@ def energy(model: Ising, states: ArrayLike) -> Array:
         One number for each state, shaped `(...)`. For concrete input it is a NumPy array in
         float64, so that no digit is lost.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> print(ising.energy(ising.Ising([[0, 2], [2, 0]], [1, 0]), [[1, 1], [1, -1]]))
         [-3.  1.]
@@ -86,7 +86,7 @@ def log_partition(
         progress: Whether to show a bar. `None` shows one in a terminal or a notebook, once the
             call has run for two seconds. A traced call shows none.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> triangle = ising.Ising(-1, edges=[(0, 1), (1, 2), (0, 2)])
         >>> print(f"{ising.log_partition(triangle):.4f}")
@@ -112,7 +112,7 @@ def log_prob(
 
     States shaped `(..., spins)` give a result shaped `(...)`.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> print(f"{ising.log_prob(ising.Ising([[0, 1], [1, 0]]), [1, 1]):.4f}")
         -0.8201
@@ -136,7 +136,7 @@ def means(
 ) -> jax.Array:
     """The exact mean of each spin, shaped `(spins,)`. The options are those of `log_partition`.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> print(f"{ising.means(ising.Ising([[0, 1], [1, 0]], [1, 0]))[1]:.4f}")
         0.5800
@@ -160,7 +160,7 @@ def covariance(
     Along a graph it takes one sum for each spin. The means of the edges' products alone are much
     cheaper, from the gradient of `log_partition`.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> print(f"{ising.covariance(ising.Ising([[0, 1], [1, 0]]))[0, 1]:.4f}")
         0.7616
@@ -185,7 +185,7 @@ def entropy(
 ) -> jax.Array:
     """The exact entropy of the spins, in nats. The options are those of `log_partition`.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> print(f"{ising.entropy(ising.Ising([[0, 1], [1, 0]]), beta=0):.4f}")
         1.3863
@@ -210,7 +210,7 @@ def sample(
 
     They have no gradient. The options are those of `log_partition`.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jrbm import ising
         >>> spins = ising.sample(jax.random.key(0), ising.Ising([[0, 1], [1, 0]]), 100_000)
@@ -239,7 +239,7 @@ def lowest(
     They are right to float64's rounding at any scale, whether or not JAX's 64-bit mode is on. The
     model must be concrete. The options are those of `log_partition`.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> best = ising.lowest(ising.Ising([[0, -2], [-2, 0]], [1, 0]), k=2)
         >>> print(best.states[0], best.energies)
@@ -265,7 +265,7 @@ def degeneracy(
     1e-15 of the sum of all coefficients' magnitudes, so whole numbers that add up to less than 1e15
     are compared exactly. The model must be concrete. The options are those of `log_partition`.
 
-    Example:
+    Examples:
         >>> from jrbm import ising
         >>> ising.degeneracy(ising.Ising(-1, edges=[(0, 1), (1, 2), (0, 2)]))
         6

@@ -35,7 +35,7 @@ _FLIP_ABOVE = 0.618
 class Binary(Layer):
     """Columns that hold 0 or 1. A column's feature is its value, and its normaliser is softplus.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> jrbm.Binary(3).num_features
         3
@@ -134,7 +134,7 @@ class Categorical(Layer):
     A column's features are one-hot, so it has `num_categories` rows of the weights, in order. Its
     normaliser is logsumexp.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1], [0], [-1]], [0, 0, 0], [0], jrbm.Categorical(1, 3))
         >>> print(f"{jrbm.log_marginal(model, [2]):.4f}")

@@ -63,7 +63,7 @@ class Gaussian(Real):
         shear: A square matrix that correlates the columns, of which only the strictly lower
             triangle counts. By default there is no such leaf.
 
-    Example:
+    Examples:
         >>> import math, jrbm
         >>> layer = jrbm.Gaussian(1, loc=[1], log_scale=[math.log(2)])
         >>> print(f"{jrbm.log_marginal(jrbm.RBM([[0.75]], [0], [-0.125], layer), [3]):.4f}")

@@ -48,7 +48,7 @@ class Mixed(Layer):
         gaussian: All the Gaussian columns as one layer, which holds their leaves, or None.
         double_rectified: The same for dReLU units.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> layer = jrbm.Mixed(jrbm.Gaussian(2), jrbm.Categorical(1, 3), jrbm.Binary(1))
         >>> layer.num_columns, layer.num_features, layer.layers[1]

@@ -43,7 +43,7 @@ class Rectified(_Truncated):
 
     Given its input `x`, a unit is a unit normal around `x`, cut off below 0.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25], hidden=jrbm.Rectified(2))
         >>> print(f"{jrbm.log_partition(model):.4f}")
@@ -122,7 +122,7 @@ class DoubleRectified(_Truncated):
         log_curvature: `log g` above 0 and below it, shaped `(num_columns, 2)`, and 0 by default.
         threshold: `θ` for each unit, and 0 by default. Both are leaves, which `fit` learns.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> layer = jrbm.DoubleRectified(2)
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25], hidden=layer)

@@ -80,7 +80,7 @@ def ais(
     Returns:
         The log weights, shaped `(num_chains,)`, and the last states, `(num_chains, columns)`.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> result = jrbm.ais(jax.random.key(0), model, num_chains=9000, betas=[0, 0.3, 0.6, 1])

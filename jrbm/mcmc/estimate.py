@@ -90,7 +90,7 @@ def estimate_log_partition(
     Returns:
         An `Estimate`, with the value, its standard error and the verdict.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> estimate = jrbm.estimate_log_partition(jax.random.key(0), model, num_sweeps=20_000)

@@ -34,7 +34,7 @@ _START_STEP = -1
 def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> Array:
     """Draws `h` given `v`. States shaped `(..., columns)` give states shaped `(..., units)`.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> jrbm.sample_hidden(jax.random.key(0), model, [[1, 0], [0, 1], [1, 1]]).shape
@@ -49,7 +49,7 @@ def sample_hidden(key: jax.Array, params: RBM, v: ArrayLike) -> Array:
 def sample_visible(key: jax.Array, params: RBM, h: ArrayLike) -> Array:
     """Draws `v` given `h`. States shaped `(..., units)` give states shaped `(..., columns)`.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> jrbm.sample_visible(jax.random.key(0), model, [1, 0]).shape
@@ -90,7 +90,7 @@ def gibbs(
             others start from `v`, or at random where `v` is NaN.
         progress: As in `log_partition`.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> import jax.numpy as jnp
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])

@@ -51,7 +51,7 @@ def conditionals(params: RBM, v: ArrayLike, *, progress: bool | None = None) -> 
     Returns:
         The means in the data's own units, shaped `(..., features)`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.conditionals(model, [1, 0])[1]:.4f}")
@@ -76,7 +76,7 @@ def log_pseudolikelihood(params: RBM, v: ArrayLike, *, progress: bool | None = N
     Returns:
         One value for each state, shaped `(...)`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.log_pseudolikelihood(model, [1, 0]):.4f}")

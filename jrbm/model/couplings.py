@@ -39,7 +39,7 @@ def couplings(params: RBM, v: ArrayLike | None = None) -> Array:
     Returns:
         A symmetric matrix, shaped `(features, features)`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25], hidden=jrbm.Gaussian(2))
         >>> print(jrbm.couplings(model)[0, 1])

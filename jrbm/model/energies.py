@@ -125,7 +125,7 @@ def visible_mean(params: RBM, h: ArrayLike) -> Array:
     Returns:
         The means in the data's own units, shaped `(..., features)`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.visible_mean(model, [0, 1])[1]:.4f}")
@@ -148,7 +148,7 @@ def energy(params: RBM, v: ArrayLike, h: ArrayLike) -> Array:
     Returns:
         One value for each pair of states, shaped `(...)`.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(jrbm.energy(model, [1, 0], [1, 1]))

@@ -72,7 +72,7 @@ def init(
         connections: A boolean array shaped as the weights, which the model keeps. The weights
             outside it are 0.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> params = jrbm.init(jax.random.key(0), 2, 3, data=[[1, 0], [1, 1], [0, 1], [1, 0]])
         >>> print(jax.nn.sigmoid(params.visible_bias).round(2))

@@ -45,7 +45,7 @@ class RBM:
         schema: The `Schema` of the table that the model describes, or None. It is not a leaf. A
             model that has one refuses a data frame as its rows, since those must be encoded first.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         RBM(2 visible × 2 hidden, float32, weights from -2 to 3)
@@ -91,7 +91,7 @@ class RBM:
     def replace(self, **fields: Any) -> "RBM":
         """A copy with those fields changed, and all others kept.
 
-        Example:
+        Examples:
             >>> import jrbm
             >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
             >>> model.replace(weights=2 * model.weights)

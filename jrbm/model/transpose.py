@@ -12,7 +12,7 @@ def transpose(params: RBM) -> RBM:
     Any `connections` are transposed too. A `schema` describes the visible layer, so the result has
     none.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> jrbm.transpose(jrbm.init(jax.random.key(0), 5, 3)).weights.shape
         (3, 5)

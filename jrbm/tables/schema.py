@@ -29,7 +29,7 @@ class Schema:
     A model that `init` makes from `schema.layer` holds the schema as `params.schema`, and keeps it
     through `fit`, `save` and `load`.
 
-    Example:
+    Examples:
         >>> import jrbm, pandas
         >>> frame = pandas.DataFrame({"kind": ["elm", "ash", None], "doors": [2, 4, 2]})
         >>> schema = jrbm.Schema.infer(frame)

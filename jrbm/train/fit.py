@@ -119,7 +119,7 @@ def fit(
         OSError: The checkpoint could not be written. Once the run has begun, its `.result` holds
             the run so far.
 
-    Example:
+    Examples:
         >>> import jax, jrbm
         >>> import jax.numpy as jnp
         >>> data = [[0, 0, 1], [1, 1, 0]]

@@ -50,7 +50,7 @@ def contrastive_loss(
             rows in proportion to their weights instead, as `fit` does: normalising the weights
             within each small batch biases the result.
 
-    Example:
+    Examples:
         >>> import jrbm
         >>> model = jrbm.RBM([[1, -2], [0.5, 3]], [0.5, -1], [-0.5, 0.25])
         >>> print(f"{jrbm.contrastive_loss(model, [[1, 1]], [[0, 0]]):.4f}")

@@ -21,7 +21,7 @@ def check_and_centre(
         results: The layers whose states or means the user will get. The working dtype must be able
             to tell those apart in the data's own units.
     """
-    params = check_params(meshes.replicated(params))
+    params = check_params(params)
     params = with_resolved_units(params, *results)
     return meshes.from_first_host(mesh, (params, params.connections), recentre(params))
 

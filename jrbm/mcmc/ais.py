@@ -88,7 +88,7 @@ def ais(
         4
     """
     seed = random.seed_from(key)
-    params = check_params(meshes.replicated(params))
+    params = check_params(params)
     num_chains = check_count(num_chains, "num_chains")
     check_room(params, num_chains, "num_chains")
     betas = _check_betas(betas, params.weights.dtype)

@@ -99,7 +99,7 @@ def estimate_log_partition(
     """
     meshes.check_mesh(mesh)
     data_seed, annealing_seed = random.spawn(random.seed_from(key), 2)
-    params = check_params(meshes.replicated(params))
+    params = check_params(params)
     num_sweeps = check_count(num_sweeps, "num_sweeps", minimum=_LEAST_SWEEPS, maximum=_MOST_SWEEPS)
     dataset = check_optional_dataset(params, data, sample_weight, observed)
     has_data = dataset is not None

@@ -10,7 +10,7 @@ import numpy as np
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer, check_layer
 from jrbm.model.rbm import BIAS_FIELDS, LAYER_FIELDS, RBM
-from jrbm.runtime import xp
+from jrbm.runtime import meshes, xp
 from jrbm.runtime.arrays import Array, as_array, concrete, select, to_host
 from jrbm.runtime.checks import first_index, nan_unless
 from jrbm.runtime.compiling import host_or_jit
@@ -25,7 +25,7 @@ def check_params(params: RBM) -> RBM:
 
     Its concrete leaves are in NumPy. It keeps its connections and its schema.
     """
-    params = mask_weights(check_shapes(params))
+    params = mask_weights(meshes.replicated(check_shapes(params)))
     named_leaves, structure = jax.tree.flatten_with_path(params)
     is_wide = any(leaf.dtype == np.float64 for _, leaf in named_leaves)
     dtype = jax.dtypes.canonicalize_dtype(np.float64 if is_wide else np.float32)

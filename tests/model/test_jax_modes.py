@@ -165,6 +165,17 @@ def test_keys_on_the_default_mesh(mesh, is_mesh_set):
     assert_trees_close([np.asarray(result)[1] for result in results], draws(keys[1]))
 
 
+def test_a_model_on_the_default_mesh(mesh):
+    params, rows, observed, _ = table("binary")
+    by_hidden_unit = NamedSharding(mesh, PartitionSpec(None, "rows"))
+    sharded = params.replace(
+        weights=jax.device_put(params.weights, by_hidden_unit),
+        hidden_bias=shard(params.hidden_bias, mesh),
+    )
+    results = jax.jit(per_row)(sharded, rows, observed)
+    assert_trees_close(results, per_row(params, rows, observed))
+
+
 def test_sharded_rows_are_fetched_only_for_an_error(mesh, monkeypatch):
     params, rows, _, _ = table("binary")
     fetched = []

@@ -2,7 +2,7 @@
 
     log Z = logsumexp over h of ( c·h + Σ_i softplus(b_i + (W·h)_i) )
 
-Softplus is `Binary.normaliser` in layers/discrete.py, and other kinds of unit have their own. All
+Softplus is the normaliser of `Binary` in layers/discrete.py, and other kinds have their own. All
 states are held at once, so this serves a small sum, or one tile of a large one. Every faster kernel
 gives the same numbers. For a concrete model, `xp.vmap` is NumPy's broadcasting.
 """
@@ -24,8 +24,8 @@ def log_z(params: RBM, states: Array) -> Array:
 
 def log_weight(params: RBM, h: Array) -> Array:
     """Returns `c·h + Σ softplus(b + W·h)`: the log weight of `h`, with `v` summed out."""
-    summed_out = params.layer.normaliser(visible_input(params, h))
-    return dot(h, params.hidden_bias) + summed_out.sum(-1)
+    summed_out = params.layer.total_normaliser(visible_input(params, h))
+    return dot(h, params.hidden_bias) + summed_out
 
 
 def gradient(params: RBM, states: Array, weights: Array) -> RBM:

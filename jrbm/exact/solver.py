@@ -24,7 +24,7 @@ from jrbm.model.rbm import RBM, fewest_bits
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, concrete
 from jrbm.runtime.compiling import is_traced
-from jrbm.runtime.maths import logsumexp, softmax
+from jrbm.runtime.maths import dot, logsumexp, softmax
 
 # A sum with fewer than 2 to this power states × features is held at once.
 _DIRECT_BITS = 18
@@ -96,8 +96,14 @@ class TracedDirectSolver(DirectSolver):
 
     def log_z(self) -> Array:
         model = self.model if self.lists_visible else self.model.swapped()
-        states = _all_hidden_states(self.with_listed_as_hidden())
-        return logsumexp(model.centred_log_weight(states))
+        centred = self.with_listed_as_hidden()
+        states = _all_hidden_states(centred)
+        # A unit's centred bias counts when it is on, or if centring flipped it, when it is off.
+        is_flipped = model.visible.shift
+        bias_if_on = centred.hidden_bias * (1 - is_flipped)
+        bias_if_off = centred.hidden_bias * is_flipped
+        of_biases = dot(xp.hstack([states, 1 - states]), xp.hstack([bias_if_on, bias_if_off]))
+        return logsumexp(of_biases + model.summed_out(states))
 
 
 def _all_hidden_states(params: RBM) -> Array:

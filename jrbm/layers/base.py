@@ -191,6 +191,10 @@ class Layer:
         """Returns `log Σ exp(base(φ) + φ·inputs)` over each column's states: `(..., columns)`."""
         raise NotImplementedError
 
+    def total_normaliser(self, inputs: Array) -> Array:
+        """Returns the `normaliser` summed over the columns, shaped `(...)`."""
+        return self.normaliser(inputs).sum(-1)
+
     def normaliser_change(self, before: Array, after: Array) -> Array:
         """Returns `normaliser(after) - normaliser(before)`, quickly. It is not for derivatives."""
         return self.normaliser(after) - self.normaliser(before)

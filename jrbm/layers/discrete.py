@@ -22,6 +22,7 @@ from jrbm.runtime.maths import (
     sigmoid,
     softmax,
     softplus,
+    sum_softplus,
 )
 from jrbm.runtime.trees import register_leaves
 
@@ -70,6 +71,9 @@ class Binary(Layer):
 
     def normaliser(self, inputs: Array) -> Array:
         return softplus(inputs)
+
+    def total_normaliser(self, inputs: Array) -> Array:
+        return sum_softplus(inputs)
 
     def normaliser_change(self, before: Array, after: Array) -> Array:
         # softplus(x) = max(x, 0) + log(1 + exp(-|x|)), and the two logs become one.

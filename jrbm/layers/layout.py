@@ -8,6 +8,7 @@ interleaving. Everything here is worked out once, in NumPy.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
@@ -25,6 +26,7 @@ Kind = TypeVar("Kind", bound="Layer")
 # Categorical columns of unlike widths share a group while padding at most doubles their features.
 # A small group may waste this many more, since a group of its own would cost more to compile.
 _SPARE_FEATURES = 64
+_MOST_SLICES = 4
 
 
 class Segment(NamedTuple):
@@ -166,10 +168,10 @@ class Layout:
         """Returns log2 of the number of states of each row's holes, for a mask `(..., columns)`."""
         bits = np.zeros(observed.shape[:-1])
         for group in self.groups(padded=False):
-            num_holes = len(group.columns) - group.take_columns(observed).sum(-1)
+            num_holes = len(group.columns) - np.count_nonzero(group.take_columns(observed), -1)
+            bits_per_hole = math.log2(self.sizes[group.columns[0]])
             # A real column has infinitely many, which must not meet a count of 0.
-            bits_per_hole = np.where(num_holes > 0, np.log2(self.sizes[group.columns[0]]), 0)
-            bits = bits + bits_per_hole * num_holes
+            bits += np.where(num_holes > 0, bits_per_hole, 0) * num_holes
         return bits
 
     def matches(self, other: "Layout") -> bool:
@@ -265,9 +267,10 @@ def take_or_fill(values: Array, index: np.ndarray, axis: int = -1, fill: float =
     if index.max() >= values.shape[axis]:
         filler = xp.full_like(values[(*leading, slice(1))], fill)
         values = xp.concatenate([values, filler], axis)
-    start = int(index[0])
-    stop = start + len(index)
-    # A slice is free, where a gather would copy.
-    is_run = np.array_equal(index, np.arange(start, stop))
-    entries: tuple = (*leading, slice(start, stop) if is_run else index)
-    return values[entries]
+    # XLA fuses a few slices into what reads them, where a gather would transpose and copy.
+    runs = np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)
+    if len(runs) > _MOST_SLICES:
+        entries: tuple = (*leading, index)
+        return values[entries]
+    pieces = [values[(*leading, slice(int(run[0]), int(run[-1]) + 1))] for run in runs]
+    return pieces[0] if len(pieces) == 1 else xp.concatenate(pieces, axis)

@@ -14,12 +14,12 @@ import numpy as np
 
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
-from jrbm.model.energies import hidden_input, log_weight
+from jrbm.model.energies import hidden_input
 from jrbm.model.rbm import RBM, swap_layers
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
-from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank, softplus
+from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank
 
 # A bias of -inf is replaced by minus this power of the largest float. The exponential of that is
 # 0, and millions of them add up with no overflow.
@@ -88,17 +88,21 @@ class CentredModel(NamedTuple):
         )
 
     def centred_log_weight(self, v: Array) -> Array:
-        """Returns the log weight under `params` of the user's standard features `(..., features)`.
+        """Returns the log weight under `params` of the user's standard features: `(...)`."""
+        bias = self.visible.sign * self.params.visible_bias
+        return bias_term(v, bias, self.visible.shift) + self.summed_out(v)
+
+    def summed_out(self, v: Array) -> Array:
+        """Returns the part of that log weight which comes from summing out `h`: `(...)`.
 
         Centring only changes the sign of a binary unit's input, so those inputs come from the
         user's own weights. Under `vmap` over biases, all models then share one matrix product.
         """
-        if not self.hidden.layer.layout.is_binary:
-            return log_weight(self.params, self.visible.to_centred(v))
+        hidden = self.params.hidden_layer
+        if not hidden.layout.is_binary:
+            return hidden.total_normaliser(hidden_input(self.params, self.visible.to_centred(v)))
         inputs = hidden_input(self.uncentred, v)
-        summed_out = softplus(inputs * match_rank(self.hidden.sign, inputs)).sum(-1)
-        bias = self.visible.sign * self.params.visible_bias
-        return bias_term(v, bias, self.visible.shift) + summed_out
+        return hidden.total_normaliser(inputs * match_rank(self.hidden.sign, inputs))
 
 
 @host_or_jit

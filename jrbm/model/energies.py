@@ -25,7 +25,7 @@ from jrbm.runtime.arrays import Array, ArrayLike, dense
 from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import call_compiled, suits_host
-from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank
+from jrbm.runtime.maths import add_bias, all_in_row, bias_term, dot, match_rank
 from jrbm.runtime.public import public_function
 
 # NumPy takes as long for this many multiply-adds as for one exponential.
@@ -49,7 +49,7 @@ def hidden_means(params: RBM, v: Array) -> Array:
 
 def log_weight(params: RBM, v: Array) -> Array:
     """Returns `b·v + Σ normaliser(c + v·W)`, which is `-F(v)` without its base: `(...)`."""
-    summed_out = params.hidden_layer.normaliser(hidden_input(params, v)).sum(-1)
+    summed_out = params.hidden_layer.total_normaliser(hidden_input(params, v))
     return bias_term(v, params.visible_bias) + summed_out
 
 
@@ -100,7 +100,7 @@ def _call_on_features(function: Partial, params: RBM, states: CastStates, number
 def _call_on_traced_states(function: Partial, params: RBM, states: Array, numbers: Array) -> Any:
     """Makes the results of bad rows NaN. Doing so to the rows themselves would copy them all."""
     values, is_valid = cast_traced(params.layer, states, params.weights.dtype)
-    is_valid_row = is_valid.all(-1)
+    is_valid_row = all_in_row(is_valid)
 
     def spoil(result: Array) -> Array:
         new_axes = (1,) * (result.ndim - is_valid_row.ndim)

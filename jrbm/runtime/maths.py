@@ -1,5 +1,8 @@
 """Arithmetic that keeps its precision on every device, and through derivatives."""
 
+import math
+from collections.abc import Callable, Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +21,10 @@ _TERMS_ON_ONE_THREAD = 2**18
 _LEAST_TERMS_FOR_THREADS = 2**26
 # A pass over fewer numbers takes less time than a branch around it.
 _LEAST_SIZE_TO_BRANCH = 2**15
+# More pieces in one loop would save little more, and take longer to compile.
+_MOST_PIECES = 8
+# The floats in one of a CPU's vectors.
+_VECTOR_LENGTH = 8
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -54,7 +61,7 @@ def match_rank(values: Scalar | float, rows: Scalar) -> Array:
     """
     missing = rows.ndim - np.ndim(values)
     if missing > 0 and np.ndim(values) > 0:
-        return values[(None,) * missing]  # type: ignore[index]
+        return xp.expand_dims(values, tuple(range(missing)))
     return values  # type: ignore[return-value]
 
 
@@ -63,33 +70,19 @@ def add_bias(inputs: Array, bias: Array) -> Array:
     return inputs + match_rank(bias, inputs)
 
 
-@xp.custom_jvp
-def _shifted_dot(rows: Array, shift: Array | None, vector: Array) -> Array:
-    """Returns `(rows - shift) · vector`. XLA fuses this form, and so stores no shifted rows."""
-    if shift is not None:
-        rows = add_bias(rows, -shift)
-    return (rows * match_rank(vector, rows)).sum(-1)
-
-
-@_shifted_dot.defjvp
-def _shifted_dot_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    """Only the value needs the shift to come first. Matrix products are quicker for its slopes."""
-    rows, shift, vector = primals
-    rows_change, shift_change, vector_change = tangents
-    # On a CPU, XLA takes a product with two columns faster than one with a vector.
-    two_columns = xp.stack([vector_change, xp.zeros_like(vector_change)], axis=1)
-    change = dot(rows, two_columns).sum(-1) + dot(rows_change, vector)
-    if shift is not None:
-        change = change - dot(shift, vector_change) - dot(shift_change, vector)
-    return _shifted_dot(rows, shift, vector), change
+def all_in_row(flags: Array) -> Array:
+    """Returns `flags.all(-1)`. XLA would store every flag first, and then read them one by one."""
+    in_every_piece = tree_reduce(lax.bitwise_and, _cut_into_pieces(flags, fill=True))
+    return jnp.all(in_every_piece, axis=-1)
 
 
 def bias_term(states: Array, bias: Array, shift: Array | None = None) -> Array:
     """Returns `(states - shift) · bias` by row. A bias of -inf counts only if its unit is on."""
     never_on = bias == -np.inf
-    finite_part = _shifted_dot(states, shift, xp.where(never_on, 0, bias))
+    finite_bias = xp.where(never_on, 0, bias)
+    shifted = states if shift is None else add_bias(states, -shift)
+    # Unlike a matrix product, XLA fuses this form, and so stores no shifted rows.
+    finite_part = (shifted * match_rank(finite_bias, states)).sum(-1)
     if xp.is_host(bias) and not never_on.any():
         return finite_part
     zeros = xp.zeros_like(finite_part)
@@ -126,6 +119,52 @@ def softplus(logits: Array) -> Array:
 
 # The slopes of max and abs would give 0 at 0.
 softplus.defjvps(lambda tangent, _, logits: tangent * sigmoid(logits))
+
+
+@xp.custom_jvp
+def sum_softplus(logits: Array) -> Array:
+    """Returns `softplus(logits).sum(-1)`, with one log for several terms."""
+    if xp.is_host(logits):
+        return softplus(logits).sum(-1)
+    pieces = _cut_into_pieces(logits, fill=-np.inf)
+    # Without the barrier, XLA hands the sum to a library that stores every intermediate value.
+    return lax.optimization_barrier(add_softplus(pieces)).sum(-1)
+
+
+sum_softplus.defjvps(lambda tangent, _, logits: (tangent * sigmoid(logits)).sum(-1))
+
+
+def _cut_into_pieces(values: Array, fill: float) -> list[jax.Array]:
+    """Cuts the last axis into a few pieces of one width, and pads the last piece with `fill`."""
+    length = values.shape[-1]
+    width = math.ceil(length / _MOST_PIECES)
+    if width > 1:
+        # A loop over part of a vector is several times as slow.
+        width += -width % _VECTOR_LENGTH
+    pieces = jnp.split(values, list(range(width, length, width)), axis=-1)
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, -length % width)]
+    pieces[-1] = jnp.pad(pieces[-1], padding, constant_values=fill)
+    return pieces
+
+
+def add_softplus(terms: Sequence[Array]) -> Array:
+    """Returns the sum of the softplus of a few arrays: `Σ max(x, 0) + log Π (1 + exp(-|x|))`."""
+    ramps = [lax.max(x, x.dtype.type(0)) for x in terms]
+    tails = [lax.exp(lax.neg(lax.abs(x))) for x in terms]
+    return tree_reduce(lax.add, ramps) + lax.log1p(tree_reduce(multiply_excesses, tails))
+
+
+def multiply_excesses(first: Array, second: Array) -> Array:
+    """Returns `(1 + first)·(1 + second) - 1`, with no rounding near 1."""
+    return lax.add(lax.add(first, second), lax.mul(first, second))
+
+
+def tree_reduce(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
+    """Combines terms as a balanced tree, whose branches a processor can overlap."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return combine(tree_reduce(combine, terms[:half]), tree_reduce(combine, terms[half:]))
 
 
 def logsumexp(logs: Array, axis: int = -1) -> Array:

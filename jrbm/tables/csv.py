@@ -289,7 +289,7 @@ class _CsvReader:
             is_valid = ~np.isinf(readings)
         if is_valid.all():
             return
-        row, place = np.argwhere(~is_valid)[0]
+        row, place = np.argwhere(~is_valid)[0].tolist()
         location = self._locate(f"{readings[row, place]:.8g}", self.row_numbers[row], place)
         if self.schema is not None:
             raise ValueError(f"{location} is not finite. Use a number, or leave the cell empty.")

@@ -89,7 +89,7 @@ def straighten(
         )
 
     columns = list(straight)
-    for place in np.array(places)[is_bent]:
+    for place in np.array(places)[is_bent].tolist():
         columns[place] = bent[place]
     return columns
 

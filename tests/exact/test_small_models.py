@@ -44,3 +44,28 @@ def test_only_the_models_of_a_batch_that_float32_cannot_resolve_are_nan():
     found = jax.jit(jax.vmap(log_p))(np.float32([1, 1e6]))
     assert_close(found[0], oracle.log_p(params)[-1])
     assert np.isnan(found[1])
+
+
+@pytest.mark.parametrize("width", [1, 5, 8, 9, 16, 37, 64, 65, 203])
+def test_layers_that_do_not_fill_their_last_piece(width):
+    """A compiled sum cuts a layer into pieces of whole vectors, and pads the last."""
+    value_and_gradient = jax.jit(jax.value_and_grad(jrbm.log_partition))
+    for seed, scale in enumerate([0.01, 1, 30]):
+        params = oracle.random_model(width, 3, scale, seed)
+        log_z, moments = oracle.summed(params)
+        found, gradient = value_and_gradient(params)
+        assert_close(found, log_z, oracle.tolerance(params, log_z))
+        oracle.assert_fields_close(gradient, moments, 2e-4)
+
+
+@pytest.mark.parametrize("width", [5, 9, 65])
+def test_a_bad_value_in_any_column_spoils_its_own_row_alone(width):
+    rows = np.vstack([2 * np.eye(width), np.ones(width)])
+    found = jax.jit(jrbm.free_energy)(oracle.random_model(width, 3), rows)
+    assert np.isnan(found).tolist() == [True] * width + [False]
+
+
+def test_units_that_are_nearly_always_off_keep_their_digits():
+    params = jrbm.RBM(np.zeros((1, 20)), np.zeros(1), np.full(20, -30.0))
+    found = jax.jit(jrbm.free_energy)(params, np.zeros(1))
+    assert_close(found, -20 * np.exp(-30), atol=0, rtol=1e-5)

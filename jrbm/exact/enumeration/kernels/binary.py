@@ -30,7 +30,7 @@ from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKe
 from jrbm.exact.enumeration.tiles import all_states
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import dot, sigmoid, softplus
+from jrbm.runtime.maths import dot, multiply_excesses, sigmoid, softplus
 from jrbm.runtime.trees import StaticInt, static_if_known
 from jrbm.runtime.vmap_rules import for_every_model
 
@@ -287,7 +287,7 @@ def _factored_kernel(
 
     lanes = min(columns.tiling.limits.lanes, 2**num_low)
     lane_table, vector_table = _small_tables(gains, lanes)
-    table = floats.multiply_excesses(
+    table = multiply_excesses(
         vector_table.reshape(len(vector_table), num_blocks, -1, 1),
         lane_table.T.reshape(1, num_blocks, -1, lanes),
     )

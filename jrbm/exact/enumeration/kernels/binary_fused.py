@@ -29,10 +29,9 @@ from jax import lax
 from jrbm.exact.enumeration.kernels import binary, binary_loops, fusing
 from jrbm.exact.enumeration.kernels.binary_loops import RUN_LENGTH
 from jrbm.exact.enumeration.kernels.columns import ColumnGroup, Halves
-from jrbm.exact.enumeration.kernels.floats import multiply_excesses, tree_reduce
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import softplus
+from jrbm.runtime.maths import add_softplus, multiply_excesses, softplus, tree_reduce
 from jrbm.runtime.trees import StaticInt, static_if_known
 from jrbm.runtime.vmap_rules import for_every_model
 
@@ -120,11 +119,7 @@ def _sum_softplus_factored(inputs: Halves) -> Array:
 
 def _sum_softplus_at_any_scale(inputs: Halves) -> Array:
     halves = fusing.unroll(_in_runs(inputs.low, fill=0), _in_runs(inputs.high, fill=-np.inf))
-    whole_inputs = [lax.add(low, high) for low, high in halves]
-    ramps = [lax.max(x, x.dtype.type(0)) for x in whole_inputs]
-    tails = [lax.exp(lax.neg(lax.abs(x))) for x in whole_inputs]
-    log_runs = tree_reduce(lax.add, ramps) + lax.log1p(tree_reduce(multiply_excesses, tails))
-    return log_runs.sum(0)
+    return add_softplus([lax.add(low, high) for low, high in halves]).sum(0)
 
 
 # Derivatives. Their terms are shaped (high states, low states, units).

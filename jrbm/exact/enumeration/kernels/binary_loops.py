@@ -33,8 +33,8 @@ from jax import lax
 
 from jrbm.exact.enumeration.kernels import floats
 from jrbm.exact.enumeration.kernels.columns import Halves
-from jrbm.exact.enumeration.kernels.floats import tree_reduce
 from jrbm.runtime.arrays import Array
+from jrbm.runtime.maths import multiply_excesses, tree_reduce
 
 # How many factors are multiplied as plain floats, unless the weights are large.
 RUN_LENGTH = 8
@@ -141,7 +141,7 @@ def softplus_at_any_scale(inputs: Halves, lanes: int) -> Array:
         ramp, tail = floats.ramp_and_tail(lax.add(low, high))
         ramps.append(ramp)
         tails.append(tail)
-    sums = tree_reduce(lax.add, ramps) + jnp.log1p(tree_reduce(floats.multiply_excesses, tails))
+    sums = tree_reduce(lax.add, ramps) + jnp.log1p(tree_reduce(multiply_excesses, tails))
     return as_rows(_sum_blocks(sums))
 
 

@@ -22,7 +22,7 @@ from jrbm.exact.enumeration.kernels import floats, fusing, plain
 from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKernel, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import dot
+from jrbm.runtime.maths import dot, tree_reduce
 
 # With fewer, the logs take a noticeable share of the time. With more, the factors leave the cache.
 _MOST_COLUMNS_PER_BLOCK = 8
@@ -62,7 +62,7 @@ class CategoricalKernel(NamedTuple):
                 low=self.table.reshape(-1, num_categories, num_low).transpose(1, 0, 2),
                 high=probabilities.reshape(-1, num_high, num_categories).transpose(2, 0, 1),
             )
-            factors = floats.tree_reduce(lax.add, [lax.mul(low, high) for low, high in pairs])
+            factors = tree_reduce(lax.add, [lax.mul(low, high) for low, high in pairs])
             return jnp.log(factors).sum(0)
 
         def add_block(logs: Array, block: tuple[Array, Array]) -> tuple[Array, None]:

@@ -17,6 +17,7 @@ from jax import lax
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
+from jrbm.runtime.maths import tree_reduce
 
 _MANTISSA_BITS = 23
 _ALL_BUT_THE_SIGN = np.int32(2**31 - 1)
@@ -50,19 +51,6 @@ def _polynomial(coefficients: np.ndarray, x: Array) -> Array:
         terms = [lax.add(lax.mul(x, odd), even) for even, odd in pairs] + unpaired
         x = lax.mul(x, x)
     return terms[0]
-
-
-def tree_reduce(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
-    """Combines terms as a balanced tree, whose branches a processor can overlap."""
-    if len(terms) == 1:
-        return terms[0]
-    half = len(terms) // 2
-    return combine(tree_reduce(combine, terms[:half]), tree_reduce(combine, terms[half:]))
-
-
-def multiply_excesses(first: Array, second: Array) -> Array:
-    """Returns `(1 + first)·(1 + second) - 1`, with no rounding near 1."""
-    return first + second + first * second
 
 
 def log1p(x: Array) -> Array:

@@ -6,6 +6,7 @@ import jax
 import pytest
 from hypothesis import settings
 from jax._src import compiler
+from jax.experimental.compilation_cache import compilation_cache
 
 from tests.joint import KINDS, Truth
 
@@ -20,6 +21,9 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Pytest's stacks are deep, and JAX would write one into a program for each operation.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 USUAL_OPTIONS = compiler.get_compile_options
 
@@ -34,19 +38,35 @@ def reference():
     return Path(os.environ["JRBM_REFERENCE_DIR"]).resolve()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def programs_on_disk(tmp_path_factory):
+    """Many tests trace the same program anew. With JAX's cache, one run compiles each once."""
+    folder = tmp_path_factory.getbasetemp()
+    if worker:
+        folder = folder.parent
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
+    compilation_cache.set_cache_dir(str(folder / "programs"))
+    compilation_cache.reset_cache()
+
+
 @pytest.fixture(autouse=True)
 def quick_compile(request, monkeypatch):
     """Skips LLVM's optimiser, unless a test is `optimised` or `runs_long`."""
     marked = request.node.get_closest_marker
     is_quick = not (marked("optimised") or marked("runs_long"))
     jax.config.update("jax_disable_most_optimizations", is_quick)
-    if is_quick and jax.__version_info__ < (0, 11):
-        monkeypatch.setattr(compiler, "get_compile_options", with_older_code_generator)
+    if is_quick:
+        monkeypatch.setattr(compiler, "get_compile_options", with_quick_options)
 
 
-def with_older_code_generator(*args, env_options_overrides=None, **options):
-    """It takes half the time. JAX has no setting for it that one test could change."""
-    overrides = {"xla_cpu_use_fusion_emitters": False, **dict(env_options_overrides or {})}
+def with_quick_options(*args, env_options_overrides=None, **options):
+    """JAX has no setting for these that one test could change, or that outranks a program's own."""
+    overrides = dict(env_options_overrides or {})
+    overrides["xla_backend_optimization_level"] = 0
+    overrides["xla_cpu_parallel_codegen_split_count"] = 1
+    if jax.__version_info__ < (0, 11):
+        # The older code generator takes half the time.
+        overrides.setdefault("xla_cpu_use_fusion_emitters", False)
     return USUAL_OPTIONS(*args, env_options_overrides=overrides, **options)
 
 
@@ -63,6 +83,8 @@ def quick_children(monkeypatch):
     """The same for the processes that a test starts."""
     is_quick = jax.config.read("jax_disable_most_optimizations")
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
+    if is_quick and jax.__version_info__ < (0, 11):
+        monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false", prepend=" ")
 
 
 @pytest.fixture

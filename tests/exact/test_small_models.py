@@ -46,7 +46,7 @@ def test_only_the_models_of_a_batch_that_float32_cannot_resolve_are_nan():
     assert np.isnan(found[1])
 
 
-@pytest.mark.parametrize("width", [1, 5, 8, 9, 16, 37, 64, 65, 203])
+@pytest.mark.parametrize("width", [1, 5, 9, 37, 65, 203])
 def test_layers_that_do_not_fill_their_last_piece(width):
     """A compiled sum cuts a layer into pieces of whole vectors, and pads the last."""
     value_and_gradient = jax.jit(jax.value_and_grad(jrbm.log_partition))

@@ -129,7 +129,7 @@ def centred_log_z(model: CentredModel, log_z: ArrayLike) -> Array:
     array = to_host(as_array(log_z, "log_z"))
     if array.ndim:
         raise ValueError(f"log_z has shape {array.shape}, but must be one number, for one model.")
-    if xp.is_host(array) and not np.isfinite(array):
+    if xp.is_host(array) and not xp.isfinite(array):
         raise ValueError(f"log_z is {array}, but must be finite. Get it from log_partition.")
     array = array.astype(model.offset.dtype)
     valid = precision.check_resolved(array, "log_z is", "leave log_z out, so that it can cancel")

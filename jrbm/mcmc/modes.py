@@ -128,8 +128,9 @@ def search_starts(seed: Array, params: RBM, rows: Array | None, num_chains: int)
 def _noise(seed: Array, params: RBM, num_densities: int, num_repeats: int) -> Array:
     """Draws random visible features at densities from all off to all on, that many times over."""
     densities = np.linspace(0, 1, num_densities, dtype=params.weights.dtype)
-    density = np.tile(densities, num_repeats)[:, None]
-    logits = np.clip(np.log(density / (1 - density)), -_NOISE_LOGIT, _NOISE_LOGIT)
+    density: np.ndarray = np.tile(densities, num_repeats)[:, None]
+    odds: np.ndarray = density / (1 - density)
+    logits = np.log(odds).clip(-_NOISE_LOGIT, _NOISE_LOGIT)
     seeds = random.spawn(seed, len(logits))
     return params.layer.draw(seeds, np.tile(logits, len(params.visible_bias)))
 

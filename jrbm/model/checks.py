@@ -150,7 +150,7 @@ def _cast_leaf(leaf: Array, name: str, dtype: np.dtype) -> Array:
         return leaf.astype(dtype)
     # They are compared before the cast, which could overflow.
     floats = values.astype(np.float64 if values.itemsize > 4 else np.float32, copy=False)
-    is_valid = np.abs(floats) <= np.finfo(dtype).max
+    is_valid = xp.abs(floats) <= np.finfo(dtype).max
     if name in BIAS_FIELDS:
         is_valid |= floats == -np.inf
     if not is_valid.all():

@@ -156,7 +156,7 @@ def add_softplus(terms: Sequence[Array]) -> Array:
 
 def multiply_excesses(first: Array, second: Array) -> Array:
     """Returns `(1 + first)·(1 + second) - 1`, with no rounding near 1."""
-    return lax.add(lax.add(first, second), lax.mul(first, second))
+    return first + second + first * second
 
 
 def tree_reduce(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:

@@ -126,7 +126,8 @@ def fit_with_held_out(
     steps_per_entry = num_steps // _NUM_ENTRIES
     last_checked_step = _CHECKED_ENTRIES[-1] * steps_per_entry
     options["callback_every"] = steps_per_entry
-    untrained = start_for(weights - held)
+    # In NumPy, the small steps that follow compile nothing.
+    untrained = to_host(start_for(weights - held))
     validation = _make_validation(untrained, v, observed, held)
     watch = early_stopping.initial_watch(_for_scoring(untrained))
     best = None

@@ -40,8 +40,8 @@ class _AtZeroTemperature(NamedTuple):
 
     layer: Layer
 
-    def normaliser(self, inputs: Array) -> Array:
-        return self.layer.peak(inputs)
+    def total_normaliser(self, inputs: Array) -> Array:
+        return self.layer.peak(inputs).sum(-1)
 
 
 def best_hidden_states(model: RBM, options: Options, k: int) -> BestStates:

@@ -229,10 +229,10 @@ def _verdict(estimate: Estimate) -> str:
     """Says in words whether to believe an estimate, and if not, why and what to try."""
     chains = f"{estimate.effective_sample_size:.0f} of {len(estimate.log_weights)} chains effective"
     if estimate.reliable:
-        if np.isnan(estimate.reverse_log_z):
+        if math.isnan(estimate.reverse_log_z):
             return f"reliable: {chains}"
         return f"reliable: {chains}, reverse estimate {estimate.reverse_log_z:.2f}"
-    if not np.isfinite(estimate.log_z):
+    if not math.isfinite(estimate.log_z):
         return "UNRELIABLE: an input was invalid; call it outside jit to see which"
 
     if _is_below_bound(estimate.log_z, estimate.stderr, estimate.lower_bound):

@@ -22,8 +22,8 @@ from jrbm.runtime.maths import (
     sigmoid,
     softmax,
     softplus,
-    sum_softplus,
 )
+from jrbm.runtime.reductions import sum_softplus
 from jrbm.runtime.trees import register_leaves
 
 # Centring relabels a binary unit if its input is always above this. A round number would be a tie

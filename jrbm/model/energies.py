@@ -25,8 +25,9 @@ from jrbm.runtime.arrays import Array, ArrayLike, dense
 from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import call_compiled, suits_host
-from jrbm.runtime.maths import add_bias, all_in_row, bias_term, dot, match_rank
+from jrbm.runtime.maths import add_bias, bias_term, dot, match_rank
 from jrbm.runtime.public import public_function
+from jrbm.runtime.reductions import all_in_row
 
 # NumPy takes as long for this many multiply-adds as for one exponential.
 _PRODUCTS_PER_TERM = 8

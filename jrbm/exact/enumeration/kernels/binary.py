@@ -30,7 +30,8 @@ from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKe
 from jrbm.exact.enumeration.tiles import all_states
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import dot, multiply_excesses, sigmoid, softplus
+from jrbm.runtime.maths import dot, sigmoid, softplus
+from jrbm.runtime.reductions import multiply_excesses
 from jrbm.runtime.trees import StaticInt, static_if_known
 from jrbm.runtime.vmap_rules import for_every_model
 

@@ -31,7 +31,8 @@ from jrbm.exact.enumeration.kernels.binary_loops import RUN_LENGTH
 from jrbm.exact.enumeration.kernels.columns import ColumnGroup, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import add_softplus, multiply_excesses, softplus, tree_reduce
+from jrbm.runtime.maths import softplus
+from jrbm.runtime.reductions import add_softplus, multiply_excesses, tree_reduce
 from jrbm.runtime.trees import StaticInt, static_if_known
 from jrbm.runtime.vmap_rules import for_every_model
 

@@ -34,7 +34,7 @@ from jax import lax
 from jrbm.exact.enumeration.kernels import floats
 from jrbm.exact.enumeration.kernels.columns import Halves
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import multiply_excesses, tree_reduce
+from jrbm.runtime.reductions import multiply_excesses, tree_reduce
 
 # How many factors are multiplied as plain floats, unless the weights are large.
 RUN_LENGTH = 8

@@ -22,7 +22,8 @@ from jrbm.exact.enumeration.kernels import floats, fusing, plain
 from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKernel, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import dot, tree_reduce
+from jrbm.runtime.maths import dot
+from jrbm.runtime.reductions import tree_reduce
 
 # With fewer, the logs take a noticeable share of the time. With more, the factors leave the cache.
 _MOST_COLUMNS_PER_BLOCK = 8

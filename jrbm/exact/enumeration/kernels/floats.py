@@ -17,7 +17,7 @@ from jax import lax
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import tree_reduce
+from jrbm.runtime.reductions import tree_reduce
 
 _MANTISSA_BITS = 23
 _ALL_BUT_THE_SIGN = np.int32(2**31 - 1)

@@ -98,7 +98,9 @@ class TracedDirectSolver(DirectSolver):
         model = self.model if self.lists_visible else self.model.swapped()
         centred = self.with_listed_as_hidden()
         states = _all_hidden_states(centred)
-        # A unit's centred bias counts when it is on, or if centring flipped it, when it is off.
+        # The listed layer is the visible one of `model`, and the hidden one of `centred`. A unit's
+        # centred bias counts when it is on, or if centring flipped it, when it is off. Written as
+        # one product, that shares the states among all models of a `vmap`.
         is_flipped = model.visible.shift
         bias_if_on = centred.hidden_bias * (1 - is_flipped)
         bias_if_off = centred.hidden_bias * is_flipped

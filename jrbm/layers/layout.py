@@ -26,6 +26,7 @@ Kind = TypeVar("Kind", bound="Layer")
 # Categorical columns of unlike widths share a group while padding at most doubles their features.
 # A small group may waste this many more, since a group of its own would cost more to compile.
 _SPARE_FEATURES = 64
+# Entries that lie in more runs than this are gathered, and not sliced.
 _MOST_SLICES = 4
 
 

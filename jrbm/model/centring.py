@@ -93,7 +93,7 @@ class CentredModel(NamedTuple):
         return bias_term(v, bias, self.visible.shift) + self.summed_out(v)
 
     def summed_out(self, v: Array) -> Array:
-        """Returns the part of that log weight which comes from summing out `h`: `(...)`.
+        """Returns the hidden units' summed normaliser under `params`, for the user's features.
 
         Centring only changes the sign of a binary unit's input, so those inputs come from the
         user's own weights. Under `vmap` over biases, all models then share one matrix product.

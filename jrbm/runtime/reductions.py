@@ -46,8 +46,8 @@ def _cut_into_pieces(values: Array, fill: float) -> list[jax.Array]:
     """Cuts the last axis into a few pieces of one width, and pads the last piece with `fill`."""
     length = values.shape[-1]
     width = math.ceil(length / _MOST_PIECES)
+    # Part of a vector is several times as slow. With a width of 1, vectors run across the rows.
     if width > 1:
-        # A loop over part of a vector is several times as slow.
         width += -width % _VECTOR_LENGTH
     pieces = jnp.split(values, list(range(width, length, width)), axis=-1)
     padding = [(0, 0)] * (values.ndim - 1) + [(0, -length % width)]

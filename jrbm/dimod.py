@@ -54,7 +54,7 @@ class ExactSolver(dimod.Sampler):  # type: ignore[name-defined]
         """
         self.remove_unknown_kwargs(**unknown)
         k = check_count(num_reads, "num_reads")
-        if not bqm.num_variables:
+        if isinstance(bqm, dimod.BinaryQuadraticModel) and not bqm.num_variables:
             return dimod.SampleSet.from_samples([], bqm.vartype, energy=[])
         model = ising.from_dimod(bqm)
         best = ising.lowest(model, k, max_units=max_units, mesh=mesh, progress=progress)

@@ -147,7 +147,7 @@ def _with_gaussian_units(log_weight: LogWeight, constant: Array) -> tuple[RBM, A
     """
     couplings = log_weight.matrix()
     fields = log_weight.fields
-    constant = constant - dot(fields, log_weight.favoured)
+    constant = constant - log_weight.left_out
     if log_weight.values == (0, 1):
         constant = constant + couplings.sum() / 8 + fields.sum() / 2
         fields = fields / 2 + couplings.sum(1) / 4

@@ -117,8 +117,9 @@ class Ising:
             >>> print(ising.Ising([[0, 1], [1, 0]]).replace(fields=0.5).fields)
             [0.5 0.5]
         """
-        if np.ndim(changes.get("fields", self.fields)) == 0:
-            field = inputs.as_floats(changes["fields"], "fields")
+        fields = changes.get("fields", self.fields)
+        if np.ndim(fields) == 0:
+            field = inputs.as_floats(np.float32(0) if fields is None else fields, "fields")
             changes["fields"] = inputs.one_for_each(field, self.num_spins, "fields", "spins")
         return Ising(**(vars(self) | changes))
 
@@ -196,12 +197,13 @@ def from_dimod(bqm: Any) -> Ising:
             "matrix, use from_qubo or Ising."
         )
     labels = list(bqm.variables)
-    linear, (rows, columns, quadratic), offset = bqm.to_numpy_vectors(labels)
+    # The offset that comes with them is cast to their dtype, which may be an integer one.
+    linear, (rows, columns, quadratic), _ = bqm.to_numpy_vectors(labels)
     return Ising(
         -inputs.as_floats(quadratic, "bqm.quadratic"),
         -inputs.as_floats(linear, "bqm.linear"),
         edges=np.column_stack([rows, columns]),
-        offset=offset,
+        offset=bqm.offset,
         labels=labels,
         binary=bqm.vartype.name == "BINARY",
     )

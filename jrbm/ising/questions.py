@@ -20,10 +20,15 @@ from jrbm.runtime.machine import check_memory
 from jrbm.runtime.maths import dot
 from jrbm.runtime.public import public_function
 
-# A coupling is rounded in every sum that it enters, and so counts about this many times.
-_ROUNDINGS_PER_COUPLING = 32
+# A difference from log Z is rounded about so many times at log Z's size.
+_ROUNDINGS_OF_LOG_Z = 8
+# It still has four digits in float32 if those roundings are at most so many times its own size.
+_MOST_CANCELLATION = 1000
 # Two energies count as equal if they differ by so many roundings of the sum of all magnitudes.
 _ROUNDINGS_PER_TIE = 4
+# The start and the end of the error for probabilities that cannot be resolved.
+_TOO_COLD = "The couplings times beta are"
+_WARM_IT = "use a smaller beta (at βJ = 30 an edge is already a hard constraint)"
 
 
 @jax.tree_util.register_dataclass
@@ -60,7 +65,8 @@ def energy(model: Ising, states: ArrayLike) -> Array:
     log_weight, _ = at_temperature(model, 1.0)
     rows, shape = _check_states(model, states)
     log_weight, rows = log_weight.in_one_dtype_with(rows)
-    log_weights = log_weight.coupling_terms(rows) + dot(rows, log_weight.fields)
+    of_edges = log_weight.coupling_terms(rows, origins=xp.zeros_like(log_weight.couplings))
+    log_weights = of_edges + dot(rows, log_weight.fields)
     return (model.offset.astype(rows.dtype) - log_weights).reshape(shape)[()]
 
 
@@ -94,8 +100,10 @@ def log_partition(
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     log_weight, constant = at_temperature(check_ising(model), beta)
-    log_z = constant + choose_solver(log_weight, options).log_z()
-    return _as_result(_with_resolved_slope(_largest_term(log_weight), log_z), log_weight)
+    solver = choose_solver(log_weight, options)
+    log_z = constant + solver.log_z()
+    largest_term = xp.stop_gradient(solver.largest_term())
+    return _as_result(_with_resolved_slope(largest_term, log_z), log_weight)
 
 
 @public_function
@@ -121,7 +129,7 @@ def log_prob(
     rows, shape = _check_states(check_ising(model), states)
     solver = _solver_for_probabilities(model, beta, options)
     log_weight, rows = solver.log_weight.in_one_dtype_with(rows)
-    log_p = log_weight.of_states(rows) - solver.log_z().astype(rows.dtype)
+    log_p = -_log_z_less(solver.log_z().astype(rows.dtype), log_weight.of_states(rows))
     return _as_result(log_p.reshape(shape), log_weight)
 
 
@@ -192,7 +200,8 @@ def entropy(
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     solver = _solver_for_probabilities(model, beta, options)
-    return _as_result(solver.entropy(), solver.log_weight)
+    log_z, mean_log_weight = solver.log_z_and_mean_log_weight()
+    return _as_result(_log_z_less(log_z, mean_log_weight), solver.log_weight)
 
 
 @public_function
@@ -220,7 +229,7 @@ def sample(
     seed = random.seed_from(key)
     count = checks.check_count(num_samples, "num_samples", minimum=0)
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
-    solver = _solver_for_probabilities(model, beta, options)
+    solver = _solver_for_probabilities(model, beta, options, beside=seed)
     check_memory(16 * count * model.num_spins, f"num_samples={count:,}", "Draw fewer at a time.")
     draws = _as_result(solver.draw(random.spawn(seed, count)), solver.log_weight)
     return meshes.from_first_host(mesh, seed, xp.stop_gradient(draws))
@@ -277,14 +286,33 @@ def degeneracy(
     return solver.count_best(float(tolerance))
 
 
-def _solver_for_probabilities(model: Ising, beta: ArrayLike, options: Options) -> IsingSolver:
-    """Refuses a model whose probabilities its dtype cannot resolve. A traced one gives NaN."""
+def _solver_for_probabilities(
+    model: Ising, beta: ArrayLike, options: Options, beside: Array | None = None
+) -> IsingSolver:
+    """Refuses a model whose probabilities its dtype cannot resolve. A traced one gives NaN.
+
+    `beside` is any other input of the call. If it is traced, the sum cannot be in NumPy's float64.
+    """
     log_weight, _ = at_temperature(check_ising(model), beta)
-    remedy = "use a smaller beta (at βJ = 30 an edge is already a hard constraint)"
-    subject = "The couplings times beta are"
-    is_resolved = precision.check_resolved(_largest_term(log_weight), subject, remedy)
+    solver = choose_solver(log_weight, options)
+    largest_term = xp.stop_gradient(solver.largest_term())
+    if xp.has_tracers(beside):
+        largest_term = largest_term.astype(log_weight.result_dtype)
+    is_resolved = precision.check_resolved(largest_term, _TOO_COLD, _WARM_IT)
     log_weight = dataclasses.replace(log_weight, fields=nan_unless(is_resolved, log_weight.fields))
-    return choose_solver(log_weight, options)
+    return solver._replace(log_weight=log_weight)
+
+
+def _log_z_less(log_z: Array, log_weights: Array) -> Array:
+    """Returns `log_z - log_weights`, unless both are too large for their dtype to tell the gap.
+
+    That takes many edges that even the likely states go against, as in a large, cold glass.
+    """
+    gaps = log_z - log_weights
+    size = _ROUNDINGS_OF_LOG_Z * xp.abs(log_z)
+    cancels = size > _MOST_CANCELLATION * xp.abs(gaps)
+    lost = xp.stop_gradient(xp.where(cancels, size, 0))
+    return nan_unless(precision.check_resolved(lost, _TOO_COLD, _WARM_IT), gaps)
 
 
 def _solver_for_ground_states(model: Ising, options: Options, caller: str) -> IsingSolver:
@@ -294,12 +322,11 @@ def _solver_for_ground_states(model: Ising, options: Options, caller: str) -> Is
             f"{caller} needs a concrete model, since it works in NumPy's float64. Call it outside "
             "jit, vmap and grad."
         )
-    return choose_solver(log_weight, options)
-
-
-def _largest_term(log_weight: LogWeight) -> Array:
-    """Returns the size that sets the rounding of log weights. No field counts: see `LogWeight`."""
-    return _ROUNDINGS_PER_COUPLING * xp.abs(xp.stop_gradient(log_weight.couplings)).max(initial=0)
+    # A power of 2 changes no digit and no order, and keeps every sum far from float64's ends.
+    largest = np.abs(np.append(log_weight.couplings, log_weight.fields)).max()
+    _, exponent = np.frexp(largest)
+    near_one = jax.tree.map(lambda leaf: np.ldexp(leaf, -exponent), log_weight)
+    return choose_solver(near_one, options)
 
 
 @xp.custom_jvp

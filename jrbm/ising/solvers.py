@@ -38,6 +38,9 @@ _STATES_PER_ENTRY = 64
 _MOST_SPINS_ALWAYS_WIDE = 20
 # In nats. If float32 could round a log weight by more, a concrete enumeration takes float64.
 _MOST_ROUNDING = 1e-3
+# A coupling is rounded in every sum that it enters, and so counts about this many times.
+_ROUNDINGS_IN_ENUMERATION = 8
+_ROUNDINGS_IN_ELIMINATION = 32
 
 
 class Enumeration(NamedTuple):
@@ -48,6 +51,10 @@ class Enumeration(NamedTuple):
 
     log_weight: LogWeight
     options: Options
+
+    def largest_term(self) -> Array:
+        """Returns the size that sets the rounding of probabilities. Every coupling enters a sum."""
+        return _ROUNDINGS_IN_ENUMERATION * xp.abs(self.log_weight.couplings).sum()
 
     def _states_of(self, units: Array) -> Array:
         log_weight, units = self.log_weight.in_one_dtype_with(units)
@@ -97,9 +104,10 @@ class Enumeration(NamedTuple):
         steps = _steps_from_favoured(self.log_weight)
         return xp.outer(steps, steps) * of_units
 
-    def entropy(self) -> Array:
+    def log_z_and_mean_log_weight(self) -> tuple[Array, Array]:
+        """Both leave out the form's constant, which cancels from the entropy."""
         log_z, form, gradient = self._moments()
-        return log_z - slope_along(gradient, form)
+        return log_z, slope_along(gradient, form)
 
     def draw(self, seeds: Array) -> Array:
         with self._form(seeds) as (form, _):
@@ -132,7 +140,8 @@ def _as_quadratic_form(log_weight: LogWeight) -> tuple[QuadraticForm, Array]:
     matrix = log_weight.matrix()
     pulls = dot(matrix, favoured)
     form = QuadraticForm(xp.outer(steps, steps) * matrix, steps * (log_weight.fields + pulls))
-    return form, dot(favoured, pulls) / 2
+    (constant,) = log_weight.of_states(favoured[None])
+    return form, constant
 
 
 class Elimination(NamedTuple):
@@ -144,6 +153,10 @@ class Elimination(NamedTuple):
     log_weight: LogWeight
     options: Options
     plan: Plan
+
+    def largest_term(self) -> Array:
+        """Returns the size that sets the rounding of probabilities. Tables hold few couplings."""
+        return _ROUNDINGS_IN_ELIMINATION * xp.abs(self.log_weight.couplings).max(initial=0)
 
     @property
     def _log_factors(self) -> Array:
@@ -174,11 +187,11 @@ class Elimination(NamedTuple):
         )
         return (higher - lower) ** 2 * of_bits
 
-    def entropy(self) -> Array:
+    def log_z_and_mean_log_weight(self) -> tuple[Array, Array]:
         log_factors = self._log_factors
         progress = self.options.progress
         log_z, marginals = elimination.log_z_and_marginals(self.plan, log_factors, progress)
-        return log_z - (marginals * log_factors).sum()
+        return log_z, (marginals * log_factors).sum()
 
     def draw(self, seeds: Array) -> Array:
         log_factors = self._log_factors
@@ -201,7 +214,9 @@ class Elimination(NamedTuple):
 def _as_log_factors(log_weight: LogWeight) -> Array:
     values = np.array(log_weight.values, log_weight.fields.dtype)
     of_spins = log_weight.fields[:, None] * (values[None] - log_weight.favoured[:, None])
-    of_edges = xp.outer(log_weight.couplings, np.outer(values, values).ravel())
+    products = np.outer(values, values).ravel()
+    from_favoured = products[None] - log_weight.favoured_products[:, None]
+    of_edges = log_weight.couplings[:, None] * from_favoured
     return xp.concatenate([of_spins.ravel(), of_edges.ravel()])
 
 

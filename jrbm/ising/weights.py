@@ -21,10 +21,10 @@ _TERMS_AT_ONCE = 2**20
 @register_leaves("couplings", "fields")
 @dataclasses.dataclass(frozen=True, eq=False)
 class LogWeight:
-    """The function `Σ over edges of couplings·s·s' + fields·(s - favoured)`.
+    """The function `Σ over edges of couplings·(s·s' - favoured_products) + fields·(s - favoured)`.
 
-    That is `-β·E(s)`, less a constant. Leaving the constant out keeps a huge offset or field from
-    rounding the differences between likely states away.
+    That is `-β·E(s)`, less a constant. A state pays only for the fields and edges that it goes
+    against, so the others, however large, round no difference between likely states away.
 
     Attributes:
         couplings: The model's times β. They are float64 in NumPy, unless anything is traced.
@@ -46,6 +46,18 @@ class LogWeight:
         lower, higher = np.array(self.values, self.fields.dtype)
         return xp.where(self.fields > 0, higher, lower)
 
+    @property
+    def favoured_products(self) -> Array:
+        """The value of `s·s'` that each edge's coupling favours."""
+        # A product takes the same two values as a spin does.
+        lower, higher = np.array(self.values, self.couplings.dtype)
+        return xp.where(self.couplings > 0, higher, lower)
+
+    @property
+    def left_out(self) -> Array:
+        """What all fields and edges would add to `-β·E` if each had its favoured value."""
+        return dot(self.fields, self.favoured) + dot(self.couplings, self.favoured_products)
+
     def in_one_dtype_with(self, array: Array) -> tuple["LogWeight", Array]:
         """Returns itself and `array`: as they are in NumPy, or else in the working dtype."""
         if xp.is_host(self, array):
@@ -60,20 +72,24 @@ class LogWeight:
 
     def of_states(self, states: Array) -> Array:
         """Returns its value for each row of a matrix of states."""
-        return self.coupling_terms(states) + dot(states - self.favoured[None], self.fields)
+        of_edges = self.coupling_terms(states, self.favoured_products)
+        return of_edges + dot(states - self.favoured[None], self.fields)
 
-    def coupling_terms(self, states: Array) -> Array:
-        """Returns the sum over the edges alone, for each row of a matrix of states."""
+    def coupling_terms(self, states: Array, origins: Array) -> Array:
+        """Returns `Σ over edges of couplings·(s·s' - origins)`, for each row of states."""
         first, second = self.edges.T
+
+        def of_batch(batch: Array) -> Array:
+            products = batch[:, first] * batch[:, second]
+            # A sum adds in a tree, and so rounds less than a matrix product over many edges.
+            return ((products - origins[None]) * self.couplings[None]).sum(1)
+
         if not xp.is_host(self, states):
-            return dot(states[:, first] * states[:, second], self.couplings)
+            return of_batch(states)
         batch_size = max(1, _TERMS_AT_ONCE // max(1, len(first)))
         terms = np.empty(len(states))
         for start in range(0, len(states), batch_size):
-            batch = states[start : start + batch_size]
-            terms[start : start + batch_size] = dot(
-                batch[:, first] * batch[:, second], self.couplings
-            )
+            terms[start : start + batch_size] = of_batch(states[start : start + batch_size])
         return terms
 
 
@@ -98,7 +114,12 @@ def _times_beta(log_weight: LogWeight, offset: Array, beta: Array) -> tuple[LogW
     couplings = beta * log_weight.couplings.astype(dtype)
     fields = beta * log_weight.fields.astype(dtype)
     is_finite = xp.isfinite(couplings).all() & xp.isfinite(fields).all() & xp.isfinite(offset)
+    if xp.is_host(is_finite) and not is_finite:
+        raise ValueError(
+            f"At beta = {beta:g}, the couplings or fields overflow float64. Use a smaller beta, or "
+            "for ground states, lowest."
+        )
     scaled = dataclasses.replace(
         log_weight, couplings=couplings, fields=nan_unless(is_finite, fields)
     )
-    return scaled, dot(scaled.fields, scaled.favoured) - beta * offset.astype(dtype)
+    return scaled, scaled.left_out - beta * offset.astype(dtype)

@@ -39,3 +39,13 @@ def test_a_model_with_labels_and_an_offset(vartype, dtype):
 def test_unknown_keywords_warn():
     with pytest.warns(dimod.exceptions.SamplerUnknownArgWarning):
         assert ExactSolver().sample_qubo({(0, 0): -1}, seed=1).first.energy == -1
+
+
+def test_an_offset_beside_integer_biases():
+    bqm = dimod.BQM({"a": 1, "b": 0}, {("a", "b"): 3}, 2.5, "SPIN", dtype=object)
+    assert ExactSolver().sample(bqm).first.energy == -1.5
+
+
+def test_what_is_no_model_is_named():
+    with pytest.raises(ValueError, match="bqm is a dict"):
+        ExactSolver().sample({"a": 1})

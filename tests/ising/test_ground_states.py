@@ -56,6 +56,17 @@ def test_many_compiled_tiles(monkeypatch):
         check_lowest(ising.Ising(draw(rng, len(edges)), draw(rng, 18), edges=edges), 5, {})
 
 
+@pytest.mark.parametrize("size", [5e-324, 1e-310, 1e-290, 4e306, 1e308])
+@pytest.mark.parametrize("count", [3, 51])
+def test_the_ends_of_float64(size, count):
+    chain = ising.Ising(size, edges=grid_edges(1, count))
+    assert ising.degeneracy(chain) == 2
+    assert ising.degeneracy(chain.replace(fields=size)) == 1
+    # The energy itself may overflow.
+    with np.errstate(over="ignore"):
+        assert (ising.lowest(chain.replace(fields=-size)).states == -1).all()
+
+
 def test_four_spins_with_no_fields():
     model = ising.Ising([-1, 0.4, 0.4, 2, 2], edges=[(0, 1), (0, 2), (0, 3), (1, 2), (1, 3)])
     for options in each_method(model):

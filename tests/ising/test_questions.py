@@ -145,3 +145,8 @@ def test_enumeration_on_a_mesh(cpu_devices):
     assert_close(ising.covariance(model, mesh=mesh), truth.covariance)
     assert_close(ising.sample(KEY, model, 4096, mesh=mesh).mean(0), truth.means, 0.06)
     assert_close(ising.lowest(model, 5, mesh=mesh).energies, np.sort(truth.energies)[:5], 1e-12)
+
+
+def test_a_beta_that_overflows_is_refused():
+    with pytest.raises(ValueError, match="overflow"):
+        ising.means(ising.Ising(1e-10, [1e300, 0], edges=[(0, 1)]), beta=1e10)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jrbm import ising
-from tests.ising.oracle import Table, glass, random_model
+from tests.ising.oracle import Table, glass, grid_edges, random_edges, random_model
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.slow
@@ -136,6 +136,49 @@ def test_a_gradient_that_float32_cannot_resolve_is_nan():
     truth = Table(SMALL, 2)
     assert_close(slope(2.0), -truth.p @ truth.energies)
     assert np.isnan(slope(1e7))
+
+
+@pytest.mark.parametrize(
+    ("edges", "signs"),
+    [
+        (random_edges(np.random.default_rng(0), 16, 1), [1]),
+        (random_edges(np.random.default_rng(0), 16, 1), [-1, 1]),
+        (grid_edges(1, 500), [-1, 1]),
+        (grid_edges(3, 200), [-1, 1]),
+    ],
+    ids=["ferromagnet", "dense glass", "chain", "ladder"],
+)
+def test_a_cold_model_is_right_or_nan(edges, signs):
+    """Rounding grows with the sum of many couplings, long before any one is too large."""
+    rng = np.random.default_rng(0)
+    couplings = 1.0003 * rng.choice(signs, len(edges))
+    fields = rng.normal(0, 0.02, edges.max() + 1)
+
+    def answers(model, states):
+        return ising.means(model), ising.entropy(model), ising.log_prob(model, states)
+
+    traced = jax.jit(answers)
+    for scale in (10, 100, 500, 1000, 15_000):
+        model = ising.Ising(np.float32(scale * couplings), fields, edges=edges)
+        states = ising.lowest(model, 2).states
+        # A concrete model is summed in float64, which test_questions.py holds to a table.
+        for found, expected in zip(traced(model, states), answers(model, states), strict=True):
+            if scale <= 100 or not np.isnan(found).all():
+                assert_close(found, expected, 2**-4)
+
+
+def test_a_frozen_chain_has_two_states():
+    model = ising.Ising(10_000.3, 0.001, edges=grid_edges(1, 500))
+    p = np.exp(jax.jit(ising.log_prob)(model, np.outer([1, -1], np.ones(500))))
+    assert_close(p, 1 / (1 + np.exp([-1, 1])))
+    assert_close(jax.jit(ising.entropy)(model.replace(fields=None)), np.log(2))
+
+
+def test_a_traced_key_cannot_draw_from_a_model_that_only_float64_resolves():
+    draw = partial(ising.sample, model=SMALL, num_samples=1, beta=1e7)
+    assert np.isfinite(draw(KEY)).all()
+    with pytest.raises(ValueError, match="smaller beta"):
+        jax.jit(draw)(KEY)
 
 
 def test_with_jit_disabled():

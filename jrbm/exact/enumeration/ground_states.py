@@ -6,7 +6,8 @@ The search narrows in three stages, each of which passes on only what could hold
 2. For a row whose bound is good enough, the same kernel bounds each entry, in float64 and NumPy.
 3. For an entry whose bound is good enough, every state is scored.
 
-Each bound is raised by the most that rounding could have taken from it.
+Each bound is raised by the most that rounding could have taken from it. The caller scales the form
+so that its largest coefficient is near 1.
 """
 
 import math
@@ -139,10 +140,8 @@ def _bound_rows(form: QuadraticForm, options: Options) -> tuple[float, Tiling, n
     assert options.limits is not None
     num_devices = 1 if options.mesh is None else options.mesh.size
     tiling = quadratic.choose_tiling(len(form.fields), options.limits, num_devices)
-    # Powers of 2 bring any coefficients into float32's range, and change none of their digits.
-    largest = max(np.abs(form.couplings).max(), np.abs(form.fields).max())
-    scale = 1 / _power_of_two_below(largest) if largest > 0 else 1
-    scale *= _power_of_two_below(quadratic.sharpness(_times(form, scale), tiling))
+    # A power of 2 changes none of the coefficients' digits.
+    scale = _power_of_two_below(quadratic.sharpness(form, tiling))
 
     sharpened = _times(form, scale)
     plan = plan_sum(jax.tree.map(np.float32, sharpened), options)

@@ -162,7 +162,7 @@ def test_large_models_in_any_numbering(make, width):
     value, gradient = jax.value_and_grad(partial(jrbm.log_partition, max_units=width))(params)
     assert_close(value, log_z, 1e-5, 2e-6)
     # A parameter's slope must agree with the change from forbidding its unit.
-    off = params.replace(hidden_bias=np.append(-np.inf, params.hidden_bias[1:]))
+    off = params.replace(hidden_bias=np.append(np.float32(-np.inf), params.hidden_bias[1:]))
     change = jrbm.log_partition(off, max_units=width) - value
     assert_close(gradient.hidden_bias[0], -np.expm1(change), 2e-4)
 

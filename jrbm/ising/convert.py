@@ -129,7 +129,7 @@ def _check_range(log_weight: LogWeight) -> None:
     """Raises if the working dtype would turn a concrete model's coefficients into 0 or infinity."""
     if not xp.is_host(log_weight):
         return
-    largest = abs(np.append(log_weight.couplings, log_weight.fields)).max()
+    largest = xp.abs(log_weight.coefficients).max()
     info = np.finfo(log_weight.result_dtype)
     if largest > 0 and not float(info.tiny / info.eps) < largest < float(info.max * info.eps):
         raise ValueError(

@@ -281,8 +281,8 @@ def degeneracy(
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     solver = _solver_for_ground_states(model, options, "degeneracy")
-    coefficients = np.append(solver.log_weight.couplings, solver.log_weight.fields)
-    tolerance = _ROUNDINGS_PER_TIE * np.finfo(np.float64).eps * abs(coefficients).sum()
+    coefficients = solver.log_weight.coefficients
+    tolerance = _ROUNDINGS_PER_TIE * np.finfo(np.float64).eps * xp.abs(coefficients).sum()
     return solver.count_best(float(tolerance))
 
 
@@ -323,7 +323,7 @@ def _solver_for_ground_states(model: Ising, options: Options, caller: str) -> Is
             "jit, vmap and grad."
         )
     # A power of 2 changes no digit and no order, and keeps every sum far from float64's ends.
-    largest = np.abs(np.append(log_weight.couplings, log_weight.fields)).max()
+    largest = xp.abs(log_weight.coefficients).max()
     _, exponent = np.frexp(largest)
     near_one = jax.tree.map(lambda leaf: np.ldexp(leaf, -exponent), log_weight)
     return choose_solver(near_one, options)

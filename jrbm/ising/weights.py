@@ -41,17 +41,24 @@ class LogWeight:
     result_dtype: np.dtype
 
     @property
+    def coefficients(self) -> Array:
+        """The couplings and then the fields, in one vector."""
+        return xp.append(self.couplings, self.fields)
+
+    @property
     def favoured(self) -> Array:
         """The value that each spin's field favours."""
-        lower, higher = np.array(self.values, self.fields.dtype)
-        return xp.where(self.fields > 0, higher, lower)
+        return self._favoured_by(self.fields)
 
     @property
     def favoured_products(self) -> Array:
         """The value of `s·s'` that each edge's coupling favours."""
         # A product takes the same two values as a spin does.
-        lower, higher = np.array(self.values, self.couplings.dtype)
-        return xp.where(self.couplings > 0, higher, lower)
+        return self._favoured_by(self.couplings)
+
+    def _favoured_by(self, coefficients: Array) -> Array:
+        lower, higher = np.array(self.values, coefficients.dtype)
+        return xp.where(coefficients > 0, higher, lower)
 
     @property
     def left_out(self) -> Array:

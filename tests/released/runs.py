@@ -250,3 +250,90 @@ def write_fifth():
     fitted = RBMDensity(2, random_state=0, num_steps=200, handle_unknown="missing").fit(frame)
     fitted.save(FILES / "model-3-estimator.safetensors")
     np.save(FILES / "model-3-estimator-scores.npy", fitted.score_samples(frame).astype(np.float32))
+
+
+RING_OBSERVED = np.random.default_rng(2).random(RING_ROWS.shape) < 0.8
+HOLE_RUNS = {
+    "default": {},
+    "pcd": {"method": "pcd", "num_chains": 6},
+    "tempered": {"method": "tempered", "num_chains": 4, "optimizer": optax.adam(0.01)},
+}
+
+
+def train_with_holes(name, params=None, **options):
+    params = ring_model() if params is None else params
+    return train_ring(params, observed=RING_OBSERVED, **HOLE_RUNS[name], **options)
+
+
+def wide_model():
+    """Too large to sum during training, so its runs hold chains."""
+    weights = np.random.default_rng(3).normal(0, 0.1, (32, 32)).astype(np.float32)
+    return jrbm.RBM(weights, np.zeros(32, np.float32), np.zeros(32, np.float32))
+
+
+WIDE_ROWS = np.tile(RING_ROWS, 4)
+
+
+def train_wide(params, **options):
+    options |= {"validation": WIDE_ROWS[:5], "patience": 5, "callback_every": 10, "num_chains": 8}
+    return jrbm.fit(jax.random.key(0), params, WIDE_ROWS, **options)
+
+
+def ising_models():
+    import pandas as pd
+
+    couplings = np.array([[0, 1, -0.5], [1, 0, 0.1], [-0.5, 0.1, 0]])
+    names = ["c", "a", "b"]
+    return {
+        "dense": jrbm.ising.Ising(couplings, [0.1, 0.2, -0.3], offset=1.5),
+        "edges": jrbm.ising.Ising([1, -2], [0.5, 0, 0, 0.25], edges=[(0, 1), (1, 3)]),
+        "labelled": jrbm.ising.Ising(pd.DataFrame(couplings, names, names)),
+    }
+
+
+def complete_table():
+    """It has no hole, and no column with a spike, whose number would be one."""
+    import pandas as pd
+
+    return bounded_table(pd.DataFrame).drop(columns="rain").dropna()
+
+
+def write_sixth():
+    """Run at commit fbfdff2: an estimator with an estimate, runs with holes, and Ising models."""
+    from jrbm.sklearn import RBMDensity
+
+    def stop(result):
+        return True
+
+    key = jax.random.key(0)
+    frame = complete_table()
+    connected = mixed_model().replace(connections=np.array([[1, 0], [1, 1], [1, 1]], bool))
+    jrbm.save(FILES / "model-4-mixed.safetensors", connected)
+    estimator = RBMDensity(24, random_state=0, num_steps=100, max_units=12, num_sweeps=20_000)
+    estimator.fit(frame)
+    estimator.save(FILES / "model-3-estimator-with-estimate.safetensors")
+
+    runs = {}
+    for name in HOLE_RUNS:
+        path = FILES / f"checkpoint-1.1-holes-{name}.safetensors"
+        train_with_holes(name, num_steps=30, checkpoint=path, callback=stop)
+        runs[name] = train_with_holes(name, num_steps=20)
+    path = FILES / "checkpoint-1.1-wide.safetensors"
+    train_wide(wide_model(), num_steps=30, checkpoint=path, callback=stop)
+    runs["wide"] = train_wide(wide_model(), num_steps=20)
+    for name, run in runs.items():
+        np.savez(FILES / f"run-sixth-{name}.npz", *jax.tree.leaves((run.params, run.state)))
+
+    models = ising_models()
+    objects = {
+        "connected": connected,
+        "ising": models,
+        "lowest": jrbm.ising.lowest(models["dense"], 2),
+        "estimate": jrbm.estimate_log_partition(key, ring_model(), num_sweeps=20_000),
+        "ais": jrbm.ais(key, ring_model(), num_chains=2, betas=[0, 1]),
+        "runs": runs,
+        "unbroken": {name: train_with_holes(name, num_steps=30).params for name in HOLE_RUNS},
+        "estimator": estimator,
+        "scores": estimator.score_samples(frame),
+    }
+    (FILES / "classes-3.pickle").write_bytes(pickle.dumps(objects))

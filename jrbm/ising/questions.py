@@ -8,13 +8,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jrbm.exact.options import Options
-from jrbm.ising.labels import check_state_labels
-from jrbm.ising.model import Ising, check_ising, working_dtype
+from jrbm.ising.model import Ising, check_ising
 from jrbm.ising.solvers import IsingSolver, choose_solver
+from jrbm.ising.states import check_states
 from jrbm.ising.weights import LogWeight, at_temperature
 from jrbm.model import precision
 from jrbm.runtime import checks, meshes, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete
+from jrbm.runtime.arrays import Array, ArrayLike
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.machine import check_memory
 from jrbm.runtime.maths import dot
@@ -63,7 +63,7 @@ def energy(model: Ising, states: ArrayLike) -> Array:
     """
     model = check_ising(model)
     log_weight, _ = at_temperature(model, 1.0)
-    rows, shape = _check_states(model, states)
+    rows, shape = check_states(model, states)
     log_weight, rows = log_weight.in_one_dtype_with(rows)
     of_edges = log_weight.coupling_terms(rows, origins=xp.zeros_like(log_weight.couplings))
     log_weights = of_edges + dot(rows, log_weight.fields)
@@ -126,7 +126,7 @@ def log_prob(
         -0.8201
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
-    rows, shape = _check_states(check_ising(model), states)
+    rows, shape = check_states(check_ising(model), states)
     solver = _solver_for_probabilities(model, beta, options)
     log_weight, rows = solver.log_weight.in_one_dtype_with(rows)
     log_p = -_log_z_less(solver.log_z().astype(rows.dtype), log_weight.of_states(rows))
@@ -343,31 +343,6 @@ def _resolved_slope_jvp(
     is_resolved = precision.is_resolved(largest_term, log_z.dtype)
     one_or_nan = nan_unless(is_resolved, xp.ones_like(largest_term))
     return _with_resolved_slope(largest_term, log_z), one_or_nan * tangents[1]
-
-
-def _check_states(model: Ising, states: ArrayLike) -> tuple[Array, tuple[int, ...]]:
-    """Returns the states as rows of floats, and their leading shape. A bad traced value is NaN."""
-    check_state_labels(states, model.labels)
-    array = as_array(states, "states")
-    if array.shape[-1:] != (model.num_spins,):
-        raise ValueError(
-            f"states has shape {array.shape}, but its last axis must have one value for each of "
-            f"{model.num_spins} spins."
-        )
-    lower, higher = model.values
-    known = concrete(array)
-    if known is None:
-        rows = array.astype(working_dtype(model)).reshape(-1, model.num_spins)
-        return nan_unless((rows == lower) | (rows == higher), rows), array.shape[:-1]
-    rows = known.astype(np.float64).reshape(-1, model.num_spins)
-    is_bad = (rows != lower) & (rows != higher)
-    if is_bad.any():
-        conversion = "(s + 1) / 2" if model.binary else "2 * x - 1"
-        raise ValueError(
-            f"states holds {rows[is_bad][0]:g}, but this model's values are {lower} and {higher}. "
-            f"Convert them, as with {conversion}."
-        )
-    return rows, array.shape[:-1]
 
 
 def _as_result(value: Array, log_weight: LogWeight) -> jax.Array:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from scipy.special import softmax
 
 import jrbm
 from jrbm import files, pickles
 from jrbm.exact.solver import count_terms
-from jrbm.layers.standardisation import to_states
 from jrbm.runtime import checks, labels
-from jrbm.runtime.arrays import Array, ArrayLike, as_array, dense, is_sparse
+from jrbm.runtime.arrays import ArrayLike, as_array, dense, is_sparse
 from jrbm.runtime.checks import import_extra
 from jrbm.tables import encoding, frames, scoring, weighted
 from jrbm.tables.frames import Table
@@ -36,11 +36,13 @@ __all__ = ["RBMDensity"]
 
 RandomState = int | np.random.RandomState | None
 
-# Where samples cannot be exact, chains from training run so long with the given values.
+# Where samples cannot be exact, so many chains are annealed to the model, in so many steps. Those
+# that are picked then run so long with the given values.
+_ANNEALED_CHAINS = 256
+_ANNEALING_STEPS = 1000
 _BURN_IN_SWEEPS = 1000
 # In a model file: the estimator's options and log Z, and the prefix of its tensors.
 _FILE_KEY = "jrbm_estimator"
-_CHAINS_TENSOR = "estimator_chains"
 _ESTIMATE_PREFIX = "estimate_"
 
 
@@ -103,7 +105,6 @@ class RBMDensity(
     log_z_: float
     estimate_: jrbm.Estimate | None
     _by_name_: bool  # whether it was fitted on a frame
-    _chains_: Array | None  # the visible features at which training left its chains
 
     def __init__(
         self,
@@ -183,7 +184,6 @@ class RBMDensity(
         result = self._train(rows, seed, may_correlate=not is_sparse(table))
         self.params_ = result.params.replace(schema=self.schema_)
         self.history_ = result.history
-        self._chains_ = result.state.chains
         self._find_log_z(seed, rows)
 
     def _training_rows(
@@ -297,7 +297,7 @@ class RBMDensity(
     ) -> Table:
         """Returns new rows, in a table like the one that it was fitted on.
 
-        Where log Z is exact, so are they. Otherwise they are Gibbs chains that go on from training.
+        Where log Z is exact, so are they. Otherwise they are the ends of annealed Gibbs chains.
 
         Args:
             n_samples: The number of rows.
@@ -309,14 +309,15 @@ class RBMDensity(
         count = checks.check_count(n_samples, "n_samples")
         columns = self.schema_.columns
         evidence, given_cells = encoding.encode_given(columns, {} if given is None else given)
-        states = self._draw(jax.random.key(seed), count, evidence)
+        states = self._draw(seed, count, evidence)
         cells = encoding.decode(columns, np.asarray(states, float))
         for name, value in given_cells.items():
             cells[name] = cells[name]._replace(values=[value] * count)
         return frames.make_table(self.schema_.library, cells)
 
-    def _draw(self, key: jax.Array, count: int, evidence: np.ndarray) -> jax.Array:
+    def _draw(self, seed: int, count: int, evidence: np.ndarray) -> jax.Array:
         """Returns states that agree with one row of evidence, in which NaN is a free column."""
+        key = jax.random.key(seed)
         model = self._model
         observed = ~np.isnan(evidence)
         if self.estimate_ is None and not observed.any():
@@ -325,10 +326,7 @@ class RBMDensity(
             return jrbm.sample(
                 key, model, count, v=evidence, observed=observed, max_units=self.max_units
             )
-        layer = jax.tree.map(np.asarray, model.layer)
-        features = np.zeros((1, layer.num_features)) if self._chains_ is None else self._chains_
-        chains = np.asarray(to_states(layer, np.asarray(features)))
-        starts = np.where(observed, evidence, chains[np.arange(count) % len(chains)])
+        starts = np.where(observed, evidence, _annealed_states(seed, model, count))
         return jrbm.gibbs(key, model, starts, num_steps=_BURN_IN_SWEEPS, observed=observed)
 
     def impute(self, X: Table) -> Table:
@@ -400,8 +398,6 @@ class RBMDensity(
             for field in dataclasses.fields(self.estimate_):
                 value = getattr(self.estimate_, field.name)
                 contents.tensors[_ESTIMATE_PREFIX + field.name] = np.asarray(value)
-            if self._chains_ is not None:
-                contents.tensors[_CHAINS_TENSOR] = np.asarray(self._chains_)
         contents.write(path)
 
     @classmethod
@@ -431,7 +427,6 @@ class RBMDensity(
         self.schema_ = schema
         self.history_ = None
         self.estimate_ = None
-        self._chains_ = None
         self._by_name_ = schema.library != "numpy"
         self._n_features_out = params.hidden_layer.num_features
         names: Any = schema.names
@@ -456,8 +451,6 @@ class RBMDensity(
             names = [field.name for field in dataclasses.fields(jrbm.Estimate)]
             fields = {name: file.read_tensor(_ESTIMATE_PREFIX + name) for name in names}
             self.estimate_ = jrbm.Estimate(**fields)
-        if _CHAINS_TENSOR in file.tensor_names:
-            self._chains_ = file.read_tensor(_CHAINS_TENSOR)
 
     # From tables to states.
 
@@ -496,6 +489,16 @@ class RBMDensity(
 
 def _draw_seed(random_state: RandomState) -> int:
     return utils.check_random_state(random_state).randint(2**31 - 1)
+
+
+def _annealed_states(seed: int, model: jrbm.RBM, count: int) -> np.ndarray:
+    """Returns states from annealed importance sampling, picked in proportion to their weights."""
+    random = np.random.default_rng(seed)
+    key = jax.random.key(random.integers(2**31))
+    betas = np.linspace(0, 1, _ANNEALING_STEPS + 1)
+    annealed = jrbm.ais(key, model, num_chains=_ANNEALED_CHAINS, betas=betas)
+    shares = softmax(np.asarray(annealed.log_weights, float))
+    return random.choice(np.asarray(annealed.visible), count, p=shares)
 
 
 def _check_weights(X: Table, sample_weight: ArrayLike, num_rows: int) -> np.ndarray:

@@ -89,3 +89,9 @@ __all__ = [
 from jrbm import pickles
 
 pickles.install()
+
+
+def _rebuild(name: str, *arguments: object) -> object:
+    """Returns a blank instance of the named class. Pickles call it, so it must never move."""
+    cls = pickles.CLASSES[name]
+    return cls.__new__(cls, *arguments)  # type: ignore[call-overload]

@@ -1,10 +1,13 @@
-"""Opens the pickles of earlier releases. No other file knows what those looked like.
+"""Makes new pickles that outlast a release, and opens those of earlier ones.
 
-A pickle names each class by its module, and holds each object's attributes by name. So classes that
-have moved are offered under their former modules, and attributes that have changed are converted.
-New pickles name the public module, `jrbm`, which does not move.
+A pickle usually names each class by the module that defines it, which may move. Ours name only
+`jrbm._rebuild` and the class's public name.
+
+No other file knows what earlier pickles looked like. Classes that have moved are offered under
+their former modules, and attributes that have changed are converted.
 """
 
+import copyreg
 import sys
 import types
 from typing import Any
@@ -29,13 +32,65 @@ from jrbm import (
 )
 from jrbm.layers.layout import Segment
 from jrbm.tables.columns import Column
-from jrbm.tables.schema import describe_schema, schema_from
+from jrbm.tables.schema import describe_schema
 from jrbm.tables.support import Support
 from jrbm.tables.transforms import Warp
 from jrbm.train.state import EarlyStoppingState
 
 # An object's attributes, by name.
 State = dict[str, Any]
+
+
+def _public_classes(module: types.ModuleType, prefix: str = "") -> dict[str, type]:
+    members = {prefix + name: getattr(module, name) for name in module.__all__}
+    return {name: member for name, member in members.items() if isinstance(member, type)}
+
+
+# The classes by their names in new pickles. The last is private, but a `FitState` holds one.
+CLASSES: dict[str, type] = {
+    **_public_classes(jrbm),
+    **_public_classes(jrbm.ising, prefix="ising."),
+    "EarlyStoppingState": EarlyStoppingState,
+}
+_NAMES = {cls: name for name, cls in CLASSES.items()}
+
+
+def _reduce(instance: object) -> tuple[Any, ...]:
+    """Returns Python's own recipe for pickling or copying `instance`, with its class by name."""
+    recipe: Any = instance.__reduce_ex__(2)
+    _, (cls, *arguments), *rest = recipe
+    return jrbm._rebuild, (_NAMES[cls], *arguments), *rest
+
+
+# An early pickle makes one of the next two, which becomes today's class when it gets its state.
+
+
+class _EarlyMixed:
+    """Its parts are segments, or layers, or for a Gaussian part the number of columns."""
+
+    def __setstate__(self, state: State) -> None:
+        segments = []
+        for part in state["parts"]:
+            if isinstance(part, tuple):
+                segments.append(part)
+            elif isinstance(part, int):
+                segments.append(Segment(Gaussian, part))
+            else:
+                segments.append(part.segments[0])
+        _become(self, Mixed, state | {"parts": segments})
+
+
+class _EarlySchema:
+    """It holds its columns, where today's holds their descriptions."""
+
+    def __setstate__(self, state: State) -> None:
+        _become(self, Schema, describe_schema(Schema(state["_columns"], state["_library"])))
+
+
+def _become(instance: Any, cls: type, state: State) -> None:
+    instance.__class__ = cls
+    instance.__setstate__(state)
+
 
 # Each method of training once had a class of its own.
 _HISTORIES: dict[str, type] = {
@@ -54,7 +109,7 @@ _FORMER_MODULES: dict[str, dict[str, type]] = {
     "jrbm._fit": {"FitResult": FitResult},
     "jrbm._history": _HISTORIES,
     "jrbm._io.columns": {"Column": Column},
-    "jrbm._io.schema": {"Schema": Schema},
+    "jrbm._io.schema": {"Schema": _EarlySchema},
     "jrbm._io.support": {"Support": Support},
     "jrbm._io.warps": {"Warp": Warp},
     "jrbm._kernels": {"Moments": Moments},
@@ -62,7 +117,7 @@ _FORMER_MODULES: dict[str, dict[str, type]] = {
     "jrbm._layers.categorical": {"Categorical": Categorical},
     "jrbm._layers.gaussian": {"Gaussian": Gaussian},
     "jrbm._layers.layout": {"Run": Segment},
-    "jrbm._layers.mixed": {"Mixed": Mixed},
+    "jrbm._layers.mixed": {"Mixed": _EarlyMixed},
     "jrbm._layers.rectified": {"DoubleRectified": DoubleRectified, "Rectified": Rectified},
     "jrbm._model.frame": {"Moments": Moments},
     "jrbm._model.rbm": {"RBM": RBM},
@@ -76,22 +131,13 @@ _FORMER_MODULES: dict[str, dict[str, type]] = {
 
 
 def install() -> None:
-    """Makes new pickles name the public module, and lets old ones find their classes."""
-    for name in jrbm.__all__:
-        public = getattr(jrbm, name)
-        if isinstance(public, type):
-            public.__module__ = "jrbm"
+    """Tells `pickle` and `copy` how to take our classes apart, and where the former modules are."""
+    for cls in CLASSES.values():
+        copyreg.pickle(cls, _reduce)
     for name, classes in _FORMER_MODULES.items():
         module = types.ModuleType(name)
         vars(module).update(classes)
         sys.modules[name] = module
-    for cls, method_name, method in [
-        (Mixed, "__getstate__", _get_mixed_state),
-        (Mixed, "__setstate__", _set_mixed_state),
-        (Schema, "__getstate__", describe_schema),
-        (Schema, "__setstate__", _set_schema_state),
-    ]:
-        setattr(cls, method_name, method)
 
 
 def upgrade_estimator(state: State) -> State:
@@ -101,28 +147,3 @@ def upgrade_estimator(state: State) -> State:
     if "params_" in state and state["params_"].schema is None:
         state["params_"] = state["params_"].replace(schema=state["schema_"])
     return state
-
-
-def _get_mixed_state(layer: Mixed) -> State:
-    """The segments become plain tuples, so that the pickle names no private class."""
-    return vars(layer) | {"parts": tuple(map(tuple, layer.parts))}
-
-
-def _set_mixed_state(layer: Mixed, state: State) -> None:
-    """Early pickles hold a layer for each part, or for a Gaussian part its number of columns."""
-    segments = []
-    for part in state["parts"]:
-        if isinstance(part, tuple):
-            segments.append(Segment._make(part))
-        elif isinstance(part, int):
-            segments.append(Segment(Gaussian, part))
-        else:
-            segments.append(part.segments[0])
-    vars(layer).update(state, parts=tuple(segments))
-
-
-def _set_schema_state(schema: Schema, state: State) -> None:
-    """A new pickle holds the schema's description, as a file does. Old ones hold its columns."""
-    if "_columns" in state:
-        state = describe_schema(Schema(state["_columns"], state["_library"]))
-    vars(schema).update(vars(schema_from(state)))

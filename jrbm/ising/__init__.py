@@ -34,7 +34,3 @@ __all__ = [
     "means",
     "sample",
 ]
-
-# A pickle then names this module, wherever the classes are defined.
-Ising.__module__ = __name__
-LowestStates.__module__ = __name__

@@ -72,6 +72,15 @@ class Mixed(Layer):
         object.__setattr__(self, "gaussian", gaussian)
         object.__setattr__(self, "double_rectified", double_rectified)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Gives the parts as plain tuples, with each kind by its name in files if it has one."""
+        parts = [(_NAMES.get(kind, kind), *sizes) for kind, *sizes in self.parts]
+        return vars(self) | {"parts": parts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parts = [Segment._make([_KINDS.get(kind, kind), *sizes]) for kind, *sizes in state["parts"]]
+        vars(self).update(state, parts=tuple(parts))
+
     def __repr__(self) -> str:
         if len(self.parts) <= _MAX_SEGMENTS_IN_REPR:
             names = [repr(segment.layer()) for segment in self.parts]

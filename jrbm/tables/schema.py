@@ -142,6 +142,13 @@ class Schema:
         readings = encoding.read(self.columns, frame, handle_unknown)
         return scoring.score(self.columns, params, readings, **options)
 
+    def __getstate__(self) -> Description:
+        """A pickle holds the schema's description, as a file does."""
+        return describe_schema(self)
+
+    def __setstate__(self, state: Description) -> None:
+        vars(self).update(vars(schema_from(state)))
+
     def __repr__(self) -> str:
         entries = [f"{column.name!r}: {column}" for column in self.columns]
         if len(entries) > _MOST_COLUMNS_IN_A_REPR:

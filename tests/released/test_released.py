@@ -1,5 +1,8 @@
 """What was released keeps working, and what it saved keeps opening."""
 
+import copy
+import doctest
+import inspect
 import json
 import pickle
 import pickletools
@@ -23,6 +26,7 @@ from tests.released.runs import (
     RUNS,
     bounded_table,
     checkpointed,
+    ising_models,
     mixed_model,
     rectified_model,
     ring_model,
@@ -35,6 +39,11 @@ from tests.released.runs import (
 # Machines differ in the last bits of functions such as asinh.
 ROUNDING = {"rtol": 1e-12, "atol": 1e-12}
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+@pytest.fixture(scope="module")
+def latest_classes():
+    return pickle.loads((FILES / "classes-3.pickle").read_bytes())
 
 
 @pytest.fixture(scope="module")
@@ -279,9 +288,81 @@ def test_a_later_pickled_estimator_scores_as_it_did(name, later_classes):
     assert not np.any(pd.isna(model.impute(rows)))
 
 
-def test_a_new_pickle_names_no_private_module(later_classes):
-    model = later_classes["estimators"]["pandas"]
-    pickled = pickle.dumps([model.params_, model.schema_.layer, later_classes["layers"]])
+def test_a_mixed_model_with_connections_opens(latest_classes):
+    model = mixed_model().replace(connections=np.array([[1, 0], [1, 1], [1, 1]], bool))
+    chex.assert_trees_all_equal(jrbm.load(FILES / "model-4-mixed.safetensors"), model)
+    chex.assert_trees_all_equal(latest_classes["connected"], model)
+    oracle.assert_close(jrbm.log_partition(latest_classes["connected"]), jrbm.log_partition(model))
+
+
+def test_pickled_ising_models_and_their_answers_open(latest_classes):
+    models = ising_models()
+    chex.assert_trees_all_equal(latest_classes["ising"], models)
+    assert latest_classes["ising"]["labelled"].labels == ("c", "a", "b")
+    # E = 1.5 - (s0·s1 - 0.5·s0·s2 + 0.1·s1·s2) - (0.1·s0 + 0.2·s1 - 0.3·s2)
+    lowest = latest_classes["lowest"]
+    np.testing.assert_array_equal(lowest.states, [[1, 1, -1], [-1, -1, 1]])
+    oracle.assert_close(
+        jrbm.ising.energy(latest_classes["ising"]["dense"], lowest.states), [-0.5, 0.7]
+    )
+    assert isinstance(lowest, jrbm.ising.LowestStates)
+
+
+def test_the_latest_pickled_estimates_open(latest_classes):
+    oracle.assert_close(latest_classes["estimate"].log_z, oracle.log_z(ring_model()), atol=0.05)
+    assert "log Z" in repr(latest_classes["estimate"])
+    assert isinstance(latest_classes["ais"], jrbm.AISResult)
+    assert latest_classes["ais"].log_weights.shape == (2,)
+
+
+def through_cloudpickle(value):
+    # joblib, which scikit-learn needs, has it as a dependency or as a copy of its own.
+    from joblib.externals.loky.cloudpickle_wrapper import dumps
+
+    return pickle.loads(dumps(value))
+
+
+@pytest.fixture(scope="module")
+def everything(later_classes, latest_classes):
+    """At least one instance of each class that a release has pickled."""
+    schema = later_classes["schemas"][1]
+    values = [later_classes[name] for name in ("layers", "models", "moments", "likeliest")]
+    values += [latest_classes[name] for name in ("ising", "lowest", "estimate", "ais", "runs")]
+    values += [schema.layer, latest_classes["connected"], latest_classes["estimator"].params_]
+    return values
+
+
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+def test_a_new_pickle_names_no_private_module(protocol, everything, latest_classes):
+    pickled = pickle.dumps([everything, latest_classes["estimator"]], protocol)
     texts = {text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)}
-    assert {text for text in texts if text.startswith("jrbm")} == {"jrbm"}
-    chex.assert_trees_all_equal(pickle.loads(pickled)[0], model.params_)
+    modules = {text.split()[0] for text in texts if text.startswith("jrbm")}
+    assert modules == {"jrbm", "jrbm.sklearn"}
+    chex.assert_trees_all_equal(pickle.loads(pickled)[0], everything)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, through_cloudpickle])
+def test_every_class_can_be_copied(duplicate, everything, later_classes):
+    def is_ours(node):
+        return type(node).__module__.startswith("jrbm")
+
+    for value in jax.tree.leaves([everything, later_classes["schemas"]], is_leaf=is_ours):
+        twin = duplicate(value)
+        assert twin is not value
+        assert type(twin) is type(value)
+        if isinstance(value, jrbm.Schema):
+            assert twin == value
+        else:
+            chex.assert_trees_all_equal(twin, value)
+
+
+@pytest.mark.parametrize("module", [jrbm, jrbm.ising, jrbm.sklearn], ids=lambda x: x.__name__)
+def test_pythons_tools_find_every_public_class(module):
+    for name in module.__all__:
+        cls = getattr(module, name)
+        if not isinstance(cls, type):
+            continue
+        assert f"class {name}" in inspect.getsource(cls)
+        found = {test.name for test in doctest.DocTestFinder().find(inspect.getmodule(cls))}
+        if "replace" in vars(cls):
+            assert f"{cls.__module__}.{name}.replace" in found

@@ -58,5 +58,5 @@ class ExactSolver(dimod.Sampler):  # type: ignore[name-defined]
             return dimod.SampleSet.from_samples([], bqm.vartype, energy=[])
         model = ising.from_dimod(bqm)
         best = ising.lowest(model, k, max_units=max_units, mesh=mesh, progress=progress)
-        samples = (best.states.astype(np.int8), list(bqm.variables))
+        samples = (best.states.astype(np.int8), model.labels)
         return dimod.SampleSet.from_samples(samples, bqm.vartype, energy=best.energies)

@@ -5,14 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrbm.convert import check_binary
+from jrbm.ising import inputs, mappings
 from jrbm.ising.labels import check_field_labels, labels_along
 from jrbm.ising.model import Ising, check_ising
 from jrbm.ising.weights import LogWeight, at_temperature
 from jrbm.layers.gaussian import Gaussian
 from jrbm.model.checks import check_finite_biases, check_params
 from jrbm.model.rbm import RBM
-from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, ArrayLike
+from jrbm.runtime import meshes, xp
+from jrbm.runtime.arrays import Array, ArrayLike, as_array
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.machine import check_memory
@@ -35,8 +36,8 @@ def from_spins(
 
     Args:
         couplings: Shaped `(visible, hidden)`.
-        visible_field: One for each of `s`.
-        hidden_field: One for each of `t`.
+        visible_field: One for each of `s`, or a dictionary by their numbers or a frame's labels.
+        hidden_field: The same for `t`.
 
     Returns:
         The model on `v = (s + 1) / 2`, and the offset in `log Z_spins = log Z + offset`.
@@ -48,8 +49,9 @@ def from_spins(
         >>> print(f"{jrbm.log_partition(params) + offset:.4f} {jnp.log(4 * jnp.cosh(1)):.4f}")
         1.8201 1.8201
     """
-    check_field_labels(visible_field, "visible_field", labels_along(couplings, 0))
-    check_field_labels(hidden_field, "hidden_field", labels_along(couplings, 1))
+    inputs.check_no_mappings(couplings, "couplings")
+    visible_field = _fields_along(couplings, 0, visible_field, "visible_field")
+    hidden_field = _fields_along(couplings, 1, hidden_field, "hidden_field")
     try:
         spins = check_params(RBM(couplings, visible_field, hidden_field))
         spins = check_finite_biases(spins, "from_spins")
@@ -65,6 +67,19 @@ def from_spins(
         hidden_bias=2 * (spins.hidden_bias - column_sums),
     )
     return params, row_sums.sum() - spins.visible_bias.sum() - spins.hidden_bias.sum()
+
+
+def _fields_along(couplings: ArrayLike, axis: int, fields: ArrayLike, name: str) -> ArrayLike:
+    """Returns the fields of the spins along one axis of `couplings`, in their order."""
+    labels = labels_along(couplings, axis)
+    if not inputs.is_mapping(fields):
+        inputs.check_no_mappings(fields, name)
+        check_field_labels(fields, name, labels)
+        return fields
+    shape = as_array(couplings, "couplings").shape
+    if len(shape) != 2:
+        raise ValueError(f"couplings has shape {shape}, but must be shaped (visible, hidden).")
+    return mappings.read_fields(fields, labels or range(shape[axis]), name)
 
 
 @public_function
@@ -94,9 +109,9 @@ def from_ising(
     It is the way to estimates, chains and training. For exact answers, use `jrbm.ising`.
 
     Args:
-        couplings: A `jrbm.ising.Ising`, or else a symmetric matrix with no diagonal. The log weight
-            is then `β·(s·couplings·s / 2 + fields·s)`.
-        fields: Beside a matrix, one for each spin or one for all. The default is 0.
+        couplings: A `jrbm.ising.Ising`, or else the couplings to make one from. For a symmetric
+            matrix, the log weight is `β·(s·couplings·s / 2 + fields·s)`.
+        fields: Beside couplings, the fields as `jrbm.ising.Ising` takes them. The default is 0.
         beta: The inverse temperature.
 
     Returns:
@@ -112,7 +127,7 @@ def from_ising(
     if not isinstance(couplings, Ising):
         # A diagonal must be 0, but the log weight still has a slope in it.
         is_traced_matrix = isinstance(couplings, jax.core.Tracer) and couplings.ndim == 2
-        offset = -jnp.trace(couplings) / 2 if is_traced_matrix else 0
+        offset = -jnp.trace(meshes.replicated(couplings)) / 2 if is_traced_matrix else 0
         model = Ising(couplings, fields, offset=offset)
     elif fields is None:
         model = check_ising(couplings)

@@ -3,14 +3,14 @@
 Concrete numbers are copied into NumPy, and keep all their digits whatever JAX's mode is.
 """
 
-import contextlib
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrbm.runtime import xp
+from jrbm.runtime import meshes, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, is_sparse
 from jrbm.runtime.checks import first_index, nan_unless
 
@@ -36,13 +36,50 @@ class Pairs(NamedTuple):
     diagonal: Array
 
 
+def is_mapping(values: object) -> bool:
+    """Whether `values` is a dictionary or the like. SciPy's DOK arrays count as arrays."""
+    return isinstance(values, Mapping) and not hasattr(values, "toarray")
+
+
+def is_graph(values: object) -> bool:
+    """Whether `values` is a networkx graph."""
+    return hasattr(values, "nodes") and hasattr(values, "is_directed")
+
+
+def is_nested(values: object) -> bool:
+    """Whether `values` is a sequence that holds anything but plain numbers."""
+    if not isinstance(values, Sequence) or isinstance(values, str):
+        return False
+    return not all(issubclass(kind, int | float | np.generic) for kind in set(map(type, values)))
+
+
+def check_no_mappings(values: ArrayLike, name: str) -> None:
+    """Raises if `values` is or holds a mapping or a graph, of which NumPy would read the keys."""
+    if hasattr(values, "to_numpy_vectors"):
+        raise ValueError(f"{name} is a dimod model. Use jrbm.ising.from_dimod.")
+    if is_graph(values):
+        raise ValueError(
+            f"{name} is a graph, but must be an array. Use jrbm.ising.Ising(graph), or make a "
+            "matrix with networkx.to_scipy_sparse_array."
+        )
+    if is_mapping(values):
+        raise ValueError(
+            f"{name} is or holds a mapping, but must be an array. Pass the numbers alone, in the "
+            "order of the spins or edges."
+        )
+    if is_nested(values):
+        for value in values:
+            check_no_mappings(value, name)
+
+
 def as_floats(values: ArrayLike, name: str) -> Array:
     """Returns finite floats. Those of at most 32 bits become float32, and all else float64."""
+    check_no_mappings(values, name)
     array = as_array(values, name)
     is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
     known = concrete(array)
     if known is None:
-        return array.astype(np.float32 if is_narrow else float)
+        return meshes.replicated(array).astype(np.float32 if is_narrow else float)
     known = known.astype(np.float32 if is_narrow else np.float64)
     check_finite(known, name)
     return known
@@ -64,34 +101,16 @@ def read_matrix(matrix: ArrayLike, name: str) -> Pairs:
         _check_square(matrix.shape, name)
         entries = matrix.tocoo()
         values = as_floats(entries.data, f"{name}.data")
-        return _pair_up(entries.row, entries.col, np.asarray(values), matrix.shape[0])
+        return pair_up(entries.row, entries.col, np.asarray(values), matrix.shape[0])
 
     array = as_floats(matrix, name)
     _check_square(array.shape, name)
     if isinstance(array, np.ndarray):
         rows, columns = np.nonzero(array)
-        return _pair_up(rows, columns, array[rows, columns], len(array))
+        return pair_up(rows, columns, array[rows, columns], len(array))
     rows, columns = np.triu_indices(len(array), 1)
     edges = np.column_stack([rows, columns])
     return Pairs(edges, array[rows, columns], array[columns, rows], jnp.diag(array))
-
-
-def read_mapping(
-    entries: Mapping[tuple[Hashable, Hashable], float], name: str
-) -> tuple[Pairs, tuple[Hashable, ...]]:
-    """Reads `{(row, column): value}`. Returns its labels too, sorted if they can be."""
-    if not entries or not all(isinstance(key, tuple) and len(key) == 2 for key in entries):
-        raise ValueError(
-            f"{name} must map pairs of labels to numbers, as {{('a', 'b'): 1.0}} does."
-        )
-    labels: list[Any] = list(dict.fromkeys(label for pair in entries for label in pair))
-    with contextlib.suppress(TypeError):
-        labels = sorted(labels)
-    positions = {label: position for position, label in enumerate(labels)}
-    rows = np.array([positions[row] for row, _ in entries])
-    columns = np.array([positions[column] for _, column in entries])
-    values = np.asarray(as_floats(list(entries.values()), f"list({name}.values())"))
-    return _pair_up(rows, columns, values, len(labels)), tuple(labels)
 
 
 def _check_square(shape: tuple[int, ...], name: str) -> None:
@@ -105,17 +124,25 @@ def _check_square(shape: tuple[int, ...], name: str) -> None:
     )
 
 
-def _pair_up(rows: np.ndarray, columns: np.ndarray, values: np.ndarray, size: int) -> Pairs:
+def pair_up(rows: np.ndarray, columns: np.ndarray, values: Array, size: int) -> Pairs:
     """Collects a matrix's entries by pair. Those at one place add up, as they do in SciPy."""
     first = np.minimum(rows, columns).astype(np.int64)
     second = np.maximum(rows, columns)
     keys, pair_of_entry = np.unique(first * size + second, return_inverse=True)
-    upper = np.bincount(pair_of_entry, values * (rows < columns), len(keys)).astype(values.dtype)
-    lower = np.bincount(pair_of_entry, values * (rows > columns), len(keys)).astype(values.dtype)
-    diagonal = np.bincount(rows, values * (rows == columns), size).astype(values.dtype)
-    is_edge = (upper != 0) | (lower != 0)
-    edges = np.column_stack(np.divmod(keys[is_edge], size))
-    return Pairs(edges, upper[is_edge], lower[is_edge], diagonal)
+    upper = _sum_by_place(xp.where(rows < columns, values, 0), pair_of_entry, len(keys))
+    lower = _sum_by_place(xp.where(rows > columns, values, 0), pair_of_entry, len(keys))
+    diagonal = _sum_by_place(xp.where(rows == columns, values, 0), rows, size)
+    edges = np.column_stack(np.divmod(keys, size))
+    is_edge = edges[:, 0] != edges[:, 1]
+    if isinstance(values, np.ndarray):
+        is_edge = (upper != 0) | (lower != 0)
+    return Pairs(edges[is_edge], upper[is_edge], lower[is_edge], diagonal)
+
+
+def _sum_by_place(values: Array, places: np.ndarray, count: int) -> Array:
+    if isinstance(values, np.ndarray):
+        return np.bincount(places, values, count).astype(values.dtype)
+    return jax.ops.segment_sum(values, places, count)
 
 
 def symmetric_couplings(pairs: Pairs) -> Array:
@@ -151,6 +178,9 @@ def symmetric_couplings(pairs: Pairs) -> Array:
 
 def read_edges(edges: ArrayLike) -> np.ndarray:
     """Returns whole numbers shaped `(edges, 2)`, in which each pair of spins stands once."""
+    if isinstance(edges, Set):
+        edges = list(edges)
+    check_no_mappings(edges, "edges")
     pairs = concrete(as_array(edges, "edges"))
     if pairs is None:
         raise ValueError(
@@ -162,7 +192,8 @@ def read_edges(edges: ArrayLike) -> np.ndarray:
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise ValueError(
             f"edges has shape {pairs.shape}, but must have a row of two spins for each edge. "
-            "From two lists of spins, make it with np.column_stack."
+            "From two lists of spins, make it with np.column_stack. For a networkx graph, pass "
+            "edges=graph."
         )
     if pairs.dtype == bool or not (np.isfinite(pairs) & (pairs == np.round(pairs))).all():
         raise ValueError("edges must hold whole numbers: the positions of spins, counted from 0.")

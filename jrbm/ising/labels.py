@@ -1,10 +1,11 @@
-"""The names of spins, as frames and series give them.
+"""The names of spins: their standard order, and those that frames and series give.
 
 Arrays are read by position. Where labels say otherwise that would be wrong, so it is an error.
 """
 
-from collections.abc import Hashable
-from typing import TypeAlias
+import contextlib
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from jrbm.runtime.arrays import ArrayLike
 
@@ -21,8 +22,20 @@ def labels_along(values: ArrayLike, axis: int) -> Labels | None:
     return None
 
 
-def _are_positions(labels: Labels) -> bool:
-    return labels == tuple(range(len(labels)))
+def in_standard_order(labels: Iterable[Hashable]) -> Labels:
+    """Returns the distinct labels sorted, or if they cannot be, in the order that they came in.
+
+    dimod orders the columns of its sample sets in the same way.
+    """
+    distinct: list[Any] = list(dict.fromkeys(labels))
+    with contextlib.suppress(TypeError):
+        distinct = sorted(distinct)
+    return tuple(distinct)
+
+
+def are_positions(labels: Sequence[Hashable]) -> bool:
+    """Whether the labels are 0, 1, 2 and so on."""
+    return tuple(labels) == tuple(range(len(labels)))
 
 
 def labels_of_matrix(matrix: ArrayLike, name: str) -> Labels | None:
@@ -33,9 +46,9 @@ def labels_of_matrix(matrix: ArrayLike, name: str) -> Labels | None:
         return columns
     # A frame that was given names on one axis has default numbers on the other.
     if set(rows) != set(columns):
-        if _are_positions(rows):
+        if are_positions(rows):
             return columns
-        if _are_positions(columns):
+        if are_positions(columns):
             return rows
     raise ValueError(
         f"The labels of the rows of {name} do not match those of its columns. Put both in the "

@@ -1,14 +1,20 @@
 """The container of an Ising model, and the ways to make one."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jrbm.ising import inputs
-from jrbm.ising.labels import Labels, check_field_labels, labels_along, labels_of_matrix
+from jrbm.ising import inputs, mappings
+from jrbm.ising.labels import (
+    Labels,
+    check_field_labels,
+    in_standard_order,
+    labels_along,
+    labels_of_matrix,
+)
 from jrbm.runtime import meshes
 from jrbm.runtime.arrays import Array, ArrayLike
 from jrbm.runtime.trees import register_leaves
@@ -24,13 +30,16 @@ class Ising:
 
     Args:
         couplings: A symmetric matrix with no diagonal: an array, a frame or a SciPy sparse matrix.
-            Its edges are its nonzero entries, or all pairs if it is traced. With `edges`, it is
-            instead one number for each edge, or one for all.
-        fields: One number for each spin, or one for all. The default is 0.
-        edges: The two spins of each edge, shaped `(edges, 2)` and counted from 0. There are as many
-            spins as fields or labels, or else as the edges reach.
+            Its edges are its nonzero entries, or all pairs if it is traced. It may also be a
+            dictionary `{(label, label): J}` with each pair once, or a networkx graph whose edges
+            have a `weight`. With `edges`, it is instead one number for each edge, or one for all.
+        fields: One number for each spin, one for all, or a dictionary `{label: field}`. The default
+            is 0, as it is for a spin that the dictionary leaves out.
+        edges: The two spins of each edge, shaped `(edges, 2)` and counted from 0, or a networkx
+            graph. There are as many spins as fields or labels, or else as the edges reach.
         offset: A constant in the energy.
-        labels: A name for each spin. By default a frame or a series gives them.
+        labels: A name for each spin. By default a frame or a series gives them in its own order,
+            and a dictionary of couplings or a graph gives them sorted.
         binary: Whether the variables take the values 0 and 1, in place of -1 and 1.
 
     Attributes:
@@ -65,26 +74,16 @@ class Ising:
         binary: bool = False,
     ) -> None:
         names = None if labels is None else tuple(labels)
-        field_values = None if fields is None else inputs.as_floats(fields, "fields")
-        if edges is None:
-            pairs = inputs.read_matrix(couplings, "couplings")
-            if names is None:
-                names = labels_of_matrix(couplings, "couplings")
-            edge_list = pairs.edges
-            strengths = inputs.symmetric_couplings(pairs)
-            num_spins = len(pairs.diagonal)
+        edge_list, strengths, names, num_spins = _read_graph(couplings, edges, fields, names)
+        if fields is None:
+            field_values: Array = np.zeros((), strengths.dtype)
+        elif inputs.is_mapping(fields):
+            field_values = mappings.read_fields(fields, names or range(num_spins), "fields")
         else:
-            edge_list = inputs.read_edges(edges)
-            strengths = inputs.as_floats(couplings, "couplings")
-            strengths = inputs.one_for_each(strengths, len(edge_list), "couplings", "edges")
-            num_spins = _count_spins(edge_list, field_values, names)
-            inputs.check_edges_in_range(edge_list, num_spins)
-
-        check_field_labels(fields, "fields", names)
+            field_values = inputs.as_floats(fields, "fields")
+            check_field_labels(fields, "fields", names)
         if names is None:
             names = labels_along(fields, 0)
-        if field_values is None:
-            field_values = np.zeros((), strengths.dtype)
         field_values = inputs.one_for_each(field_values, num_spins, "fields", "spins")
         _check_labels(names, num_spins)
 
@@ -118,7 +117,11 @@ class Ising:
             [0.5 0.5]
         """
         fields = changes.get("fields", self.fields)
-        if np.ndim(fields) == 0:
+        if inputs.is_mapping(fields):
+            spins = changes.get("labels", self.labels)
+            spins = range(self.num_spins) if spins is None else tuple(spins)
+            changes["fields"] = mappings.read_fields(fields, spins, "fields")
+        elif np.ndim(fields) == 0:
             field = inputs.as_floats(np.float32(0) if fields is None else fields, "fields")
             changes["fields"] = inputs.one_for_each(field, self.num_spins, "fields", "spins")
         return Ising(**(vars(self) | changes))
@@ -130,15 +133,56 @@ class Ising:
         return f"Ising({self.num_spins} {kind}, {len(self.edges)} edges)"
 
 
-def _count_spins(edges: np.ndarray, fields: Array | None, labels: Labels | None) -> int:
-    if fields is not None and fields.ndim > 0:
-        count = fields.shape[-1]
-    elif labels is not None:
-        count = len(labels)
+def _read_graph(
+    couplings: ArrayLike, edges: ArrayLike | None, fields: ArrayLike | None, labels: Labels | None
+) -> tuple[np.ndarray, Array, Labels | None, int]:
+    """Returns the edges, a coupling for each, the labels if any, and the number of spins."""
+    if inputs.is_graph(edges):
+        edge_list, labels = mappings.read_labelled_edges(edges, fields, labels)
+        strengths = inputs.as_floats(couplings, "couplings")
+    elif edges is not None:
+        edge_list = inputs.read_edges(edges)
+        strengths = inputs.as_floats(couplings, "couplings")
+    elif inputs.is_graph(couplings):
+        edge_list, labels = mappings.read_labelled_edges(couplings, fields, labels)
+        strengths = mappings.read_weights(couplings)
+    elif inputs.is_mapping(couplings):
+        edge_list, labels = mappings.read_labelled_edges(couplings, fields, labels)
+        strengths = mappings.read_values(couplings, "couplings")
     else:
-        count = int(edges.max(initial=-1)) + 1
-    if count == 0:
+        pairs = inputs.read_matrix(couplings, "couplings")
+        if labels is None:
+            labels = labels_of_matrix(couplings, "couplings")
+        return pairs.edges, inputs.symmetric_couplings(pairs), labels, len(pairs.diagonal)
+
+    strengths = inputs.one_for_each(strengths, len(edge_list), "couplings", "edges")
+    num_spins = _count_spins(edge_list, fields, labels)
+    if num_spins == 0:
         raise ValueError("The model has no spins. Pass an edge, or a field for each spin.")
+    inputs.check_edges_in_range(edge_list, num_spins)
+    return edge_list, strengths, labels, num_spins
+
+
+def _count_spins(edges: np.ndarray, fields: ArrayLike | None, labels: Labels | None) -> int:
+    """Returns the number of labels or of fields, or else the highest spin's number plus 1."""
+    if labels is not None:
+        return len(labels)
+    numbers = edges.ravel()
+    if inputs.is_mapping(fields):
+        keys = [key for key in fields or () if isinstance(key, int | np.integer)]
+        numbers = np.append(numbers, np.array(keys, np.int64))
+    elif fields is not None:
+        shape = inputs.as_floats(fields, "fields").shape
+        if shape:
+            return shape[-1]
+
+    count = int(numbers.max(initial=-1)) + 1
+    if count > 0 and numbers.min() > 0:
+        raise ValueError(
+            "No edge has spin 0, so the number of spins is unclear. If the edges count from 1, "
+            f"pass np.asarray(edges) - 1, for {count - 1} spins. If they count from 0 and spin 0 "
+            f"has no edge, pass a field for each of {count} spins, as fields=np.zeros({count})."
+        )
     return count
 
 
@@ -173,8 +217,8 @@ def from_qubo(Q: ArrayLike) -> Ising:
         [[0. 1.]]
     """
     labels: Labels | None
-    if isinstance(Q, Mapping):
-        pairs, labels = inputs.read_mapping(Q, "Q")
+    if inputs.is_mapping(Q):
+        pairs, labels = mappings.read_qubo(Q)
     else:
         pairs = inputs.read_matrix(Q, "Q")
         labels = labels_of_matrix(Q, "Q")
@@ -189,14 +233,15 @@ def from_qubo(Q: ArrayLike) -> Ising:
 def from_dimod(bqm: Any) -> Ising:
     """The model with the same energies as a `dimod.BinaryQuadraticModel`, in the same values.
 
-    `model.labels` names the variables, in the order of `bqm.variables`.
+    `model.labels` names the variables. They are sorted, as the columns of dimod's sample sets are,
+    or in the order of `bqm.variables` if they cannot be sorted.
     """
     if not (hasattr(bqm, "to_numpy_vectors") and hasattr(bqm, "vartype")):
         raise ValueError(
             f"bqm is a {type(bqm).__name__}, but must be a dimod.BinaryQuadraticModel. For a "
             "matrix, use from_qubo or Ising."
         )
-    labels = list(bqm.variables)
+    labels = list(in_standard_order(bqm.variables))
     # The offset that comes with them is cast to their dtype, which may be an integer one.
     linear, (rows, columns, quadratic), _ = bqm.to_numpy_vectors(labels)
     return Ising(

@@ -1,7 +1,11 @@
 """Reading the states of an Ising model, as users pass them."""
 
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
 import numpy as np
 
+from jrbm.ising import inputs
 from jrbm.ising.labels import check_state_labels
 from jrbm.ising.model import Ising, working_dtype
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete
@@ -10,8 +14,7 @@ from jrbm.runtime.checks import nan_unless
 
 def check_states(model: Ising, states: ArrayLike) -> tuple[Array, tuple[int, ...]]:
     """Returns the states as rows of floats, and their leading shape. A bad traced value is NaN."""
-    check_state_labels(states, model.labels)
-    array = as_array(states, "states")
+    array = as_array(_in_order_of_spins(model, states), "states")
     if array.shape[-1:] != (model.num_spins,):
         raise ValueError(
             f"states has shape {array.shape}, but its last axis must have one value for each of "
@@ -31,3 +34,35 @@ def check_states(model: Ising, states: ArrayLike) -> tuple[Array, tuple[int, ...
             f"Convert them, as with {conversion}."
         )
     return rows, array.shape[:-1]
+
+
+def _in_order_of_spins(model: Ising, states: ArrayLike) -> ArrayLike:
+    """Replaces dimod's sample sets and all mappings, in nested lists too, by arrays."""
+    spins = model.labels or range(model.num_spins)
+    if inputs.is_mapping(states):
+        return _read_mapping(states, spins)
+    if hasattr(states, "record") and hasattr(states, "vartype"):
+        columns = dict(zip(states.variables, states.record.sample.T, strict=True))
+        return _read_mapping(columns, spins)
+    if inputs.is_nested(states):
+        return [_in_order_of_spins(model, state) for state in states]
+    check_state_labels(states, model.labels)
+    return states
+
+
+def _read_mapping(states: Mapping[Hashable, Any], spins: Sequence[Hashable]) -> Array:
+    """Reads `{label: value}`. Where each value is an array, the spins become a last axis."""
+    values = dict(states.items())
+    for spin in spins:
+        if spin not in values:
+            raise ValueError(
+                f"states has no value for spin {spin!r}. Give one for each of model.labels, or "
+                "for each number from 0 if the model has no labels."
+            )
+    if len(values) > len(spins):
+        unknown = next(iter(values.keys() - set(spins)))
+        raise ValueError(f"states names {unknown!r}, which is no spin of the model. Leave it out.")
+    in_order = [values[spin] for spin in spins]
+    inputs.check_no_mappings(in_order, "A value of states")
+    array = as_array(in_order, "states")
+    return array.transpose(*range(1, array.ndim), 0)

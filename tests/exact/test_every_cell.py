@@ -1,6 +1,7 @@
 """Every exact function, with every kind of layer, with evidence, connections and a mesh."""
 
 import functools
+import itertools
 from pathlib import Path
 
 import jax
@@ -13,6 +14,7 @@ from tests.joint import MODELS
 from tests.oracle import assert_close
 
 KEY, COUNT = jax.random.key(0), 8192
+DISCRETE = ("binary", "categorical")
 LIMITS = " ".join((Path(__file__).parents[2] / "docs" / "limits.md").read_text().split())
 
 
@@ -26,7 +28,7 @@ class Cell:
     def __init__(self, kind, options):
         self.truth, self.options, self.is_traced = MODELS[kind](), {}, "jit" in options
         truth, self.params = self.truth, self.truth.params
-        self.is_discrete = kind in ("binary", "categorical")
+        self.is_discrete = kind in DISCRETE
         if "connections" in options:
             chain = np.isin(truth.visible.columns[:, None] - truth.hidden.columns, (0, 1))
             truth.w *= chain
@@ -75,7 +77,12 @@ def hidden_mean(cell):
 
 
 def impute(cell):
-    found = cell.call(jrbm.impute, cell.rows, ~np.isnan(cell.rows))
+    if not cell.evidence:
+        # Whole rows would come back as they are. These holes differ from those of evidence.
+        cell.rows[0, 0], cell.rows[1, [0, -1]] = np.nan, np.nan
+    observed = ~np.isnan(cell.rows)
+    assert not observed.all(1).any()
+    found = cell.call(jrbm.impute, cell.rows, observed)
     assert_close(found, [x.moments()[0] for x in cell.each_row()])
 
 
@@ -129,13 +136,55 @@ PLAIN = ["", "evidence", "connections", "evidence connections"]
 COMPILED = ["mesh", "evidence connections mesh", "evidence jit"]
 
 
+def compiled_cells():
+    """Each cell compiles a program, so a kind and a function meet under one set of options alone.
+
+    The options rotate, so that each also meets every kind and every function. Only the two discrete
+    kinds follow a graph, so where neither gets connections the binary one has a second cell.
+    """
+    cells = []
+    for column, check in enumerate(FUNCTIONS):
+        options_of = {
+            kind: COMPILED[(row + column) % len(COMPILED)] for row, kind in enumerate(MODELS)
+        }
+        cells += [(kind, options, check) for kind, options in options_of.items()]
+        if not any("connections" in options_of[kind] for kind in DISCRETE):
+            cells.append(("binary", "evidence connections mesh", check))
+    return cells
+
+
+COMPILED_CELLS = compiled_cells()
+
+
 @pytest.mark.parametrize("check", FUNCTIONS)
-@pytest.mark.parametrize(
-    "options", PLAIN + [pytest.param(x, marks=pytest.mark.slow) for x in COMPILED]
-)
+@pytest.mark.parametrize("options", PLAIN)
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_cell_is_right(kind, options, check, cpu_devices):
+def test_a_cell_is_right(kind, options, check):
     check(Cell(kind, options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "options", "check"), COMPILED_CELLS)
+def test_a_compiled_cell_is_right(kind, options, check, cpu_devices):
+    check(Cell(kind, options))
+
+
+def test_the_compiled_cells_cover_every_pair():
+    every_cell = list(itertools.product(MODELS, COMPILED, FUNCTIONS))
+    assert pairs_in(COMPILED_CELLS) == pairs_in(every_cell)
+
+
+def test_each_function_follows_a_graph_on_a_mesh():
+    on_a_graph = {
+        check
+        for kind, options, check in COMPILED_CELLS
+        if "connections" in options and kind in DISCRETE
+    }
+    assert on_a_graph == set(FUNCTIONS)
+
+
+def pairs_in(cells):
+    return {pair for cell in cells for pair in itertools.combinations(cell, 2)}
 
 
 @pytest.mark.parametrize(

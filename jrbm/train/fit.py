@@ -30,6 +30,7 @@ from jrbm.train.checkpoints import CallArguments, Checkpoint
 from jrbm.train.early_stopping import Validation
 from jrbm.train.methods import Method, make_method
 from jrbm.train.optimizers import Optimizer, check_optimizer, default_optimizer
+from jrbm.train.redaction import lacks_chains
 from jrbm.train.results import FitResult
 from jrbm.train.state import FitState, StaticFields, restore_leaf
 from jrbm.train.step import FitConfig, initial_state
@@ -290,7 +291,18 @@ def _first_state(config: FitConfig, seed: Array, params: RBM, given: FitState | 
     state = to_host(jax.tree.map(restore_leaf, state, blank))
     if xp.is_host(state.step):
         checks.check_count(int(state.step) + config.num_steps, "The last step", minimum=0)
-    return state
+    return _with_first_chains(config, params, state)
+
+
+def _with_first_chains(config: FitConfig, params: RBM, state: FitState) -> FitState:
+    """Gives a state that has taken no step the chains that its run began with."""
+    if state.chains is None:
+        return state
+    is_lacking = lacks_chains(state)
+    if xp.is_host(is_lacking) and not is_lacking:
+        return state
+    first_chains = initial_state(config, state.seed, params).chains
+    return dataclasses.replace(state, chains=xp.where(is_lacking, first_chains, state.chains))
 
 
 def _check_same_shapes(state: FitState, expected: FitState) -> None:

@@ -22,6 +22,7 @@ from jrbm.runtime.machine import check_memory
 from jrbm.train.checkpoints import Checkpoint
 from jrbm.train.early_stopping import Validation, has_stopped, resume_watch
 from jrbm.train.optimizers import UserOptimizer
+from jrbm.train.redaction import without_rows
 from jrbm.train.results import FitResult, History
 from jrbm.train.state import FitState, LoopState, StaticFields
 from jrbm.train.step import FitConfig, train_step
@@ -65,7 +66,7 @@ def run_traced(config: FitConfig, start: LoopState, model_fields: StaticFields) 
     else:
         end = run_traced_loop(Partial(train_step, on_device), start, config.num_steps)
     # The steps taken are traced, so the history has room for all that were planned.
-    return _make_result(config, end, config.num_steps, model_fields)
+    return _make_result(config, without_rows(end, config.data), config.num_steps, model_fields)
 
 
 def _run_uncached(config: FitConfig, start: LoopState) -> LoopState:
@@ -110,8 +111,11 @@ def run_interruptibly(
     def steps_taken() -> int:
         return int(latest.state.step) - int(config.first_step)
 
+    def point_to_keep() -> LoopState:
+        return _resize_guesses(without_rows(latest, config.data), num_rows)
+
     def result_so_far() -> FitResult:
-        return _make_result(config, _resize_guesses(latest, num_rows), steps_taken(), model_fields)
+        return _make_result(config, point_to_keep(), steps_taken(), model_fields)
 
     has_pauses = callback is not None or checkpoint is not None
     blocks = run_in_blocks(
@@ -134,7 +138,7 @@ def run_interruptibly(
                     # The first entry is saved before any callback sees it.
                     is_first_entry = steps_done == config.steps_per_entry
                     if checkpoint is not None and (is_first_entry or checkpoint.is_due()):
-                        checkpoint.save(_resize_guesses(latest, num_rows))
+                        checkpoint.save(point_to_keep())
                     ends_entry = steps_done % config.steps_per_entry == 0
                     if callback is not None and ends_entry and callback(result_so_far()):
                         break
@@ -142,7 +146,7 @@ def run_interruptibly(
                         break
         finally:
             if checkpoint is not None and is_worth_saving and not latest.diverged:
-                checkpoint.save(_resize_guesses(latest, num_rows))
+                checkpoint.save(point_to_keep())
     except (FloatingPointError, KeyboardInterrupt, OSError) as error:
         vars(error)["result"] = result_so_far()
         raise

@@ -65,9 +65,11 @@ class FitState:
         hidden_offset: A running mean of the hidden features, shaped `(H,)`, which centres those.
         chains: The visible features of the persistent chains, shaped `(chains, V)`. The last few
             may be scouts, which only look for new modes. With tempering the shape is
-            `(temperatures, chains, V)`. None if the method keeps no chains.
+            `(temperatures, chains, V)`. They are zeros before the first step, and None if the
+            method keeps no chains.
         betas: The inverse temperatures of tempering, from 1 down to 0. Otherwise None.
-        guesses: The last draw at each hole, shaped as the data. None if no holes are sampled.
+        guesses: The last draw at each hole, shaped as the data. A known cell holds 0, or its
+            Gaussian column's mean. None if no holes are sampled.
         origin: The visible layer with its Gaussian columns standardised on the data. The optimizer
             sees their parameters relative to these. None if the layer has no parameters.
         watch: What the validation rows have shown, or None if there are none.

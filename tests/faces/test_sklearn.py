@@ -1,11 +1,16 @@
 import dataclasses
+import datetime
+import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 import scipy.sparse
+from safetensors.numpy import load_file
 from scipy.special import expit
+from sklearn import clone, config_context
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -105,7 +110,7 @@ def test_an_unreliable_estimate_warns(tmp_path):
 def test_a_saved_estimator_gives_the_same_answers(model, frame, tmp_path):
     model.save(tmp_path / "m")
     loaded = RBMDensity.load(tmp_path / "m")
-    assert loaded.get_params() == model.get_params() | {"categorical": [], "real": []}
+    assert loaded.get_params() == model.get_params()
     assert list(loaded.feature_names_in_) == list(frame)
     assert loaded.params_.schema == loaded.schema_ == model.schema_
     np.testing.assert_array_equal(loaded.score_samples(frame), model.score_samples(frame))
@@ -124,6 +129,87 @@ def test_any_model_file_with_a_schema_loads_as_an_estimator(model, frame, tmp_pa
         RBMDensity.load(tmp_path / "m")
     with pytest.raises(NotFittedError):
         RBMDensity().save(tmp_path / "m")
+
+
+def saved_and_loaded(model, folder):
+    model.save(folder / "m")
+    return RBMDensity.load(folder / "m")
+
+
+@pytest.mark.filterwarnings("ignore:These scores rest on an unreliable estimate")
+def test_no_training_row_is_kept(tmp_path):
+    rows = np.random.default_rng(0).normal(5e4, 1e4, (300, 5))
+    model = RBMDensity(32, random_state=0, num_steps=0, num_sweeps=5000).fit(rows)
+    model.save(tmp_path / "m")
+    arrays = list(load_file(tmp_path / "m").values())
+    arrays += jax.tree.leaves(vars(pickle.loads(pickle.dumps(model))))
+    # A row would need a table with its five columns, and these two are the weights and the shear.
+    assert {np.shape(array) for array in arrays if np.ndim(array) > 1} == {(5, 32), (5, 5)}
+    assert not any(np.isin(array, rows).any() for array in arrays)
+
+
+def test_samples_from_chains_give_each_mode_its_share(tmp_path):
+    """Sweeps never cross between all off and all on, which have about 20% and 80% of the mass."""
+    schema = jrbm.Schema.infer(np.eye(8))
+    params = jrbm.RBM(np.full((8, 2), 6.0), np.full(8, -6.0), np.full(2, -23.3))
+    jrbm.save(tmp_path / "m", params, schema=schema)
+    model = RBMDensity.load(tmp_path / "m")
+    model.estimate_ = jrbm.Estimate(*np.zeros(9))
+    are_all_on = model.sample(500, random_state=0).all(axis=1)
+    assert_close(are_all_on.mean(), np.exp(oracle.log_p(params)[-1]), atol=0.1)
+    assert model.sample(500, random_state=0, given={0: 1})[:, 0].all()
+
+
+def test_output_and_requests_come_back(frame, tmp_path):
+    model = RBMDensity(2, num_steps=0, ignore="id").set_output(transform="pandas").fit(frame)
+    with config_context(enable_metadata_routing=True):
+        model.set_fit_request(sample_weight="counts").set_score_request(sample_weight=False)
+    loaded = saved_and_loaded(model, tmp_path)
+    pd.testing.assert_frame_equal(loaded.transform(frame), model.transform(frame))
+    routing = loaded.get_metadata_routing()
+    assert routing.fit.requests == {"sample_weight": "counts"}
+    assert routing.score.requests == {"sample_weight": False}
+
+
+@pytest.mark.parametrize("kind", [list, tuple, set, frozenset])
+def test_names_in_options_come_back(kind, tmp_path):
+    table = pd.DataFrame({0: ROWS[:, 0], 1: ROWS[:, 2], ("id", 1): range(20)})
+    model = RBMDensity(2, random_state=0, num_steps=0, ignore=kind([("id", 1)])).fit(table)
+    loaded = saved_and_loaded(model, tmp_path)
+    assert loaded.get_params() == model.get_params()
+    assert type(loaded.ignore) is kind
+    assert clone(loaded).fit(table).schema_ == model.schema_
+
+
+def test_an_option_that_no_file_can_hold_is_refused(tmp_path):
+    day = datetime.date(2020, 1, 1)
+    model = RBMDensity(2, num_steps=0, ignore=[day]).fit(pd.DataFrame({0: [0, 1], day: [1, 0]}))
+    with pytest.raises(ValueError, match=r"ignore holds datetime\.date.*pickle"):
+        model.save(tmp_path / "m")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("bits", ["MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"])
+def test_a_random_state_goes_on_where_it_was(bits, tmp_path):
+    random = np.random.RandomState(getattr(np.random, bits)(0))
+    mask = np.arange(4) == 1
+    model = RBMDensity(np.int64(2), random_state=random, num_steps=0, ignore=mask).fit(ROWS)
+    loaded = saved_and_loaded(model, tmp_path)
+    assert loaded.ignore == [False, True, False, False]
+    np.testing.assert_array_equal(loaded.sample(20), model.sample(20))
+
+
+@pytest.mark.parametrize("ignored", [0, 3])
+def test_a_bare_model_takes_the_table_that_it_was_fitted_on(ignored, tmp_path):
+    model = RBMDensity(2, random_state=0, num_steps=0, ignore=[ignored]).fit(ROWS)
+    jrbm.save(tmp_path / "bare", model.params_)
+    bare = RBMDensity.load(tmp_path / "bare")
+    holed = np.where(np.eye(20, 4), np.nan, ROWS)
+    for loaded in bare, saved_and_loaded(bare, tmp_path):
+        assert_close(loaded.score_samples(ROWS), model.score_samples(ROWS))
+        np.testing.assert_array_equal(loaded.impute(holed), model.impute(holed))
+        with pytest.raises(ValueError, match="has no column 2"):
+            loaded.score_samples(ROWS[:, :2])
 
 
 def test_a_search_weighs_its_scores_and_survives_a_label_that_a_fold_lacks():

@@ -4,10 +4,7 @@ It needs the `sklearn` extra.
 """
 
 import copy
-import dataclasses
-import json
 import math
-import numbers
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
@@ -22,6 +19,7 @@ from jrbm.exact.solver import count_terms
 from jrbm.runtime import checks, labels
 from jrbm.runtime.arrays import ArrayLike, as_array, dense, is_sparse
 from jrbm.runtime.checks import import_extra
+from jrbm.sklearn import records
 from jrbm.tables import encoding, frames, scoring, weighted
 from jrbm.tables.frames import Table
 from jrbm.tables.inference import MOST_RELATED_COLUMNS, ColumnChoice
@@ -29,7 +27,7 @@ from jrbm.train.held_out import fit_with_held_out, hold_out, weight_decay_for
 
 import_extra("sklearn", "sklearn")
 
-from sklearn import base, utils  # noqa: E402
+from sklearn import base, config_context, utils  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 __all__ = ["RBMDensity"]
@@ -41,9 +39,6 @@ RandomState = int | np.random.RandomState | None
 _ANNEALED_CHAINS = 256
 _ANNEALING_STEPS = 1000
 _BURN_IN_SWEEPS = 1000
-# In a model file: the estimator's options and log Z, and the prefix of its tensors.
-_FILE_KEY = "jrbm_estimator"
-_ESTIMATE_PREFIX = "estimate_"
 
 
 class _TrainingRows(NamedTuple):
@@ -382,29 +377,32 @@ class RBMDensity(
     def save(self, path: files.FilePath) -> None:
         """Writes a model file, which `jrbm.load` and the command line read too.
 
-        It also holds the options and log Z, so `RBMDensity.load` gives the same answers at once.
+        It also holds the options, log Z, and what `set_output` and the `set_*_request` methods
+        chose, so `RBMDensity.load` gives the same answers at once. It holds no training row.
         """
         check_is_fitted(self)
-        contents = files.contents_of(self.params_.replace(schema=self.schema_))
-        feature_names = getattr(self, "feature_names_in_", None)
-        record = {
-            "options": {name: _as_json(value) for name, value in self.get_params().items()},
-            "log_z": self.log_z_,
-            "num_features": self.n_features_in_,
-            "feature_names": _as_json(feature_names),
-        }
-        contents.metadata[_FILE_KEY] = json.dumps(record)
-        if self.estimate_ is not None:
-            for field in dataclasses.fields(self.estimate_):
-                value = getattr(self.estimate_, field.name)
-                contents.tensors[_ESTIMATE_PREFIX + field.name] = np.asarray(value)
-        contents.write(path)
+        routing = self.get_metadata_routing()
+        record = records.Record(
+            options=self.get_params(),
+            log_z=self.log_z_,
+            estimate=self.estimate_,
+            num_features=getattr(self, "n_features_in_", None),
+            feature_names=getattr(self, "feature_names_in_", None),
+            # scikit-learn has no public way to read this back.
+            output=getattr(self, "_sklearn_output_config", {}).get("transform"),
+            weight_requests={
+                "fit": routing.fit.requests.get("sample_weight"),
+                "score": routing.score.requests.get("sample_weight"),
+            },
+        )
+        records.write(path, self.params_.replace(schema=self.schema_), record)
 
     @classmethod
     def load(cls, path: files.FilePath) -> Self:
         """Returns a fitted estimator from `save`, or from any model file that has a schema.
 
-        For the latter it has the default options, and sums or estimates log Z as `fit` does.
+        For the latter it has the default options, and sums or estimates log Z as `fit` does. A
+        schema does not say which columns were ignored, so an array may then have more at its end.
         """
         with files.open_model_file(path) as file:
             params = file.read_model()
@@ -415,8 +413,9 @@ class RBMDensity(
                 )
             estimator = cls(params.hidden_layer.num_columns)
             estimator._adopt(params, params.schema)
-            if _FILE_KEY in file.metadata:
-                estimator._restore(file)
+            record = records.read(file)
+            if record is not None:
+                estimator._restore(record)
                 return estimator
         estimator._find_log_z(seed=0)
         return estimator
@@ -429,28 +428,24 @@ class RBMDensity(
         self.estimate_ = None
         self._by_name_ = schema.library != "numpy"
         self._n_features_out = params.hidden_layer.num_features
-        names: Any = schema.names
-        self.n_features_in_ = len(names) if self._by_name_ else max(names) + 1
-        if all(isinstance(name, str) for name in names):
-            self.feature_names_in_ = np.array(names, object)
+        if self._by_name_:
+            self.n_features_in_ = len(schema.names)
+        if all(isinstance(name, str) for name in schema.names):
+            self.feature_names_in_ = np.array(schema.names, object)
 
-    def _restore(self, file: files.ModelFile) -> None:
-        """Sets the attributes that `save` wrote beside the model."""
-        try:
-            record = json.loads(file.metadata[_FILE_KEY])
-            self.set_params(**record["options"])
-            self.log_z_ = float(record["log_z"])
-            self.n_features_in_ = int(record["num_features"])
-            if record["feature_names"] is not None:
-                self.feature_names_in_ = np.array(record["feature_names"], object)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"its {_FILE_KEY} cannot be read ({error!r}). Upgrade jrbm, or use jrbm.load."
-            ) from None
-        if f"{_ESTIMATE_PREFIX}log_z" in file.tensor_names:
-            names = [field.name for field in dataclasses.fields(jrbm.Estimate)]
-            fields = {name: file.read_tensor(_ESTIMATE_PREFIX + name) for name in names}
-            self.estimate_ = jrbm.Estimate(**fields)
+    def _restore(self, record: records.Record) -> None:
+        """Sets what `save` wrote beside the model."""
+        self.set_params(**record.options)
+        self.log_z_ = record.log_z
+        self.estimate_ = record.estimate
+        if record.num_features is not None:
+            self.n_features_in_ = record.num_features
+        if record.feature_names is not None:
+            self.feature_names_in_ = record.feature_names
+        self.set_output(transform=record.output)
+        with config_context(enable_metadata_routing=True):
+            self.set_fit_request(sample_weight=record.weight_requests.get("fit"))
+            self.set_score_request(sample_weight=record.weight_requests.get("score"))
 
     # From tables to states.
 
@@ -506,14 +501,3 @@ def _check_weights(X: Table, sample_weight: ArrayLike, num_rows: int) -> np.ndar
     labels.check_rows(X=X, sample_weight=sample_weight)
     checks.check_sample_weight(sample_weight, (num_rows,))
     return np.asarray(as_array(sample_weight, "sample_weight"), float)
-
-
-def _as_json(option: object) -> object:
-    """Returns an option as JSON can hold it. A `RandomState` is not kept, and becomes None."""
-    if isinstance(option, np.generic):
-        return option.item()
-    if isinstance(option, str | numbers.Real):
-        return option
-    if isinstance(option, Iterable):
-        return [_as_json(entry) for entry in option]
-    return None

@@ -8,7 +8,8 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 from jrbm.exact.elimination import plan as plans
-from jrbm.exact.elimination import sums
+from jrbm.exact.elimination import sums, traced
+from jrbm.exact.elimination.blocks import make_schedule
 from jrbm.exact.elimination.ordering import best_order
 from tests.ising.oracle import grid_edges
 from tests.oracle import assert_close
@@ -113,3 +114,79 @@ def test_orders_are_narrow_in_any_numbering(edges, width):
     order = best_order(count, renumbered.tolist(), max_width=width)
     assert sorted(order.variables) == list(range(count))
     assert order.width <= width
+
+
+def plan_of(edges):
+    count = np.max(edges) + 1
+    scopes = [(variable,) for variable in range(count)] + list(map(tuple, np.array(edges).tolist()))
+    return plans.make_plan(count, scopes)
+
+
+@pytest.mark.parametrize(
+    "edges",
+    [
+        grid_edges(1, 1000),
+        [(child, (child - 1) // 2) for child in range(1, 1023)],
+        [*grid_edges(1, 500), *[(spine, 500 + spine) for spine in range(500)]],
+    ],
+    ids=["chain", "tree", "comb"],
+)
+def test_a_beam_moves_few_variables_at_each_turn(edges):
+    """Its time is then in step with the number of variables."""
+    assert max(plan_of(edges).slots) <= np.log2(len(edges)) + 2
+
+
+def test_an_accelerators_blocks_lose_no_accuracy():
+    """A block of 2^15 terms is summed into four entries."""
+    plan = plan_of(list(itertools.combinations(range(17), 2)))
+    logs = np.float32(0.05 * np.random.default_rng(0).normal(size=plan.factor_sizes.sum()))
+    schedule = make_schedule(plan, is_cpu=False)
+    assert schedule.block_bits == 15
+    _, marginals = jax.jit(traced.marginals)(schedule, logs)
+    _, expected = sums.log_z_and_marginals(plan, np.float64(logs), False)
+    np.testing.assert_allclose(marginals, expected, atol=3e-7, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        sums.log_z,
+        sums.log_z_and_marginals,
+        lambda plan, logs, progress: sums.best_states(plan, logs, 2, progress),
+    ],
+)
+def test_blocks_follow_the_platform_of_an_export(question):
+    plan = plan_of(grid_edges(12, 12))
+    logs = np.zeros(plan.factor_sizes.sum(), np.float32)
+    function = jax.jit(lambda logs: question(plan, logs, False))
+    for platform in ("cpu", "cuda"):
+        text = jax.export.export(function, platforms=[platform])(logs).mlir_module()
+        for is_cpu in (True, False):
+            arena = f"tensor<{make_schedule(plan, is_cpu=is_cpu).arena_size}xf32>"
+            assert (arena in text) == (is_cpu == (platform == "cpu"))
+
+
+@pytest.mark.slow
+def test_second_derivatives_through_a_scan():
+    factors = Factors(1, 5, 6)
+    direction = np.random.default_rng(0).normal(size=len(factors.logs))
+    of_states = direction[factors.entries].sum(1)
+    mean = factors.p @ of_states
+    variance = factors.p @ (of_states - mean) ** 2
+    logs, direction = np.float32(factors.logs), np.float32(direction)
+
+    def log_z(step):
+        return sums.log_z(factors.plan, logs + step * direction, False)
+
+    def mapped(step):
+        return jax.lax.map(log_z, step * np.float32([1, 2])).sum()
+
+    def scaled(scale, step):
+        return jax.lax.scan(lambda total, x: (total + scale * log_z(x), None), 0.0, step[None])[0]
+
+    def derivatives(step):
+        # The inner gradient of the last does not pass through the sum.
+        mixed = jax.grad(jax.grad(scaled), argnums=1)(1.0, step)
+        return jax.grad(jax.grad(mapped))(step), jax.hessian(mapped)(step), mixed
+
+    assert_close(jax.jit(derivatives)(0.0), [5 * variance, 5 * variance, mean], 1e-4)

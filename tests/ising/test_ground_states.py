@@ -107,6 +107,39 @@ def test_rounding_makes_no_tie_and_breaks_none():
         assert ising.degeneracy(apart, **options) == 1
 
 
+def test_small_gaps_add_up_past_the_tolerance():
+    """The tolerance is 8.9e-4, and each free spin costs 6e-4, or in the long model 2e-4."""
+    model = ising.Ising(1e12, np.r_[1, 1, np.full(10, 3e-4)], edges=[(0, 1)])
+    assert ising.degeneracy(model) == ising.degeneracy(model, max_units=5) == 11
+    fields = np.r_[1, 1, np.full(300, 1e-4), np.zeros(70)]
+    expected = 2**70 * sum(math.comb(300, flips) for flips in range(5))
+    assert ising.degeneracy(ising.Ising(1e12, fields, edges=[(0, 1)])) == expected
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_near_ties_on_random_graphs(binary):
+    """One huge field sets a tolerance of 4.5, beside whole numbers that are added exactly."""
+    rng = np.random.default_rng(0)
+    huge = 4.5 / (4 * np.finfo(np.float64).eps)
+    for density in np.linspace(0.1, 0.7, 12):
+        edges = random_edges(rng, 11, density)
+        couplings, fields = rng.integers(-1, 2, len(edges)), rng.integers(-2, 3, 11)
+        energies = Table(ising.Ising(couplings, fields, edges=edges, binary=binary)).energies
+        model = ising.Ising(couplings, np.append(fields, huge), edges=edges, binary=binary)
+        for options in each_method(model):
+            assert ising.degeneracy(model, **options) == (energies < energies.min() + 4.5).sum()
+
+
+def test_a_chain_whose_best_states_change_at_every_spin():
+    """The couplings rise or fall along it, so the best excitations are the weakest edges'."""
+    couplings = 1 + np.arange(299) / 1000
+    expected = np.repeat(np.append(0, 2 * couplings[:9]), 2) - couplings.sum()
+    for ordered in (couplings, couplings[::-1]):
+        best = ising.lowest(ising.Ising(ordered, edges=grid_edges(1, 300)), 20)
+        assert len(np.unique(best.states, axis=0)) == 20
+        np.testing.assert_allclose(best.energies, expected, rtol=1e-13)
+
+
 def test_a_concrete_model_inside_jit():
     model = random_model(np.random.default_rng(0), 14)
     found = jax.jit(lambda: ising.lowest(model).states)()

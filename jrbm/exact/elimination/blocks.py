@@ -15,11 +15,11 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jrbm.exact.elimination.plan import UNIT, Contraction, Plan, split_into_segments
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.machine import default_device
 
 # What the loop around a block costs, in entries. An accelerator launches several kernels for each.
 _ENTRIES_PER_STEP_ON_CPU = 2**9
@@ -76,11 +76,14 @@ class Blocks(NamedTuple):
     runs: tuple[Array, Array]
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule:
     """All that a compiled sum must know about a plan.
 
     Attributes:
+        plan: The plan itself.
+        is_cpu: Whether the blocks are a CPU's, or else an accelerator's.
         contractions: See `Contractions`.
         blocks: See `Blocks`.
         block_bits: log2 of the entries in a block.
@@ -91,6 +94,8 @@ class Schedule:
         first_blocks: The first block of each contraction, and then the number of them all.
     """
 
+    plan: Plan
+    is_cpu: bool
     contractions: Contractions
     blocks: Blocks
     block_bits: int
@@ -101,19 +106,12 @@ class Schedule:
     first_blocks: np.ndarray
 
 
-def make_schedule(plan: Plan) -> Schedule:
-    """Lays a plan's tables out in the arena, and cuts them into blocks for the default device."""
-    if default_device().platform == "cpu":
-        return _make_schedule(plan, _ENTRIES_PER_STEP_ON_CPU)
-    return _make_schedule(plan, _ENTRIES_PER_STEP_ON_ACCELERATOR)
-
-
-@functools.lru_cache(maxsize=8)
-def _make_schedule(plan: Plan, entries_per_step: int) -> Schedule:
-    segments = split_into_segments(plan.contractions)
-    starts, end = _allocate(plan, segments)
-    contractions = _as_arrays(plan, starts)
-
+@functools.lru_cache(maxsize=16)
+def make_schedule(plan: Plan, *, is_cpu: bool) -> Schedule:
+    """Lays a plan's tables out in the arena, and cuts them into a platform's blocks."""
+    layout = _lay_out(plan)
+    contractions = layout.contractions
+    entries_per_step = _ENTRIES_PER_STEP_ON_CPU if is_cpu else _ENTRIES_PER_STEP_ON_ACCELERATOR
     sizes = np.asarray(contractions.size, np.int64)
     block_bits = _cheapest_block_bits(sizes, entries_per_step)
     counts = np.maximum(sizes >> block_bits, 1)
@@ -125,15 +123,34 @@ def _make_schedule(plan: Plan, entries_per_step: int) -> Schedule:
         for operand in contractions.operands
     ]
     return Schedule(
+        plan=plan,
+        is_cpu=is_cpu,
         contractions=contractions,
         blocks=Blocks(_int32(owners), _int32(first), runs=(large, small)),
         block_bits=block_bits,
-        arena_size=end + 2**block_bits,
-        factor_order=_factor_order(plan),
+        arena_size=layout.end + 2**block_bits,
+        factor_order=layout.factor_order,
         roots=np.asarray(contractions.start[sizes == 1]),
-        segment_starts=_int32(np.cumsum([0, *map(len, segments)])),
+        segment_starts=layout.segment_starts,
         first_blocks=_int32(first_blocks),
     )
+
+
+class _Layout(NamedTuple):
+    """The part of a `Schedule` that no platform changes. `end` is the place past the last table."""
+
+    contractions: Contractions
+    end: int
+    factor_order: np.ndarray
+    segment_starts: np.ndarray
+
+
+@functools.lru_cache(maxsize=8)
+def _lay_out(plan: Plan) -> _Layout:
+    segments = split_into_segments(plan.contractions)
+    starts, end = _allocate(plan, segments)
+    segment_starts = _int32(np.cumsum([0, *map(len, segments)]))
+    return _Layout(_as_arrays(plan, starts), end, _factor_order(plan), segment_starts)
 
 
 def extract_bits(numbers: Array, masks: Array, num_bits: int) -> Array:

@@ -2,6 +2,9 @@
 
 When its turn comes, all that a variable still depends on has been chosen. The tables of the sum
 then give its log odds in each state, and a chooser turns those into values.
+
+A beam reorders its states at each turn. Moving whole states would take quadratic time, so only the
+variables that are still to be read move, and `trace_back` puts the states together at the end.
 """
 
 from typing import NamedTuple, Self, TypeVar
@@ -24,6 +27,15 @@ class Choice(NamedTuple):
     parents: Array | None
 
 
+def trace_back(ancestors: Array, choice: Choice) -> tuple[Array, Array]:
+    """Goes back over one choice, after which the final states were at the places `ancestors`.
+
+    Returns their places before that choice, and the value that it gave each.
+    """
+    assert choice.parents is not None
+    return choice.parents[ancestors], choice.values[ancestors]
+
+
 class Sampler(NamedTuple):
     """Draws one state for each of the `seeds`. The log odds come from sum-product tables."""
 
@@ -32,6 +44,11 @@ class Sampler(NamedTuple):
     @property
     def num_states(self) -> int:
         return len(self.seeds)
+
+    @property
+    def reorders(self) -> bool:
+        """Whether its choices have parents."""
+        return False
 
     def choose(self, variable: Array | int, log_odds: Array) -> tuple[Self, Choice]:
         # A coin depends on the seed and the variable alone, so NumPy and XLA draw alike.
@@ -63,8 +80,13 @@ class Beam(NamedTuple):
     def num_states(self) -> int:
         return len(self.losses)
 
+    @property
+    def reorders(self) -> bool:
+        """Whether its choices have parents."""
+        return self.num_states > 1
+
     def choose(self, variable: Array | int, log_odds: Array) -> tuple[Self, Choice]:
-        if self.num_states == 1:
+        if not self.reorders:
             return self, Choice(log_odds > 0, None)
         # Each state goes on with its better value at no loss, and with the other at some.
         candidates = xp.concatenate([self.losses, self.losses + xp.abs(log_odds)])

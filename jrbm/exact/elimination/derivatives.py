@@ -1,4 +1,4 @@
-"""Derivatives of the marginals, of any order and in any mode, in bounded memory.
+"""Traced log Z and marginals, with derivatives of any order and in any mode, in bounded memory.
 
 The marginals are the gradient of log Z. Their derivative along some directions is linear in each
 direction, and as a derivative of one number it is symmetric in them and in its result. So
@@ -8,13 +8,14 @@ direction, and as a derivative of one number it is symmetric in them and in its 
 
 As a JAX primitive with those two rules, it turns reverse mode into forward derivatives too, and no
 step of a loop is ever stored. `runtime/linear_map.py` does that for one order alone, and a
-`custom_jvp` may be lost when a scan around it is differentiated.
+`custom_jvp` may be lost when a scan around it is differentiated. A primitive is also traced only
+when it is lowered, and so with the blocks of the platform that it will run on.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,25 +24,32 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jrbm.exact.elimination import traced
+from jrbm.exact.elimination.blocks import Schedule, make_schedule
 from jrbm.exact.elimination.plan import Plan
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import jit
-
-Result = TypeVar("Result")
+from jrbm.runtime.machine import default_device
 
 # Under `vmap`, larger sums take their turns, so that memory does not grow with the batch.
 _MOST_TERMS_SIDE_BY_SIDE = 2**16
 
 # It takes the point and the directions, which all have one shape. Any axes before the last are a
-# batch. With no direction it gives log Z too, broadcast to that shape.
+# batch. With no direction it gives log Z too, broadcast to that shape, or with `only_log_z`
+# nothing else.
 _primitive = core.Primitive("marginals_along")
 _primitive.multiple_results = True
 
 
+def log_z(plan: Plan, log_factors: Array) -> jax.Array:
+    """As `traced.log_z`, with derivatives of any order."""
+    (value,) = _bind(plan, log_factors, only_log_z=True)
+    return value[0]
+
+
 def log_z_and_marginals(plan: Plan, log_factors: Array) -> tuple[jax.Array, jax.Array]:
     """As `traced.marginals`, with derivatives of any order."""
-    marginals, log_z = _bind(plan, log_factors)
-    return log_z[0], marginals
+    marginals, value = _bind(plan, log_factors)
+    return value[0], marginals
 
 
 def marginals_along(plan: Plan, log_factors: Array, *directions: Array) -> jax.Array:
@@ -50,48 +58,58 @@ def marginals_along(plan: Plan, log_factors: Array, *directions: Array) -> jax.A
     return derivative
 
 
-def in_turn_if_large(plan: Plan, function: Callable[..., Result]) -> Callable[..., Result]:
-    """Returns `function`, which under `vmap` runs in a loop if the plan's tables are large."""
-    return sequential_vmap(function) if plan.terms > _MOST_TERMS_SIDE_BY_SIDE else function
-
-
-def _bind(plan: Plan, *arrays: Array) -> list[jax.Array]:
+def _bind(plan: Plan, *arrays: Array, only_log_z: bool = False) -> list[jax.Array]:
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Inside a caller's `shard_map`, this makes each array vary over devices as any other does.
         ones = math.prod(jnp.ones_like(array) for array in arrays)
         arrays = tuple(array * ones for array in arrays)
-    return _primitive.bind(*arrays, plan=plan)
+    return _primitive.bind(*arrays, plan=plan, only_log_z=only_log_z)
 
 
-def _differentiate(plan: Plan, log_factors: Array, *directions: Array) -> list[Array]:
+def _sum(schedule: Schedule, log_factors: Array) -> list[Array]:
+    return [jnp.broadcast_to(traced.log_z(schedule, log_factors), log_factors.shape)]
+
+
+def _differentiate(schedule: Schedule, log_factors: Array, *directions: Array) -> list[Array]:
     if not directions:
-        log_z, marginals = traced.marginals(plan, log_factors)
-        return [marginals, jnp.broadcast_to(log_z, marginals.shape)]
+        value, marginals = traced.marginals(schedule, log_factors)
+        return [marginals, jnp.broadcast_to(value, marginals.shape)]
     first, *others = directions
-    _, changes = jax.jvp(lambda point: _differentiate(plan, point, *others), [log_factors], [first])
+    _, changes = jax.jvp(
+        lambda point: _differentiate(schedule, point, *others), [log_factors], [first]
+    )
     return [changes[0]]
 
 
-@jit
-def _differentiate_batch(plan: Plan, *arrays: Array) -> list[Array]:
-    function = in_turn_if_large(plan, partial(_differentiate, plan))
+@partial(jit, static_argnums=1)
+def _evaluate_batch(schedule: Schedule, only_log_z: bool, *arrays: Array) -> list[Array]:
+    function: Callable[..., list[Array]] = partial(_sum if only_log_z else _differentiate, schedule)
+    if schedule.plan.terms > _MOST_TERMS_SIDE_BY_SIDE:
+        function = sequential_vmap(function)
     for _ in arrays[0].shape[:-1]:
         function = jax.vmap(function)
     return function(*arrays)
 
 
-def _evaluate(*arrays: Array, plan: Plan) -> list[Array]:
-    return _differentiate_batch(plan, *arrays)
+def _evaluate(*arrays: Array, plan: Plan, only_log_z: bool, is_cpu: bool) -> list[Array]:
+    return _evaluate_batch(make_schedule(plan, is_cpu=is_cpu), only_log_z, *arrays)
 
 
-def _result_types(log_factors: Any, *directions: Any, plan: Plan) -> list[Any]:
-    return [log_factors] if directions else [log_factors, log_factors]
+def _evaluate_at_once(*arrays: Array, **options: Any) -> list[Array]:
+    return _evaluate(*arrays, **options, is_cpu=default_device().platform == "cpu")
+
+
+def _result_types(log_factors: Any, *directions: Any, plan: Plan, only_log_z: bool) -> list[Any]:
+    return [log_factors] if directions or only_log_z else [log_factors, log_factors]
 
 
 def _jvp(
-    arrays: Sequence[Array], tangents: Sequence[Any], *, plan: Plan
+    arrays: Sequence[Array], tangents: Sequence[Any], *, plan: Plan, only_log_z: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     results = _bind(plan, *arrays)
+    if only_log_z:
+        marginals, value = results
+        return [value], [_change_of_log_z(marginals, tangents[0])]
     terms = []
     for index, tangent in enumerate(tangents):
         if isinstance(tangent, ad.Zero):
@@ -101,29 +119,36 @@ def _jvp(
         terms.append(marginals_along(plan, *kept, tangent))
     changes = [sum(terms[1:], start=terms[0])]
     if len(arrays) == 1:
-        slope = (results[0] * tangents[0]).sum(-1, keepdims=True)
-        changes.append(jnp.broadcast_to(slope, results[0].shape))
+        changes.append(_change_of_log_z(results[0], tangents[0]))
     return results, changes
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, plan: Plan) -> list[jax.Array | None]:
+def _change_of_log_z(marginals: jax.Array, tangent: Array) -> jax.Array:
+    return jnp.broadcast_to((marginals * tangent).sum(-1, keepdims=True), marginals.shape)
+
+
+def _transpose(
+    cotangents: Sequence[Any], *arrays: Any, plan: Plan, only_log_z: bool
+) -> list[jax.Array | None]:
     known = [array for array in arrays if not ad.is_undefined_primal(array)]
     image = marginals_along(plan, *known, ad.instantiate_zeros(cotangents[0]))
     return [image if ad.is_undefined_primal(array) else None for array in arrays]
 
 
 def _batch(
-    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, plan: Plan
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, plan: Plan, only_log_z: bool
 ) -> tuple[list[jax.Array], list[int]]:
     pairs = list(zip(arrays, axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
-    results = _bind(plan, *[batching.bdim_at_front(array, axis, size) for array, axis in pairs])
+    batches = [batching.bdim_at_front(array, axis, size) for array, axis in pairs]
+    results = _bind(plan, *batches, only_log_z=only_log_z)
     return results, [0] * len(results)
 
 
-_primitive.def_impl(_evaluate)
+_primitive.def_impl(_evaluate_at_once)
 _primitive.def_abstract_eval(_result_types)
-mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+mlir.register_lowering(_primitive, mlir.lower_fun(partial(_evaluate, is_cpu=False)))
+mlir.register_lowering(_primitive, mlir.lower_fun(partial(_evaluate, is_cpu=True)), platform="cpu")
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jrbm.exact.elimination import counting
 from jrbm.exact.elimination.arithmetic import (
     Arithmetic,
     BestLogWeights,
     LogWeights,
     UnderflowError,
     Weights,
-    log_terms,
 )
-from jrbm.exact.elimination.choosers import Beam, Chooser, Sampler
+from jrbm.exact.elimination.choosers import Beam, Chooser, Sampler, trace_back
 from jrbm.exact.elimination.plan import (
     UNIT,
     Contraction,
@@ -28,6 +28,7 @@ from jrbm.exact.elimination.plan import (
     split_into_segments,
 )
 from jrbm.exact.elimination.tables import Operands, Table, line_up
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.loops import Progress
 from jrbm.runtime.machine import check_memory
 
@@ -215,48 +216,37 @@ def best_states(
 
 def _choose_states(passes: _Passes, chooser: Chooser) -> tuple[Chooser, np.ndarray]:
     """Lets a chooser fill in each variable. Returns it as it ends up, and its states."""
-    states = np.zeros((passes.plan.num_variables, chooser.num_states), bool)
-    unmoved = list(range(chooser.num_states))
+    plan = passes.plan
+    slots = plan.slots
+    in_use = np.zeros((max(slots) + 1, chooser.num_states), bool)
+    states = np.zeros((plan.num_variables, chooser.num_states), bool)
+    history = []
 
     for contraction, operands, _ in passes.backward():
         for variable in contraction.summed:
-            large, small = operands.entries_for(states)
+            known = in_use.take([slots[other] for other in operands.result_variables], 0)
+            large, small = operands.entries_for(known)
             chooser, choice = chooser.choose(variable, passes.arithmetic.log_odds(large, small))
-            # A beam seldom changes its members, and a copy for each variable would be quadratic.
-            if choice.parents is not None and choice.parents.tolist() != unmoved:
-                states = states[:, choice.parents]
             states[variable] = choice.values
+            if choice.parents is not None:
+                in_use = in_use.take(choice.parents, 1)
+                history.append((variable, choice))
+            in_use[slots[variable]] = choice.values
+
+    ancestors: Array = np.arange(chooser.num_states)
+    for variable, choice in reversed(history):
+        ancestors, states[variable] = trace_back(ancestors, choice)
     return chooser, states
 
 
 def count_best(plan: Plan, log_factors: np.ndarray, tolerance: float, progress: bool | None) -> int:
-    """Returns how many states have the best log weight. Two within `tolerance` count as equal.
+    """Returns how many states have a log weight within `tolerance` of the best."""
 
-    Beside each table of best log weights goes one that counts the ways to reach each entry.
-    """
-    passes = _Passes(plan, log_factors[None], plan.contractions, BestLogWeights(), progress)
-    one_way = Table((), np.ones((1, 1), np.int64))
-    counts: dict[int, Table] = {}
-    total = 1
+    def steps() -> counting.Steps:
+        passes = _Passes(plan, log_factors[None], plan.contractions, BestLogWeights(), progress)
+        return ((record.contraction, record.operands) for record in passes.forward())
 
-    def counts_for(number: int, operand: Table) -> np.ndarray:
-        return counts.pop(number, one_way).in_order(operand.variables).reshape(operand.values.shape)
-
-    for contraction, operands, _ in passes.forward():
-        of_large = counts_for(contraction.large, operands.large)
-        of_small = counts_for(contraction.small, operands.small)
-        if 2 * int(of_large.max()) * int(of_small.max()) > np.iinfo(np.int64).max:
-            of_large = of_large.astype(object)
-            of_small = of_small.astype(object)
-        ways = of_large[:, :, 0, None, :] * of_small[:, :, 0, :, None]
-        if contraction.summed:
-            large = operands.large.values
-            small = operands.small.values
-            gain = log_terms(large, small, 1) - log_terms(large, small, 0)
-            ways_at_one = of_large[:, :, 1, None, :] * of_small[:, :, 1, :, None]
-            ways = np.where(gain > tolerance, 0, ways) + np.where(gain < -tolerance, 0, ways_at_one)
-        if contraction.scope:
-            counts[contraction.result] = Table(operands.result_variables, ways)
-        else:
-            total *= int(ways.item())
-    return total
+    count, largest_loss = counting.count_by_steps(steps(), tolerance)
+    if largest_loss <= tolerance:
+        return count
+    return counting.count_by_losses(steps(), tolerance, plan.num_variables)

@@ -11,6 +11,7 @@ variable is the most significant bit of an entry's number.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -129,6 +130,11 @@ class Plan:
     def contractions(self) -> list[Contraction]:
         """The contractions in running order. Each sums out one variable at most."""
         return _depth_first(_eliminate_buckets(self))
+
+    @functools.cached_property
+    def slots(self) -> list[int]:
+        """For each variable, a row in which a pass backward can keep it while it is read."""
+        return _assign_slots(self)
 
     @functools.cached_property
     def merged_contractions(self) -> list[Contraction]:
@@ -251,17 +257,41 @@ def _eliminate_buckets(plan: Plan) -> list[Contraction]:
 
 
 def _depth_first(contractions: list[Contraction]) -> list[Contraction]:
-    """Reorders contractions so that each subtree is done in one run, and few tables wait."""
+    """Reorders contractions so that each subtree is done in one run, the larger of two first.
+
+    At most log2 of a component's tables then wait at any time, in a pass forward or backward.
+    """
     makers = {contraction.result: contraction for contraction in contractions}
+    subtree_sizes: dict[int, int] = {}
+    for large, small, result, _, _ in contractions:
+        subtree_sizes[result] = 1 + subtree_sizes.get(large, 0) + subtree_sizes.get(small, 0)
+
     stack = [contraction for contraction in contractions if not contraction.scope]
     parents_first = []
     while stack:
         contraction = stack.pop()
         parents_first.append(contraction)
-        for operand in (contraction.large, contraction.small):
+        first, second = contraction.large, contraction.small
+        if subtree_sizes.get(second, 0) > subtree_sizes.get(first, 0):
+            first, second = second, first
+        for operand in (first, second):
             if operand in makers:
                 stack.append(makers[operand])
     return parents_first[::-1]
+
+
+def _assign_slots(plan: Plan) -> list[int]:
+    """A variable holds its slot from the first sum that involves it until it is summed out."""
+    slots = [-1] * plan.num_variables
+    free: list[int] = []
+    unused = itertools.count()
+    for contraction in plan.contractions:
+        for summed in contraction.summed:
+            for variable in (summed, *contraction.scope):
+                if slots[variable] < 0:
+                    slots[variable] = free.pop() if free else next(unused)
+            free.append(slots[summed])
+    return slots
 
 
 def _merge(plan: Plan) -> list[Contraction]:

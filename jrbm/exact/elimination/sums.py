@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 from jrbm.exact.elimination import derivatives, host, traced
+from jrbm.exact.elimination.blocks import make_schedule
 from jrbm.exact.elimination.choosers import Sampler
-from jrbm.exact.elimination.derivatives import in_turn_if_large, marginals_along
+from jrbm.exact.elimination.derivatives import marginals_along
 from jrbm.exact.elimination.plan import Plan, count_entries
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, to_host
@@ -35,14 +36,9 @@ def log_z(plan: Plan, log_factors: Array, progress: bool | None) -> Array:
     """Returns the log of the total weight of all states."""
     values = _on_host(log_factors)
     if values is None:
-        return _traced_log_z(plan, log_factors)
+        return derivatives.log_z(plan, log_factors)
     with np.errstate(all="ignore"):
         return host.log_z(plan, values[None], progress).astype(values.dtype)[0]
-
-
-@jit
-def _traced_log_z(plan: Plan, log_factors: Array) -> Array:
-    return in_turn_if_large(plan, partial(traced.log_z, plan))(log_factors)
 
 
 @log_z.defjvp
@@ -148,5 +144,17 @@ def best_states(
         return scores.astype(log_factors.dtype), states.T.astype(log_factors.dtype)
 
 
-_traced_draw = jit(traced.draw)
-_traced_best_states = jit(traced.best_states, static_argnums=2)
+@jit
+def _traced_draw(plan: Plan, log_factors: Array, sampler: Sampler) -> tuple[Array, Array]:
+    return lax.platform_dependent(
+        cpu=lambda: traced.draw(make_schedule(plan, is_cpu=True), log_factors, sampler),
+        default=lambda: traced.draw(make_schedule(plan, is_cpu=False), log_factors, sampler),
+    )
+
+
+@partial(jit, static_argnums=2)
+def _traced_best_states(plan: Plan, log_factors: Array, k: int) -> tuple[Array, Array]:
+    return lax.platform_dependent(
+        cpu=lambda: traced.best_states(make_schedule(plan, is_cpu=True), log_factors, k),
+        default=lambda: traced.best_states(make_schedule(plan, is_cpu=False), log_factors, k),
+    )

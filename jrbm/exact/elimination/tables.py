@@ -61,13 +61,13 @@ class Operands(NamedTuple):
         num_models, shared, _, own_of_large = self.large.values.shape
         return num_models, shared, self.small.values.shape[-1], own_of_large
 
-    def entries_for(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def entries_for(self, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns both tables' entries for the first model, shaped `(states, summed)`.
 
-        `states` is shaped `(all variables, states)`. Only the result's variables are read.
+        `known` holds the values of the result's variables, shaped `(variables, states)`.
         """
         place_values = _PLACE_VALUES[len(_PLACE_VALUES) - len(self.result_variables) :]
-        numbers = place_values @ states.take(self.result_variables, 0)
+        numbers = place_values @ known
         _, shared, of_small, of_large = np.unravel_index(numbers, self.result_shape)
         return self.large.values[0, shared, :, of_large], self.small.values[0, shared, :, of_small]
 

@@ -1,13 +1,13 @@
 """Elimination as a compiled loop over blocks, for traced factors. `blocks.py` lays it out.
 
 It takes the same steps as `host.py`, on logs. Its loops have forward derivatives alone, from which
-`sums.py` makes all others.
+`derivatives.py` makes all others.
 """
 
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,8 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from jrbm.exact.elimination.blocks import (
-    Contractions,
-    Operand,
-    Schedule,
-    extract_bits,
-    make_schedule,
-)
-from jrbm.exact.elimination.choosers import Beam, Chooser, Sampler
-from jrbm.exact.elimination.plan import Plan
+from jrbm.exact.elimination.blocks import Contractions, Operand, Schedule, extract_bits
+from jrbm.exact.elimination.choosers import Beam, Choice, Chooser, Sampler, trace_back
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.loops import traced_loop
@@ -177,9 +170,9 @@ def _compute_blocks(
     return _update_in_place(read, write, tables, no_update, start, end - 1, direction=1)
 
 
-def _forward(plan: Plan, log_factors: Array, add: Add) -> tuple[Array, _Tables]:
+def _forward(schedule: Schedule, log_factors: Array, add: Add) -> tuple[Array, _Tables]:
     """Returns the log of the sum, and the tables. Those of the last segment are all there."""
-    schedule = make_schedule(plan)
+    plan = schedule.plan
     # A finite stand-in for log 0, so that sums and differences of it are never NaN.
     floor = -(float(np.finfo(log_factors.dtype).max) ** 0.8)
     logs = jnp.where(log_factors < floor, floor, log_factors)
@@ -228,27 +221,27 @@ def _blocks_of(schedule: Schedule, segment: Array) -> tuple[Array, Array]:
     return bounds[segment], bounds[segment + 1]
 
 
-def _check_memory(plan: Plan, dtype: np.dtype, num_arenas: int) -> None:
-    subject = f"The graph has a width of {plan.width}, so the sum"
+def _check_memory(schedule: Schedule, dtype: np.dtype, num_arenas: int) -> None:
+    subject = f"The graph has a width of {schedule.plan.width}, so the sum"
     remedy = "Use a sparser graph, or estimate_log_partition."
-    size = make_schedule(plan).arena_size
+    size = schedule.arena_size
     check_memory(num_arenas * size * dtype.itemsize, subject, remedy)
     if size > np.iinfo(np.int32).max:
         raise ValueError(f"{subject} has too many entries for a traced call. {remedy}")
 
 
-def log_z(plan: Plan, log_factors: Array) -> Array:
+def log_z(schedule: Schedule, log_factors: Array) -> Array:
     """Returns log Z."""
-    _check_memory(plan, log_factors.dtype, num_arenas=1)
-    value, _ = _forward(plan, log_factors, _log_add)
+    _check_memory(schedule, log_factors.dtype, num_arenas=1)
+    value, _ = _forward(schedule, log_factors, _log_add)
     return value
 
 
-def marginals(plan: Plan, log_factors: Array) -> tuple[Array, Array]:
+def marginals(schedule: Schedule, log_factors: Array) -> tuple[Array, Array]:
     """Returns log Z, and the probability of each entry of `log_factors`."""
-    _check_memory(plan, log_factors.dtype, num_arenas=2)
-    schedule = make_schedule(plan)
-    value, tables = _forward(plan, log_factors, _log_add)
+    _check_memory(schedule, log_factors.dtype, num_arenas=2)
+    plan = schedule.plan
+    value, tables = _forward(schedule, log_factors, _log_add)
     # A second arena, with the probability of each entry of each table.
     shares = jnp.zeros_like(tables.arena).at[schedule.roots].set(1)
     shares = _backward(schedule, _log_add, tables, partial(_spread_shares, schedule), shares)
@@ -270,6 +263,7 @@ def _spread_shares(
     since another segment may use that place.
     """
     size = 2**schedule.block_bits
+    sum_into_runs = _scatter_into_runs if schedule.is_cpu else _reduce_into_runs
 
     def read(index: Array, shares: jax.Array) -> jax.Array:
         block = _locate(schedule, index)
@@ -278,11 +272,7 @@ def _spread_shares(
         log_odds = jnp.where(block.contraction.summed >= 0, at_one - at_zero, -np.inf)
         joint = [own * sigmoid(-log_odds), own * sigmoid(log_odds)]
         # Summing within the block first keeps a long sum's rounding small.
-        changes = jnp.pad(-own, (0, 4 * size))
-        for run, (offsets, share) in enumerate(itertools.product(block.offsets, joint), start=1):
-            places = changes.at[run * size + offsets]
-            changes = places.add(share, mode=_IN_BOUNDS, wrap_negative_indices=False)
-        return changes
+        return sum_into_runs(block, own, joint)
 
     def write(index: Array, shares: jax.Array, changes: jax.Array) -> jax.Array:
         block = _locate(schedule, index)
@@ -297,49 +287,130 @@ def _spread_shares(
     return _update_in_place(read, write, shares, no_changes, end - 1, start, direction=-1)
 
 
-def draw(plan: Plan, log_factors: Array, sampler: Sampler) -> tuple[Array, Array]:
+def _scatter_into_runs(block: _Block, own: Array, joint: list[Array]) -> jax.Array:
+    """Returns the changes to a block's five runs, one after another.
+
+    `own` is the probability of each entry of the block, and `joint` splits it between the summed
+    variable's 0 and 1. A CPU's blocks are small and it scatters in order, so this is accurate
+    there, and about three times quicker than `_reduce_into_runs`.
+    """
+    size = len(own)
+    changes = jnp.pad(-own, (0, 4 * size))
+    for run, (offsets, share) in enumerate(itertools.product(block.offsets, joint), start=1):
+        places = changes.at[run * size + offsets]
+        changes = places.add(share, mode=_IN_BOUNDS, wrap_negative_indices=False)
+    return changes
+
+
+def _reduce_into_runs(block: _Block, own: Array, joint: list[Array]) -> jax.Array:
+    """The same for an accelerator, whose scatter would add a large block's terms in any order."""
+    both = jnp.stack(joint)
+    of_runs = [_sum_over_other_bits(both, table.mask) for table in block.contraction.operands]
+    return jnp.concatenate([-own[None], *of_runs]).ravel()
+
+
+def _sum_over_other_bits(values: jax.Array, mask: Array) -> jax.Array:
+    """Sums each row of a block over the bits of an entry's number that `mask` does not pick.
+
+    The sums come first in the result, in the order of the operand's run, and zeros follow. Halves
+    are added to each other, so each term is rounded at most once for each bit.
+    """
+    block_bits = values.shape[1].bit_length() - 1
+    num_picked = lax.population_count(mask & (2**block_bits - 1))
+    order = _with_picked_bits_lowest(mask, num_picked, block_bits)
+    lower = values.at[:, order].get(mode=_IN_BOUNDS, wrap_negative_indices=False)
+    pieces = []
+    for bit in reversed(range(block_bits)):
+        lower, upper = lower[:, : 2**bit], lower[:, 2**bit :]
+        is_summed = bit >= num_picked
+        lower = lower + jnp.where(is_summed, upper, 0)
+        pieces.append(jnp.where(is_summed, 0, upper))
+    return jnp.concatenate([lower, *reversed(pieces)], axis=1)
+
+
+def _with_picked_bits_lowest(mask: Array, num_picked: Array, block_bits: int) -> Array:
+    """Returns a block's entry numbers, in the order in which the bits of `mask` change fastest."""
+    bits = np.arange(block_bits, dtype=np.int32)
+    picked_below = lax.population_count(mask & ((1 << bits) - 1))
+    is_picked = (mask >> bits) & 1 == 1
+    new_bits = jnp.where(is_picked, picked_below, num_picked + bits - picked_below)
+
+    def entries_at(places: np.ndarray) -> Array:
+        return (((places[:, None] >> new_bits[None]) & 1) << bits[None]).sum(1, dtype=np.int32)
+
+    # Each bit moves on its own, so two short lists give the whole block.
+    places = np.arange(2**block_bits, dtype=np.int32).reshape(-1, 2 ** (block_bits // 2))
+    return (entries_at(places[:, 0])[:, None] + entries_at(places[0])[None]).ravel()
+
+
+def draw(schedule: Schedule, log_factors: Array, sampler: Sampler) -> tuple[Array, Array]:
     """Returns log Z, and the sampler's states, shaped `(variables, states)`."""
-    value, _, states = _choose_states(plan, log_factors, _log_add, sampler)
+    value, _, states = _choose_states(schedule, log_factors, _log_add, sampler)
     return value, states
 
 
-def best_states(plan: Plan, log_factors: Array, k: int) -> tuple[Array, Array]:
+def best_states(schedule: Schedule, log_factors: Array, k: int) -> tuple[Array, Array]:
     """Returns the `k` best log weights, and their states, shaped `(variables, k)`."""
     empty = Beam.empty(k, log_factors.dtype)
-    best, beam, states = _choose_states(plan, log_factors, jnp.maximum, empty)
+    best, beam, states = _choose_states(schedule, log_factors, jnp.maximum, empty)
     return best - beam.losses, states
 
 
+class _Choices(NamedTuple):
+    """The state of a pass that fills in variables.
+
+    Attributes:
+        chooser: A sampler or a beam.
+        in_use: The values that are still to be read, in the rows that `Plan.slots` gives.
+        history: Every choice, with a row for each variable in the order of the sum.
+    """
+
+    chooser: Any
+    in_use: jax.Array
+    history: Choice
+
+
 def _choose_states(
-    plan: Plan, log_factors: Array, add: Add, chooser: Chooser
+    schedule: Schedule, log_factors: Array, add: Add, chooser: Chooser
 ) -> tuple[Array, Chooser, Array]:
     """Returns the log of the sum, the chooser as it ends up, and its states."""
-    _check_memory(plan, log_factors.dtype, num_arenas=1)
-    schedule = make_schedule(plan)
-    value, tables = _forward(plan, log_factors, add)
+    _check_memory(schedule, log_factors.dtype, num_arenas=1)
+    value, tables = _forward(schedule, log_factors, add)
     summing = np.flatnonzero(schedule.contractions.summed >= 0)
     contractions = jax.tree.map(lambda field: field[summing], schedule.contractions)
     bounds = jnp.asarray(np.searchsorted(summing, schedule.segment_starts), np.int32)
+    slots = np.array(schedule.plan.slots, np.int32)
+    rows = (contractions, slots[contractions.scope], slots[contractions.summed])
 
-    def visit(
-        tables: _Tables, segment: Array, carry: tuple[Chooser, jax.Array]
-    ) -> tuple[Chooser, jax.Array]:
-        def step(turn: Array, carry: tuple[Chooser, jax.Array]) -> tuple[Chooser, jax.Array]:
+    def visit(tables: _Tables, segment: Array, choices: _Choices) -> _Choices:
+        def step(turn: Array, choices: _Choices) -> _Choices:
             index = bounds[segment + 1] - 1 - turn
-            return _choose_variable(tables, _row(contractions, index), *carry)
+            contraction, scope_slots, slot = _row(rows, index)
+            log_odds = _log_odds(tables, contraction, _take(choices.in_use, scope_slots))
+            chooser, choice = choices.chooser.choose(contraction.summed, log_odds)
+            in_use = choices.in_use if choice.parents is None else choices.in_use[:, choice.parents]
+            history = jax.tree.map(lambda old, new: old.at[index].set(new), choices.history, choice)
+            return _Choices(chooser, in_use.at[slot].set(choice.values), history)
 
-        return lax.fori_loop(np.int32(0), bounds[segment + 1] - bounds[segment], step, carry)
+        return lax.fori_loop(np.int32(0), bounds[segment + 1] - bounds[segment], step, choices)
 
-    states = jnp.zeros((plan.num_variables, chooser.num_states), bool)
-    chooser, states = _backward(schedule, add, tables, visit, (chooser, states))
-    return value, chooser, states
+    shape = (len(summing), chooser.num_states)
+    parents = jnp.zeros(shape, np.int32) if chooser.reorders else None
+    in_use = jnp.zeros((slots.max() + 1, chooser.num_states), bool)
+    start = _Choices(chooser, in_use, Choice(jnp.zeros(shape, bool), parents))
+    chooser, _, history = _backward(schedule, add, tables, visit, start)
+
+    states = history.values
+    if history.parents is not None:
+        # Adding zeros makes it vary over the devices of a caller's `shard_map` as the choices do.
+        ancestors = np.arange(chooser.num_states, dtype=np.int32) + 0 * history.parents[0]
+        _, states = lax.scan(trace_back, ancestors, history)
+    return value, chooser, states[np.argsort(contractions.summed).astype(np.int32)]
 
 
-def _choose_variable(
-    tables: _Tables, contraction: Contractions, chooser: Chooser, states: jax.Array
-) -> tuple[Chooser, jax.Array]:
-    """Fills in the variable that one contraction sums out."""
-    known = _take(states, contraction.scope).astype(np.int32)
+def _log_odds(tables: _Tables, contraction: Contractions, known: Array) -> Array:
+    """Returns the log odds of the summed variable in each state, from the values of the scope."""
+    known = known.astype(np.int32)
 
     def log_odds_in(operand: Operand) -> Array:
         is_picked = (operand.mask >> jnp.arange(len(known), dtype=np.int32)) & 1
@@ -348,7 +419,4 @@ def _choose_variable(
         return _take(tables.arena, at_zero + operand.stride) - _take(tables.arena, at_zero)
 
     large, small = contraction.operands
-    chooser, choice = chooser.choose(contraction.summed, log_odds_in(large) + log_odds_in(small))
-    if choice.parents is not None:
-        states = states[:, choice.parents]
-    return chooser, states.at[contraction.summed].set(choice.values)
+    return log_odds_in(large) + log_odds_in(small)

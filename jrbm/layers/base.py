@@ -10,7 +10,7 @@ standard units. layout.py says where they lie, and standardisation.py leads to a
 own units.
 """
 
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -19,9 +19,6 @@ from jrbm.layers.layout import Group, Kind, Layout, Segment, layout_of
 from jrbm.runtime import checks, xp
 from jrbm.runtime.arrays import Array, Scalar, as_array
 from jrbm.runtime.compiling import to_device
-
-if TYPE_CHECKING:
-    from jrbm.tables.schema import Schema
 
 # The most columns, and the most categories. Tables of that length are made on the host.
 _MAX_SIZE = 2**24
@@ -73,7 +70,7 @@ class Layer:
         is_linear: Whether its mean equals its input.
         may_be_visible: Whether it can hold data.
         num_columns: The number of columns.
-        schema: `Schema.layer` sets it, so that `init` can hand the schema on to the model.
+        schema: `Schema.layer` sets it, so that `init` can hand it on. No layer looks into it.
     """
 
     is_real: ClassVar[bool] = False
@@ -81,7 +78,7 @@ class Layer:
     is_linear: ClassVar[bool] = False
     may_be_visible: ClassVar[bool] = True
     num_columns: int
-    schema: "Schema | None" = None
+    schema: Any = None
 
     # Construction.
 

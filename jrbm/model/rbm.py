@@ -2,20 +2,18 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from jrbm.layers.base import Layer
 from jrbm.layers.discrete import Binary
+from jrbm.model.schemas import TableSchema
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete
 from jrbm.runtime.checks import first_index
 from jrbm.runtime.compiling import to_device
 from jrbm.runtime.trees import register_leaves
-
-if TYPE_CHECKING:
-    from jrbm.tables.schema import Schema
 
 BIAS_FIELDS = ("visible_bias", "hidden_bias")
 PARAMETER_FIELDS = ("weights", *BIAS_FIELDS)
@@ -43,7 +41,8 @@ class RBM:
             is connected. Weights outside it count as 0 in every function. It is not a leaf, and
             the model keeps a read-only copy.
         schema: The `Schema` of the table that the model describes, or None. It is not a leaf. A
-            model that has one refuses a data frame as its rows, since those must be encoded first.
+            model that has one takes encoded rows. It refuses a data frame, and an array of the
+            table's own numbers.
 
     Examples:
         >>> import jrbm
@@ -58,7 +57,7 @@ class RBM:
     hidden: Layer | None = None
     _: dataclasses.KW_ONLY
     connections: np.ndarray | None = None
-    schema: "Schema | None" = None
+    schema: TableSchema | None = None
 
     def __post_init__(self) -> None:
         for name in PARAMETER_FIELDS:

@@ -10,11 +10,13 @@ import numpy as np
 
 from jrbm.layers.base import Layer
 from jrbm.model.checks import check_shapes
+from jrbm.model.raw_rows import ColumnRanges
 from jrbm.model.rbm import RBM
 from jrbm.runtime.arrays import ArrayLike, is_sparse
 from jrbm.tables import encoding, frames, scoring
 from jrbm.tables.columns import Column
 from jrbm.tables.descriptions import Description, column_from, describe_column, encode_alike
+from jrbm.tables.extents import column_ranges
 from jrbm.tables.frames import Library, Table, TableReader
 from jrbm.tables.inference import ColumnChoice, InferenceOptions, infer_columns
 
@@ -93,6 +95,11 @@ class Schema:
     def layer(self) -> Layer:
         """The visible layer, for `init`, which passes the schema on to the model."""
         return encoding.layer_of(self.columns).replace(schema=self)
+
+    @functools.cached_property
+    def ranges(self) -> ColumnRanges | None:
+        """Where numbers and their states lie, by which a model refuses rows that are still raw."""
+        return column_ranges(self.columns)
 
     def labels(self, column: Hashable) -> tuple[Any, ...]:
         """Returns a column's labels, in the order of their codes. A Gaussian column has none."""

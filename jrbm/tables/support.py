@@ -77,6 +77,14 @@ class Support(NamedTuple):
         """The spikes that stand among whole numbers."""
         return [spike for spike in self.spikes if self.is_whole and spike == round(spike)]
 
+    def warped_moments(self, warp: Warp) -> tuple[float, float]:
+        """Returns the warped mean and deviation, which are guessed if the schema lacks them."""
+        if self.warped_mean is not None and self.warped_deviation is not None:
+            return self.warped_mean, self.warped_deviation
+        # The extremes of a few hundred Gaussian values lie about three deviations out.
+        low, high = warp.apply(self.close_gaps(np.array([self.low, self.high])))
+        return (low + high) / 2, (high - low) / 6 or 1.0
+
     def close_gaps(self, numbers: np.ndarray) -> np.ndarray:
         """Moves whole numbers down over the spikes, so that the warped line has no unused cell."""
         gaps_below = sum(numbers > gap for gap in self.gaps)
@@ -128,12 +136,7 @@ def find_reach(support: Support, warp: Warp) -> Interval:
     """Returns the numbers that the model itself scores, for a column with a range."""
     extremes = support.close_gaps(np.array([support.low, support.high]))
     warped_low, warped_high = warp.apply(extremes)
-    mean = support.warped_mean
-    deviation = support.warped_deviation
-    if mean is None or deviation is None:
-        # The extremes of a few hundred Gaussian values lie about three deviations out.
-        mean = (warped_low + warped_high) / 2
-        deviation = (warped_high - warped_low) / 6 or 1.0
+    mean, deviation = support.warped_moments(warp)
 
     limits = _widened(Interval(support.floor, support.ceiling))
     steps = np.linspace(0, _REACH * deviation, _STEPS_IN_THE_REACH + 1)

@@ -17,7 +17,7 @@ import numpy as np
 import jrbm
 from jrbm.exact.solver import count_terms
 from jrbm.runtime.writing import write_atomically
-from jrbm.tables import encoding, scoring
+from jrbm.tables import encoding, notices, scoring
 from jrbm.tables.csv import CsvOptions, FileRows, read_csv
 from jrbm.tables.npy import read_npy, seems_encoded
 
@@ -63,7 +63,12 @@ def _make_parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="whether a .npy file holds states from Schema.encode, where that is in doubt",
     )
-    add("--empty-rows", choices=["skip", "keep"], help="what to do with a row of empty cells")
+    add(
+        "--empty-rows",
+        choices=["skip", "keep"],
+        default="skip",
+        help="whether a row of empty cells is skipped (the default), or scored with nothing known",
+    )
     add(
         "--handle-unknown",
         choices=encoding.UNKNOWN_CHOICES,
@@ -120,20 +125,34 @@ def _run(options: argparse.Namespace) -> Report:
     if params.schema is not None:
         states = encoding.encode(params.schema.columns, rows.readings)
     _check_holes(params, states, rows.numbers, options)
-    report = _find_log_z(params, states, options)
+    # These states are encoded for certain, so no schema need judge them.
+    report = _find_log_z(params.replace(schema=None), states, options)
     log_z = report["log_z"] if options.estimate else scoring.precise_or_none(report["log_z"])
     log_p = _score(params, rows.readings, log_z, options.max_units)
 
     if options.output is not None:
         lines = [f"{number},{value!s}\n" for number, value in zip(rows.numbers, log_p, strict=True)]
         write_atomically(options.output, "".join(["row,log_p\n", *lines]).encode())
-    for note in rows.notes:
+    for note in [*rows.notes, *_notes_on_odd_numbers(params, rows)]:
         print(f"jrbm: {options.data}: {note}", file=sys.stderr)
     return report | {
         "mean_log_p": float(log_p.mean(dtype=float)),
         "rows": len(log_p),
         "missing_cells": int(np.isnan(rows.readings).sum()),
     }
+
+
+def _notes_on_odd_numbers(params: jrbm.RBM, rows: FileRows) -> list[str]:
+    if params.schema is None:
+        return []
+    is_odd = encoding.find_odd_numbers(params.schema.columns, rows.readings)
+    if not is_odd.any():
+        return []
+    names = params.schema.names
+    if params.schema.library == "numpy":  # The command counts columns from 1, as it does rows.
+        names = tuple(range(1, len(names) + 1))
+    where = notices.describe_cells(is_odd, names, rows.numbers.item, rows.readings.item)
+    return [f"numbers that their columns cannot hold, which get a low score: {where}"]
 
 
 def _with_useful_connections(params: jrbm.RBM, max_units: int) -> jrbm.RBM:

@@ -13,7 +13,7 @@ A number that the column cannot hold, such as a negative count, is called odd.
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ from jrbm.tables.support import (
     find_usual_range,
     log_odd_share,
 )
-from jrbm.tables.text import normalise_label, parse_number
+from jrbm.tables.text import fold_text, normalise_label, parse_number
 from jrbm.tables.transforms import Warp
 
 Kind = Literal["binary", "categorical", "gaussian"]
@@ -107,6 +107,13 @@ class Column:
         """The numbers that samples and fills keep to, apart from the spikes."""
         return self.reach if self.support is None else find_usual_range(self.support, self.reach)
 
+    @functools.cached_property
+    def evidence_range(self) -> Interval:
+        """The numbers that are trained on or conditioned on as they are, apart from the spikes."""
+        if self.support is None:
+            return self.usual_range
+        return find_evidence_range(self.support, self.usual_range, self.warp)
+
     def __str__(self) -> str:
         if self.support is None:
             return f"warped {self.kind}" if self.warp.width else self.kind
@@ -138,13 +145,13 @@ class Column:
         """Returns a label's code, or `UNKNOWN`.
 
         A frame's reader turns "1" into 1, or 1 into "1", according to the other cells. So text and
-        numbers match in any notation. Two texts must be equal, unless `is_from_text` says that the
-        label comes from a text file, where case and spaces do not count either.
+        numbers match in any notation. Two texts match in any letter case and with any outer spaces,
+        and in any notation too if `is_from_text` says that the label comes from a text file.
         """
         if label in self._codes:
             return self._codes[label]
         if isinstance(label, str) and isinstance(self.labels[0], str) and not is_from_text:
-            return UNKNOWN
+            return self._codes_by_text.get(fold_text(label), UNKNOWN)
         return self._codes_by_key.get(_label_key(label), UNKNOWN)
 
     def describe_unknown(self, label: Hashable) -> str:
@@ -164,12 +171,11 @@ class Column:
 
     @functools.cached_property
     def _codes_by_key(self) -> dict[Hashable, int]:
-        """A key that two labels share stands for neither."""
-        codes: dict[Hashable, int] = {}
-        for code, label in enumerate(self.labels):
-            key = _label_key(label)
-            codes[key] = UNKNOWN if key in codes else code
-        return codes
+        return _codes_by(map(_label_key, self.labels))
+
+    @functools.cached_property
+    def _codes_by_text(self) -> dict[Hashable, int]:
+        return _codes_by(fold_text(str(label)) for label in self.labels)
 
     # From readings to states.
 
@@ -179,9 +185,7 @@ class Column:
         An odd number counts as the nearest one in the usual range, and an unknown label as a hole.
         `offsets`, between -0.5 and 0.5, move whole numbers within their cells.
         """
-        limits = self.usual_range
-        if self.support is not None:
-            limits = find_evidence_range(self.support, limits, self.warp)
+        limits = self.evidence_range
         if self.spikes:
             # A number that lies past an outer spike is nearest to that spike.
             values = [*limits, *self.spikes]
@@ -203,6 +207,17 @@ class Column:
         places = np.searchsorted(midpoints, numbers)
         is_kept = np.isnan(numbers) | (find(self.labels, numbers) >= 0)
         return numbers if is_kept.all() else np.where(is_kept, numbers, values[places])
+
+    def are_odd(self, readings: np.ndarray, limits: Interval | None = None) -> np.ndarray:
+        """Returns whether each reading is a number that the column cannot hold.
+
+        `limits` takes the place of the reach.
+        """
+        if self.support is None:
+            return np.zeros(len(readings), bool)
+        if self.labels:
+            return ~np.isnan(readings) & (find(self.labels, readings) < 0)
+        return abs(self.nearest(readings, limits or self.reach) - readings) > 0
 
     def _encode(
         self, readings: np.ndarray, offsets: np.ndarray | float, limits: Interval
@@ -297,6 +312,14 @@ def _describe_range(support: Support, warp: Warp) -> str:
         words.append(f"to {float(greatest):g}")
     words.extend(f"or exactly {spike:g}" for spike in support.spikes)
     return " ".join(words)
+
+
+def _codes_by(keys: Iterable[Hashable]) -> dict[Hashable, int]:
+    """Returns the code for the key of each label. A key that two share stands for neither."""
+    codes: dict[Hashable, int] = {}
+    for code, key in enumerate(keys):
+        codes[key] = UNKNOWN if key in codes else code
+    return codes
 
 
 def _label_key(label: Hashable) -> Hashable:

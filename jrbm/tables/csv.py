@@ -45,12 +45,12 @@ class CsvOptions(NamedTuple):
 
     Attributes:
         header: Whether the file has a header, or None to go by its looks.
-        empty_rows: "skip" or "keep" for a row of empty cells, or None to refuse one.
+        empty_rows: "skip", or "keep" for a row of empty cells that is as long as a row of data.
         handle_unknown: As in `Schema.log_marginal`.
     """
 
     header: bool | None
-    empty_rows: str | None
+    empty_rows: str
     handle_unknown: str
 
 
@@ -121,7 +121,6 @@ class _CsvReader:
 
         self.row_numbers: list[int] = []
         self.skipped: dict[_RowKind, list[int]] = defaultdict(list)
-        self.doubtful_rows: list[int] = []  # empty, but as long as a row of data
         self.unknown_labels: list[str] = []  # where each stands
         self.num_spare: int | None = None  # the empty cells at the end of the first row of data
         self.marks = _NumberMarks()
@@ -141,14 +140,6 @@ class _CsvReader:
                 values.extend(self._parse(self._select(cells, number), number))
             self.row_numbers.append(number)
 
-        # Nothing above a header is data.
-        header_row = max(self.skipped["header"], default=0)
-        for number in self.doubtful_rows:
-            if number > header_row:
-                raise ValueError(
-                    f"row {number} is empty, so it is a gap or a state with every unit missing. "
-                    "Pass --empty-rows skip or --empty-rows keep."
-                )
         self.marks.check()
         readings = np.frombuffer(values, values.typecode).reshape(-1, len(self.columns))
         self._check_values(readings)
@@ -197,11 +188,8 @@ class _CsvReader:
         is_above_header = number < (self.arrangement.header_row or 0)
         num_cells = max(len(cells), 1)  # A blank line is one empty cell.
         is_as_long_as_data = num_cells in (length, length + (self.num_spare or 0))
-        if is_above_header or not is_as_long_as_data:
-            return "empty"
-        if self.options.empty_rows is None:
-            self.doubtful_rows.append(number)
-        return "data" if self.options.empty_rows == "keep" else "empty"
+        is_kept = self.options.empty_rows == "keep" and is_as_long_as_data and not is_above_header
+        return "data" if is_kept else "empty"
 
     def _looks_like_data(self, cells: list[str]) -> bool:
         """Whether a line inside a quoted cell is more likely a row than part of a note."""

@@ -20,7 +20,7 @@ from jrbm.layers.mixed import Mixed
 from jrbm.layers.states import check_values
 from jrbm.runtime.arrays import ArrayLike, as_array, is_sparse
 from jrbm.runtime.checks import check_choice
-from jrbm.tables import frames
+from jrbm.tables import frames, notices
 from jrbm.tables.columns import UNKNOWN, Column, Encoded
 from jrbm.tables.frames import NewCells, Table, TableReader
 from jrbm.tables.transforms import Warp
@@ -78,7 +78,7 @@ def are_sparse_states(columns: Columns, table: Table) -> bool:
 def read(
     columns: Columns, table: Table, handle_unknown: str, left_out: Collection[Hashable] = ()
 ) -> np.ndarray:
-    """Returns a table's readings.
+    """Returns a table's readings, and warns of any cells that their columns cannot hold.
 
     Args:
         columns: They are found in the table by name, and any others are ignored.
@@ -101,7 +101,26 @@ def read(
                 f"The table has no column {column.name!r}; its columns are {reader.names[:20]}. "
                 "Rename one, or add it, with missing values where it is unknown."
             )
-    return np.stack(readings, axis=1)
+    rows = np.stack(readings, axis=1)
+    _warn_of_odd_cells(columns, reader, rows)
+    return rows
+
+
+def find_odd_numbers(columns: Columns, readings: np.ndarray) -> np.ndarray:
+    """Returns whether each of the readings is a number that its column cannot hold."""
+    return np.stack([column.are_odd(readings[:, i]) for i, column in enumerate(columns)], axis=1)
+
+
+def _warn_of_odd_cells(columns: Columns, reader: TableReader, readings: np.ndarray) -> None:
+    holds_codes = np.array([not column.holds_numbers for column in columns])
+    is_odd = find_odd_numbers(columns, readings) | (holds_codes & (readings == UNKNOWN))
+    if is_odd.any():
+        where = reader.describe_cells(is_odd, [column.name for column in columns])
+        notices.warn(
+            f"Some cells are not among their columns' values: {where}. Such a number counts as the "
+            "nearest one that its column can hold, and such a label as a hole. Both lower a score. "
+            "Correct them, or make them missing values."
+        )
 
 
 def _read_cells(column: Column, cells: frames.Cells, handle_unknown: str) -> np.ndarray:
@@ -152,6 +171,7 @@ def encode_given(
         raise ValueError(f"given is {given!r}, but must be a dictionary from columns to values.")
     readings = np.full((1, len(columns)), math.nan, np.longdouble)
     cells = {}
+    odd = []
     for name, value in given.items():
         place = place_of(columns, name)
         column = columns[place]
@@ -163,7 +183,27 @@ def encode_given(
             )
         readings[0, place] = reading
         cells[name] = value if column.holds_numbers else column.labels[int(reading)]
-    return encode(columns, readings)[0], cells
+        if column.are_odd(np.array([reading]), column.evidence_range)[0]:
+            odd.append(place)
+    states = encode(columns, readings)
+    if odd:
+        _warn_of_odd_evidence(columns, odd, cells, states)
+    return states[0], cells
+
+
+def _warn_of_odd_evidence(
+    columns: Columns, places: list[int], given: Mapping[Hashable, object], states: np.ndarray
+) -> None:
+    """Warns that the columns at `places` are encoded, in `states`, as values other than given."""
+    nearest = decode(columns, states)
+    names = [columns[place].name for place in places]
+    changes = [
+        f"{name!r} is {given[name]}, and counts as {nearest[name].values[0]:.6g}" for name in names
+    ]
+    notices.warn(
+        f"Some cells are not among their columns' values: {len(places)} in given. Column "
+        f"{'. Column '.join(changes)}. The other columns are drawn for the values that count."
+    )
 
 
 def check_states_or_means(layer: Layer, v: ArrayLike) -> np.ndarray:

@@ -15,6 +15,7 @@ import numpy as np
 
 from jrbm.runtime.arrays import as_table, dense, is_sparse
 from jrbm.runtime.checks import import_extra
+from jrbm.tables import notices
 from jrbm.tables.text import normalise_label
 
 # The libraries are optional, so their types cannot be named.
@@ -40,6 +41,10 @@ class Cells(NamedTuple):
     kind: str
     dtype: str
     categories: Sequence[Hashable] | None = None
+
+    def at(self, row: int) -> object:
+        """Returns the cell of a row that has no hole, as a Python value."""
+        return _as_objects([self.known[np.count_nonzero(~self.holes[:row])]])[0]
 
 
 class NewCells(NamedTuple):
@@ -131,6 +136,20 @@ class TableReader:
             values = values.astype(float)
         holes = np.isnan(values)
         return Cells(values[~holes], holes, "number", "float64")
+
+    def describe_cells(self, is_marked: np.ndarray, names: Sequence[Hashable]) -> str:
+        """Says how many cells are marked, and where. `is_marked` has a column for each name."""
+
+        def cell(row: int, place: int) -> object:
+            return self[names[place]].at(row)
+
+        return notices.describe_cells(is_marked, names, self._row_name, cell)
+
+    def _row_name(self, row: int) -> Hashable:
+        """Returns what the user calls a row: its label in pandas, and otherwise its position."""
+        if self._is_frame and _is_pandas(self._table.to_native()):
+            return self._table.to_native().index[row]
+        return row
 
 
 def single_cell(value: object) -> Cells:

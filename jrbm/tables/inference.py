@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jrbm.tables import ranges
+from jrbm.tables import notices, ranges
 from jrbm.tables.columns import Column, Kind, check_cell_kind, read_numbers
 from jrbm.tables.frames import Cells, TableReader
 from jrbm.tables.relations import straighten
+from jrbm.tables.strays import find_strays
 from jrbm.tables.text import normalise_label
 from jrbm.tables.transforms import choose_warp
 
@@ -50,6 +51,7 @@ def infer_columns(table: TableReader, options: InferenceOptions) -> list[Column]
 
     columns = [_infer_column(name, table[name], kinds.get(name), options) for name in names]
     columns = _with_constant_flags(columns, table, kinds, options.support)
+    _warn_of_strays(columns, table)
     num_gaussian = sum(column.kind == "gaussian" for column in columns)
     if not options.warp or not 0 < num_gaussian <= MOST_RELATED_COLUMNS:
         return columns
@@ -65,6 +67,17 @@ def infer_columns(table: TableReader, options: InferenceOptions) -> list[Column]
         return columns
     readings = np.stack([column.read(table[column.name]) for column in columns], axis=1)
     return straighten(columns, straight, readings)
+
+
+def _warn_of_strays(columns: list[Column], table: TableReader) -> None:
+    measured = [column for column in columns if column.holds_numbers and column.labels != (0, 1)]
+    are_strays = [find_strays(column.read(table[column.name])) for column in measured]
+    if np.any(are_strays):
+        where = table.describe_cells(np.transpose(are_strays), [column.name for column in measured])
+        notices.warn(
+            f"Some cells lie far from the rest of their columns: {where}. They are modelled as "
+            "real values. Remove any row of totals, and make any code for a hole a missing value."
+        )
 
 
 def _chosen_names(choice: ColumnChoice, option: str, names: list[Hashable]) -> list[Hashable]:

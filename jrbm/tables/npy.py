@@ -71,11 +71,7 @@ def seems_encoded(params: RBM, columns: Columns, readings: np.ndarray) -> bool:
         return False
     if not (layer.is_valid(readings) | np.isnan(readings)).all():
         return False
-    are_odd = [
-        abs(column.nearest(numbers, column.reach) - numbers) > 0
-        for column, numbers in zip(columns, readings.T, strict=True)
-    ]
-    if np.mean(are_odd) > _MOST_SHARE_OF_ODD_CELLS:
+    if encoding.find_odd_numbers(columns, readings).mean() > _MOST_SHARE_OF_ODD_CELLS:
         return True
     through_schema = _distance_from_centre(layer, encoding.encode(columns, readings))
     # Rows like the training rows have about 1 for each cell, and less than that is no better.

@@ -35,5 +35,10 @@ def normalise_label(label: Hashable) -> str | float:
     text = str(label)
     number = parse_number(text)
     if number is None or math.isnan(number):
-        return unicodedata.normalize("NFC", text.strip().casefold())
+        return fold_text(text)
     return number
+
+
+def fold_text(text: str) -> str:
+    """Returns one text for all that differ only in case, outer spaces or how accents are stored."""
+    return unicodedata.normalize("NFC", text.strip().casefold())

@@ -66,6 +66,7 @@ def test_npy(run):
         ("a|b|c\n1|0|1\n0|0|1\n", "header row 1"),
         ("0,1,2\n1,0,1\n0,0,1\n", "header row 1"),
         ("Survey, 2020\n\na,b,c\n1,0,1\n\n0,0,1\n\n", "empty rows 2, 5, 7"),
+        ("1,0,1\n,,\n0,0,1\n,\n,,\n,,,,,,\n", "empty rows 2, 4, 5, 6"),
         ("My survey of things;;\n;;\na;b;c\n1;0;1\n0;0;1\n", "title row 1"),
     ],
 )
@@ -85,7 +86,7 @@ def test_tables_as_people_save_them(run, text, note):
         (",a,b,c\n0,1,0,1\n", "index=False"),
         ("1,0,1\n1,0,1,\n", "end of the line"),
         ("1,0,1\n0,1\n", "row 2 has 2 columns"),
-        ("1,0,1\n,,\n", "--empty-rows"),
+        (",,\n,,\n", "no rows"),
         ("a,b,c\n", "no rows"),
         ("1,0,1\n".encode("utf-16"), "UTF-8"),
     ],

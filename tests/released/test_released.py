@@ -225,6 +225,7 @@ def test_a_model_with_supports_opens(later_classes):
 
 
 @pytest.mark.parametrize("outward", [[0.97, 0.999, 1 - 1e-9, 1, 1.5, 1e9], [0.09, 1e-3, 0, -5]])
+@pytest.mark.filterwarnings("ignore:Some cells are not among")
 def test_a_stored_model_scores_odd_cells_by_the_same_rule(outward):
     params = jrbm.load(FILES / "model-3-supports.safetensors")
     rows = bounded_table(pd.DataFrame).iloc[[0] * len(outward)].assign(part=outward)

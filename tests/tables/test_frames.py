@@ -99,6 +99,7 @@ def test_integers_do_not_pass_through_floats(library):
         assert min(cells) <= first <= max(cells)
 
 
+@pytest.mark.filterwarnings("ignore:Some cells are not among")
 def test_fractions_stay_in_a_column_that_was_whole():
     model = untrained(pd.DataFrame({"x": np.arange(40)}))
     filled = model.impute(pd.DataFrame({"x": pd.Series([1.4, pd.NA, 2.75], dtype=object)}))

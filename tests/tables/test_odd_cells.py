@@ -10,6 +10,8 @@ from jrbm import Schema
 from jrbm.sklearn import RBMDensity
 from tests.oracle import assert_close
 
+# test_notices.py tests the warning.
+pytestmark = pytest.mark.filterwarnings("ignore:Some cells are not among")
 KEY = jax.random.key(0)
 # Each makes a column from standard normal values.
 SHAPES = {

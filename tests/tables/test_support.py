@@ -41,6 +41,7 @@ def nodes(ends, count=20_001):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.filterwarnings("ignore:Some cells are not among")
 def test_the_score_adds_up_to_one_and_samples_follow_it(name, tmp_path):
     cells, words, atoms, ends = KINDS[name]
     inferred = Schema.infer(cells[:, None])

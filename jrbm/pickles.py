@@ -144,6 +144,8 @@ def upgrade_estimator(state: State) -> State:
     """Returns the attributes of a pickled `RBMDensity`, as today's class has them."""
     # The first estimators had no such option, and refused an unknown label.
     state = {"handle_unknown": "error"} | state
+    # Estimators once kept their training chains, which could be rows of the user's table.
+    state.pop("_chains_", None)
     if "params_" in state and state["params_"].schema is None:
         state["params_"] = state["params_"].replace(schema=state["schema_"])
     return state

@@ -316,6 +316,11 @@ def test_the_latest_pickled_estimates_open(latest_classes):
     assert latest_classes["ais"].log_weights.shape == (2,)
 
 
+def test_a_pickled_estimator_loses_its_chains(latest_classes):
+    assert b"_chains_" in (FILES / "classes-3.pickle").read_bytes()
+    assert b"_chains_" not in pickle.dumps(latest_classes["estimator"])
+
+
 def through_cloudpickle(value):
     # joblib, which scikit-learn needs, has it as a dependency or as a copy of its own.
     from joblib.externals.loky.cloudpickle_wrapper import dumps

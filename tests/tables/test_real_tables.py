@@ -12,7 +12,11 @@ from jrbm.sklearn import RBMDensity
 from jrbm.train import collapse
 from tests.oracle import assert_close
 
-pytestmark = [pytest.mark.slow, pytest.mark.runs_long]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.runs_long,
+    pytest.mark.filterwarnings("ignore:Some cells are not among"),  # test_notices.py tests it.
+]
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,9 @@ class TableSchema(Protocol):
     def library(self) -> str: ...
 
     @property
+    def array_width(self) -> int | None: ...
+
+    @property
     def names(self) -> tuple[Hashable, ...]: ...
 
     @property

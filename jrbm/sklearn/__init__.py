@@ -386,7 +386,7 @@ class RBMDensity(
             options=self.get_params(),
             log_z=self.log_z_,
             estimate=self.estimate_,
-            num_features=getattr(self, "n_features_in_", None),
+            num_features=self.n_features_in_,
             feature_names=getattr(self, "feature_names_in_", None),
             # scikit-learn has no public way to read this back.
             output=getattr(self, "_sklearn_output_config", {}).get("transform"),
@@ -401,8 +401,7 @@ class RBMDensity(
     def load(cls, path: files.FilePath) -> Self:
         """Returns a fitted estimator from `save`, or from any model file that has a schema.
 
-        For the latter it has the default options, and sums or estimates log Z as `fit` does. A
-        schema does not say which columns were ignored, so an array may then have more at its end.
+        For the latter it has the default options, and sums or estimates log Z as `fit` does.
         """
         with files.open_model_file(path) as file:
             params = file.read_model()
@@ -428,18 +427,17 @@ class RBMDensity(
         self.estimate_ = None
         self._by_name_ = schema.library != "numpy"
         self._n_features_out = params.hidden_layer.num_features
-        if self._by_name_:
-            self.n_features_in_ = len(schema.names)
-        if all(isinstance(name, str) for name in schema.names):
-            self.feature_names_in_ = np.array(schema.names, object)
+        names: Any = schema.names
+        self.n_features_in_ = len(names) if self._by_name_ else schema.array_width or max(names) + 1
+        if all(isinstance(name, str) for name in names):
+            self.feature_names_in_ = np.array(names, object)
 
     def _restore(self, record: records.Record) -> None:
         """Sets what `save` wrote beside the model."""
         self.set_params(**record.options)
         self.log_z_ = record.log_z
         self.estimate_ = record.estimate
-        if record.num_features is not None:
-            self.n_features_in_ = record.num_features
+        self.n_features_in_ = record.num_features
         if record.feature_names is not None:
             self.feature_names_in_ = record.feature_names
         self.set_output(transform=record.output)

@@ -31,7 +31,7 @@ class Record(NamedTuple):
         options: The arguments of its constructor, by name.
         log_z: The model's log Z.
         estimate: The `Estimate` that `log_z` comes from, or None if that is exact.
-        num_features: The number of columns in the training table, if that is known.
+        num_features: The number of columns in the training table.
         feature_names: Their names, if they are all text.
         output: The kind of table that `set_output` chose, or None.
         weight_requests: For `fit` and `score`, what `set_fit_request` and `set_score_request` were
@@ -41,7 +41,7 @@ class Record(NamedTuple):
     options: dict[str, Any]
     log_z: float
     estimate: Estimate | None
-    num_features: int | None
+    num_features: int
     feature_names: np.ndarray | None
     output: str | None
     weight_requests: dict[str, bool | str | None]
@@ -73,13 +73,12 @@ def read(file: files.ModelFile) -> Record | None:
     estimate = _read_estimate(file)
     try:
         description = json.loads(file.metadata[_RECORD_KEY])
-        count = description["num_features"]
         names = description["feature_names"]
         return Record(
             options=_options_from(description),
             log_z=float(description["log_z"]),
             estimate=estimate,
-            num_features=None if count is None else int(count),
+            num_features=int(description["num_features"]),
             feature_names=None if names is None else np.array(names, object),
             output=description.get("output"),
             weight_requests=dict(description.get("weight_requests", {})),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import operator
 from collections.abc import Hashable
 from typing import Any, Self, get_args
 
@@ -48,6 +49,8 @@ class Schema:
 
     columns: tuple[Column, ...]
     library: Library  # the kind of table that `decode` makes
+    # The number of columns in an array whose last was ignored. Any other's follows from the names.
+    array_width: int | None = None
 
     @classmethod
     def infer(
@@ -84,7 +87,11 @@ class Schema:
         options = InferenceOptions(
             categorical, ignore, real, warp=warp and is_dense, support=support and is_dense
         )
-        return cls(tuple(infer_columns(TableReader(frame), options)), frames.library_of(frame))
+        table = TableReader(frame)
+        columns = tuple(infer_columns(table, options))
+        library = frames.library_of(frame)
+        hides_width = library == "numpy" and columns[-1].name != table.names[-1]
+        return cls(columns, library, len(table.names) if hides_width else None)
 
     @property
     def names(self) -> tuple[Hashable, ...]:
@@ -185,7 +192,10 @@ class Schema:
 
 def describe_schema(schema: Schema) -> Description:
     """Returns the schema as a dictionary of plain values."""
-    return {"library": schema.library, "columns": list(map(describe_column, schema.columns))}
+    description = {"library": schema.library, "columns": list(map(describe_column, schema.columns))}
+    if schema.array_width is None:
+        return description
+    return description | {"array_width": schema.array_width}
 
 
 def schema_from(description: Description) -> Schema:
@@ -193,7 +203,9 @@ def schema_from(description: Description) -> Schema:
     library = description["library"]
     if library not in get_args(Library):  # `decode` imports it by this name.
         raise ValueError(f"the library {library!r} is unknown")
-    return Schema(tuple(map(column_from, description["columns"])), library)
+    columns = tuple(map(column_from, description["columns"]))
+    width = description.get("array_width")
+    return Schema(columns, library, None if width is None else operator.index(width))
 
 
 def check_schema(schema: object, layer: Layer) -> Schema:

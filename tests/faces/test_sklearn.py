@@ -208,8 +208,10 @@ def test_a_bare_model_takes_the_table_that_it_was_fitted_on(ignored, tmp_path):
     for loaded in bare, saved_and_loaded(bare, tmp_path):
         assert_close(loaded.score_samples(ROWS), model.score_samples(ROWS))
         np.testing.assert_array_equal(loaded.impute(holed), model.impute(holed))
-        with pytest.raises(ValueError, match="has no column 2"):
-            loaded.score_samples(ROWS[:, :2])
+        assert loaded.n_features_in_ == 4
+        for other in ROWS[:, :3], np.c_[ROWS, ROWS[:, 0]]:
+            with pytest.raises(ValueError, match="expecting 4 features"):
+                loaded.score_samples(other)
 
 
 def test_a_search_weighs_its_scores_and_survives_a_label_that_a_fold_lacks():

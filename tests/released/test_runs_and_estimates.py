@@ -77,3 +77,4 @@ def test_an_estimator_answers_as_it_did_and_sheds_its_chains(source, pickled, tm
     chain = load_file(ESTIMATOR_FILE)["estimator_chains"][0].tobytes()
     assert chain in (runs.FILES / "classes-3.pickle").read_bytes()
     assert chain not in (tmp_path / "again").read_bytes()
+    assert chain not in pickle.dumps(model)

@@ -10,7 +10,7 @@ import numpy as np
 import jrbm
 from benchmarks import harness, rivals, zoo
 from benchmarks.harness import interleave, reference
-from benchmarks.zoo import Case
+from benchmarks.solvable import Case
 
 RIVALS = {
     "plain AIS": rivals.plain_ais,

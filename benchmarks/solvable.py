@@ -1,11 +1,30 @@
 """Large models whose log Z has a closed form, worked out in NumPy float64. Tests use them too."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
 
 import jrbm
+
+
+class Case(NamedTuple):
+    """A model whose log Z is known.
+
+    Attributes:
+        name: What the tables call it.
+        model: The model.
+        log_z: Its true log Z.
+        data: Rows that it fits, or None.
+        is_easy: Whether it has no modes that chains are slow to cross.
+    """
+
+    name: str
+    model: jrbm.RBM
+    log_z: float
+    data: np.ndarray | None
+    is_easy: bool = False
 
 
 def make(weights, visible_bias, hidden_bias):

@@ -1,7 +1,5 @@
 """The zoo: easy and hard models whose log Z is known, each with data."""
 
-from typing import NamedTuple
-
 import jax
 import numpy as np
 import optax
@@ -10,26 +8,9 @@ from sklearn.datasets import load_digits
 import jrbm
 from benchmarks import solvable
 from benchmarks.harness import gaussian_model, protein_model, reference
+from benchmarks.solvable import Case
 
 NUM_ROWS = 2000
-
-
-class Case(NamedTuple):
-    """One model of the zoo.
-
-    Attributes:
-        name: What the tables call it.
-        model: The model.
-        log_z: Its true log Z.
-        data: Rows that it fits, or None.
-        is_easy: Whether it has no modes that chains are slow to cross.
-    """
-
-    name: str
-    model: jrbm.RBM
-    log_z: float
-    data: np.ndarray | None
-    is_easy: bool = False
 
 
 def build():

@@ -15,7 +15,7 @@ from jrbm.layers.gaussian import Gaussian
 from jrbm.layers.mixed import Mixed
 from jrbm.layers.rectified import DoubleRectified, Rectified
 from jrbm.mcmc.ais import AISResult, ais
-from jrbm.mcmc.diagnostics import Estimate
+from jrbm.mcmc.annealing.diagnostics import Estimate
 from jrbm.mcmc.estimate import estimate_log_partition
 from jrbm.mcmc.gibbs import gibbs, sample_hidden, sample_visible
 from jrbm.model.conditionals import conditionals, log_pseudolikelihood

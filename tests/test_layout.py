@@ -54,3 +54,11 @@ def test_imports_go_one_way(path):
     if path == ROOT / "__init__.py":
         allowed.append("pickles")
     assert set(imported_parts(path)) <= set(allowed)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "mcmc" / "annealing").glob("*.py")))
+def test_the_annealer_knows_nothing_of_models(path):
+    nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    ours = [module for module in modules if module.startswith("jrbm")]
+    assert all(module.startswith(("jrbm.runtime", "jrbm.mcmc.annealing")) for module in ours)

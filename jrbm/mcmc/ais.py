@@ -9,28 +9,24 @@ where `v_(t+1)` is one Gibbs sweep from `v_t` at `β(t+1)`. The weight's expecta
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
 from jrbm.layers.standardisation import to_states
 from jrbm.mcmc import tempered
-from jrbm.mcmc.importance import with_gradient
+from jrbm.mcmc.annealing.annealer import Annealer, both_ways
+from jrbm.mcmc.gradients import with_gradient
+from jrbm.mcmc.textbook import TextbookPath
 from jrbm.model.checks import check_params, check_room
-from jrbm.model.energies import terms_per_row
 from jrbm.model.rbm import RBM
 from jrbm.runtime import meshes, random, xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, to_host
 from jrbm.runtime.checks import check_count, nan_unless
-from jrbm.runtime.compiling import suits_host, to_device
-from jrbm.runtime.loops import Progress, run_loop
+from jrbm.runtime.compiling import to_device
+from jrbm.runtime.loops import Progress
 from jrbm.runtime.maths import ROUNDING
 from jrbm.runtime.public import public_function
-
-# A step makes two draws and one change of weight, each about one pass through the weights.
-_PASSES_PER_STEP = 3
 
 
 @jax.tree_util.register_dataclass
@@ -95,65 +91,21 @@ def ais(
     base_logits = _check_base_logits(base_logits, params)
 
     # The chains see no gradient and no infinite bias. `with_gradient` adds the gradient at the end.
-    model = tempered.as_constant(params)
     base_model = tempered.as_constant(params.replace(visible_bias=base_logits))
-    base_logits = base_model.visible_bias
-    seeds = random.spawn(seed, num_chains)
-    start_logits = xp.broadcast_to(base_logits, (num_chains, len(base_logits)))
-    v = model.layer.draw(random.fold(seeds, 0), start_logits)
-    zeros = xp.zeros_like(v[:, 0])
-    chains = _Chains(visible=v, gain=zeros, lost_to_rounding=zeros)
-
-    step = Partial(_step, seeds, model, base_logits, xp.stop_gradient(betas))
+    path = TextbookPath(tempered.as_constant(params), base_model.visible_bias)
+    schedule = xp.stop_gradient(betas)
+    no_reverse_states = np.zeros((0, len(base_logits)), base_logits.dtype)
     num_steps = len(betas) - 1
-    terms_per_step = _PASSES_PER_STEP * num_chains * terms_per_row(model)
-    # A small run is over in NumPy before a program for it would be compiled.
-    on_host = suits_host(terms_per_step, len(betas))
-    with Progress("Annealing", num_steps, progress) as bar:
-        chains = run_loop(step, chains, num_steps, bar, on_host)
+    with Progress("Annealing", num_chains * num_steps, progress) as bar:
+        annealer = Annealer(seed, bar)
+        particles = annealer.start(path, schedule, both_ways(no_reverse_states, num_chains))
+        particles = annealer.run(path, schedule, particles, num_steps)
 
-    log_weights = _base_log_z(model, base_logits) + chains.gain
+    v = path.states(particles.state)
     return AISResult(
-        log_weights=with_gradient(log_weights, params, chains.visible),
-        visible=to_device(to_states(model.layer, chains.visible)),
+        log_weights=with_gradient(particles.log_weights + path.base_log_z(), params, v),
+        visible=to_device(to_states(path.params.layer, v)),
     )
-
-
-class _Chains(NamedTuple):
-    """The state of all chains between two steps.
-
-    Attributes:
-        visible: The features of their states, shaped `(chains, V)`.
-        gain: The log weight that each has gained so far.
-        lost_to_rounding: What the last addition to `gain` rounded away. The next one adds it back,
-            as in Kahan summation, since a long run adds very many small terms to a large one.
-    """
-
-    visible: Array
-    gain: Array
-    lost_to_rounding: Array
-
-
-def _step(
-    seeds: Array, params: RBM, base_logits: Array, betas: Array, index: Array, chains: _Chains
-) -> _Chains:
-    """Moves the chains from `betas[index]` to the next β."""
-    before = tempered.between(betas[index], base_logits)
-    after = tempered.between(betas[index + 1], base_logits)
-    moved = tempered.sweep(random.fold(seeds, index + 1), params, chains.visible, after)
-    # The weight belongs to the state before the move.
-    increment = tempered.gain_of_visible(params, chains.visible, moved.hidden_input, before, after)
-    increment = increment + chains.lost_to_rounding
-    gain = chains.gain + increment
-    lost_to_rounding = increment - (gain - chains.gain)
-    return _Chains(moved.visible, gain, lost_to_rounding)
-
-
-def _base_log_z(params: RBM, base_logits: Array) -> Array:
-    """Returns log Z at β = 0, where all units are independent and hidden ones have no input."""
-    visible = params.layer.normaliser(base_logits)
-    hidden = params.hidden_layer.normaliser(xp.zeros_like(params.hidden_bias))
-    return visible.sum() + hidden.sum()
 
 
 def _check_betas(betas: ArrayLike, dtype: np.dtype) -> Array:

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jrbm.mcmc.modes import NUM_PEAKS, Survey, is_plausible
+from jrbm.mcmc.annealing.diagnostics import is_plausible
+from jrbm.mcmc.modes import NUM_PEAKS, neutral_inputs
+from jrbm.mcmc.survey import Survey
 from jrbm.model.centring import visible_input_bounds
 from jrbm.model.energies import hidden_input, visible_input
 from jrbm.model.rbm import RBM, swap_layers
@@ -66,39 +68,55 @@ class Base(NamedTuple):
 
 def log_normalisers(params: RBM, visible_logits: Array, hidden_logits: Array) -> Array:
     """Returns log Z of each of `K` products, for logits shaped `(K, V)` and `(K, H)`."""
-    visible = params.layer.normaliser(visible_logits)
-    hidden = params.hidden_layer.normaliser(hidden_logits)
-    return visible.sum(1) + hidden.sum(1)
+    visible = params.layer.total_normaliser(visible_logits)
+    return visible + params.hidden_layer.total_normaliser(hidden_logits)
 
 
 @host_or_jit
 def uniform_base(params: RBM) -> Base:
-    """Returns the product in which no unit has any input, so that it favours no mode."""
-    visible_mean = params.layer.mean(xp.zeros_like(params.visible_bias))
-    hidden_mean = params.hidden_layer.mean(xp.zeros_like(params.hidden_bias))
-    return _product(params, xp.concatenate([visible_mean, hidden_mean]))
+    """Returns the product that favours no state of a discrete unit, and so no mode.
+
+    Summed out, real units couple the discrete ones by β², while their biases grow as β. On the way
+    the biases would then overrule the couplings, so the path bends to make them grow as β² too.
+    """
+    visible_mean = params.layer.mean(neutral_inputs(params))
+    hidden_mean = params.hidden_layer.mean(neutral_inputs(swap_layers(params)))
+    base = _product(params, xp.concatenate([visible_mean, hidden_mean]))
+    faces_real_units = np.repeat(
+        [params.hidden_layer.layout.real.all(), params.layer.layout.real.all()],
+        params.weights.shape,
+    )
+    bend = xp.where(faces_real_units, _opposing_bend(params, base), 0)
+    return base._replace(early_bend=bend, late_bend=bend)
 
 
 @host_or_jit
 def product_base(params: RBM, survey: Survey) -> Base:
     """Returns the product with the survey's means, and a bend that is fitted to the survey."""
     base = _product(params, survey.mean)
-    visible_logits = base.visible_logits[0]
-    hidden_logits = base.hidden_logits[0]
-    # The early bend cancels the first push that a rising β gives to the means.
+    return base._replace(
+        early_bend=_opposing_bend(params, base), late_bend=_fit_late_bend(params, base, survey)
+    )
+
+
+def _opposing_bend(params: RBM, product: Base) -> Array:
+    """Returns the bend that cancels the first push that a rising β gives to a product's means."""
+    visible_logits = product.visible_logits[0]
+    hidden_logits = product.hidden_logits[0]
     to_visible = visible_input(params, params.hidden_layer.mean(hidden_logits))
     to_hidden = hidden_input(params, params.layer.mean(visible_logits))
-    return base._replace(
-        early_bend=xp.concatenate([visible_logits - to_visible, hidden_logits - to_hidden]),
-        late_bend=_fit_late_bend(params, base, survey),
-    )
+    return xp.concatenate([visible_logits - to_visible, hidden_logits - to_hidden])
 
 
 @host_or_jit
 def mixture_base(seed: Array, params: RBM, survey: Survey) -> Base:
     """Returns a mixture of the survey's mean, clusters of its mean fields, and its peaks."""
     peaks = survey.peaks
-    cluster_log_shares, cluster_means = _cluster(seed, params, survey.fields.means, survey.shares)
+    # States far lighter than the best pilot's would only waste the chains that start there.
+    shares = survey.shares * xp.where(survey.fields.bounds >= survey.least_bound, 1, 1e-6)
+    cluster_log_shares, cluster_means = _cluster(
+        seed, params, survey.fields.means, shares / shares.sum()
+    )
     # Bounds are rough, so they count at half their size.
     shortfall = survey.log_z - logsumexp(peaks.bounds)
     peak_log_shares = log_softmax(peaks.bounds / 2) + xp.minimum(0, (_PEAK_SLACK - shortfall) / 2)

@@ -13,7 +13,7 @@ from jrbm.layers.base import Layer
 from jrbm.layers.holes import Holes
 from jrbm.layers.standardisation import CastStates, to_features, to_states
 from jrbm.layers.states import cast_states
-from jrbm.mcmc.tempered import sweep
+from jrbm.mcmc.tempered import draw_hidden, draw_visible
 from jrbm.model.checks import check_params, with_resolved_units
 from jrbm.model.energies import hidden_input, map_states, terms_per_row
 from jrbm.model.rbm import RBM, is_heavy, swap_layers
@@ -137,7 +137,8 @@ def gibbs(
 
 def gibbs_step(seeds: Array, params: RBM, holes: Holes | None, step: Array, v: Array) -> Array:
     """Returns the features `v` after sweep number `step`. With `holes`, only those move."""
-    new = sweep(random.fold(seeds, step), params, v).visible
+    seeds = random.fold(seeds, step)
+    new = draw_visible(seeds, params, draw_hidden(seeds, params, v)).visible
     return new if holes is None else holes.redrawn(params.layer, v, new)
 
 

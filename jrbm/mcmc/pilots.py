@@ -7,21 +7,30 @@ from the peaks, which are the best modes found so far, to show what the base mis
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from jrbm.mcmc import bases, importance, schedules
+from jrbm.mcmc import bases, search
+from jrbm.mcmc.annealing import importance, schedules
+from jrbm.mcmc.annealing.annealer import Annealer, Starts, both_ways
+from jrbm.mcmc.annealing.diagnostics import missed_mass
+from jrbm.mcmc.annealing.particles import Particles
 from jrbm.mcmc.bases import Base
-from jrbm.mcmc.diagnostics import NUM_REVERSE_PEAKS, missed_mass
-from jrbm.mcmc.modes import MeanFields, Survey, update_survey
-from jrbm.mcmc.smc import Annealer, Chains
+from jrbm.mcmc.budget import Budget
+from jrbm.mcmc.fitted import FittedPath
+from jrbm.mcmc.modes import MeanFields, mean_fields
+from jrbm.mcmc.survey import Survey, update_survey
+from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime.arrays import Array, Scalar
 from jrbm.runtime.compiling import host_or_jit
 
-NUM_PILOTS = 3
+# A short run may take so many times the usual work in NumPy. Often only one pilot anneals from a
+# mixture, and would otherwise compile a program for itself alone.
+_SHORT_RUN_LEEWAY = 4
 # The effective fraction that a mixture needs, and its lead over the product. Both are tuned on
 # the models in `benchmarks/`.
-_MIXTURE_LEAST_FRACTION = 0.17
-_MIXTURE_LEAST_LEAD = 0.14
+_MIXTURE_MIN_FRACTION = 0.17
+_MIXTURE_MIN_LEAD = 0.14
 
 
 class Route(NamedTuple):
@@ -31,41 +40,60 @@ class Route(NamedTuple):
     schedule: Array
 
 
-class _Pilot(NamedTuple):
-    """What one pilot run shows.
+class Choice(NamedTuple):
+    """What the pilots have found.
 
     Attributes:
-        visible: The last states of its forward chains.
-        log_weights: The log weights of its forward chains.
-        log_z: Its estimate.
-        missed_share: The least share of Z that its reverse chains show it to miss.
-        better_schedule: A schedule that would have spread its weights less.
+        route: The best route.
+        is_fitted: Whether its base was fitted to the search, and so shares the search's luck.
+        survey: The survey, with what the pilots have added.
+        ends: The mean fields around the last states of the pilot that took that route.
+        end_shares: How much each of those counts.
+        lower_bound: A value that log Z exceeds, by the pilots' weights.
     """
 
-    visible: Array
+    route: Route
+    is_fitted: Array
+    survey: Survey
+    end_bounds: Array
+    end_shares: Array
+    lower_bound: Array
+
+
+class _Pilot(NamedTuple):
+    ends: MeanFields
     log_weights: Array
     log_z: Array
     missed_share: Array
     better_schedule: Array
+    excess: Array
+    start_bounds: Array
 
 
-def choose_route(annealer: Annealer, survey: Survey, num_steps: int) -> tuple[Route, Survey]:
-    """Runs three pilots of `num_steps` each, and returns the best route and the improved survey."""
-    params = annealer.params
+def run_briefly(
+    annealer: Annealer, path: FittedPath, schedule: Array, starts: Starts, num_steps: Scalar | int
+) -> Particles:
+    """Makes a short run of independent chains."""
+    particles = annealer.start(path, schedule, starts)
+    return annealer.run(path, schedule, particles, num_steps, leeway=_SHORT_RUN_LEEWAY)
+
+
+def choose_route(annealer: Annealer, params: RBM, budget: Budget, survey: Survey) -> Choice:
+    """Runs three pilots, and returns the best route."""
     slowing = schedules.slowing(params.weights.dtype)
 
     route = Route(bases.product_base(params, survey), slowing)
-    product = _run_pilot(annealer, route, survey.peaks, num_steps)
-    survey = update_survey(params, survey, product.visible, product.log_weights, 0)
+    product = _run_pilot(annealer, params, budget, route, survey.peaks)
+    survey = update_survey(params, survey, product.ends, product.log_weights, 0)
 
     route = Route(bases.mixture_base(annealer.next_seed(), params, survey), slowing)
-    mixture = _run_pilot(annealer, route, survey.peaks, num_steps)
-    survey = update_survey(params, survey, mixture.visible, mixture.log_weights, 1)
+    mixture = _run_pilot(annealer, params, budget, route, survey.peaks)
+    survey = update_survey(params, survey, mixture.ends, mixture.log_weights, 1)
 
     # These chains may end far from the model, so only their estimate joins the survey.
     uniform_base = bases.uniform_base(params)
-    route = Route(uniform_base, schedules.cooling(params, 0, 1))
-    uniform = _run_pilot(annealer, route, survey.peaks, num_steps)
+    route = Route(uniform_base, schedules.cooling(search.input_spread(params), 0, 1))
+    uniform = _run_pilot(annealer, params, budget, route, survey.peaks)
     survey = survey._replace(log_z=xp.maximum(survey.log_z, uniform.log_z))
 
     routes = [
@@ -73,55 +101,65 @@ def choose_route(annealer: Annealer, survey: Survey, num_steps: int) -> tuple[Ro
         Route(bases.mixture_base(annealer.next_seed(), params, survey), mixture.better_schedule),
         Route(uniform_base, uniform.better_schedule),
     ]
-    return _best_route(routes, [product, mixture, uniform]), survey
+    return _choose(routes, [product, mixture, uniform], survey)
 
 
-def _run_pilot(annealer: Annealer, route: Route, peaks: MeanFields, num_steps: int) -> _Pilot:
+def _run_pilot(
+    annealer: Annealer, params: RBM, budget: Budget, route: Route, peaks: MeanFields
+) -> _Pilot:
     """Anneals along `route`, with the first chains in reverse from the best `peaks`."""
-    best_peaks = peaks.first(NUM_REVERSE_PEAKS)
-    starts = schedules.both_ways(route.schedule, best_peaks.visible, annealer.num_chains)
-    chains = annealer.anneal(route.base, starts, num_steps)
-    return _assess(chains, route.schedule, best_peaks.bounds)
+    best_peaks = peaks.first(budget.num_peaks)
+    starts = both_ways(best_peaks.visible, budget.num_chains)
+    path = FittedPath.of(params, route.base, budget.num_flips)
+    particles = run_briefly(annealer, path, route.schedule, starts, budget.pilot_steps)
+    return _assess(params, particles, route.schedule, best_peaks.bounds)
 
 
 @host_or_jit
-def _assess(chains: Chains, schedule: Array, peak_bounds: Array) -> _Pilot:
+def _assess(params: RBM, particles: Particles, schedule: Array, peak_bounds: Array) -> _Pilot:
     """Sums up a pilot whose first chains ran in reverse, from peaks with those bounds."""
     num_reverse = len(peak_bounds)
-    reverse = -chains.log_weights[:num_reverse]
-    forward = chains.log_weights[num_reverse:]
+    reverse = -particles.log_weights[:num_reverse]
+    forward = particles.log_weights[num_reverse:]
     log_z = importance.logmeanexp(forward)
     shares = importance.flattened_shares(forward)
     return _Pilot(
-        visible=chains.visible[num_reverse:],
+        ends=mean_fields(params, particles.state.visible[num_reverse:]),
         log_weights=forward,
         log_z=log_z,
-        missed_share=missed_mass(log_z, reverse - forward.max(), peak_bounds),
-        better_schedule=schedules.adapt(schedule, chains.gains[num_reverse:], shares),
+        missed_share=missed_mass(log_z, reverse - forward.max(), peak_bounds, np.True_),
+        better_schedule=schedules.adapt(schedule, particles.gains[num_reverse:], shares),
+        excess=reverse - forward.max(),
+        start_bounds=peak_bounds,
     )
 
 
 @host_or_jit
-def _best_route(routes: list[Route], pilots: list[_Pilot]) -> Route:
-    """Picks one of the routes from a fitted product, a mixture and a uniform base, in that order.
+def _choose(routes: list[Route], pilots: list[_Pilot], survey: Survey) -> Choice:
+    best = _best_pilot(pilots)
 
-    The product is the most accurate, unless there are modes that it never reaches. A mixture gains
-    little from a long run, so it must already work in its pilot, and do clearly better there. The
-    uniform base favours no valley of a rugged model, so it is taken where its weights are no more
-    spread than the product's, and its estimate is within reach.
-    """
+    def pick(*options: Array) -> Array:
+        return xp.rows_at(xp.stack(options), best)
+
+    chosen = jax.tree.map(pick, *pilots)
+    return Choice(
+        route=jax.tree.map(pick, *routes),
+        is_fitted=best != 2,
+        survey=survey,
+        end_bounds=chosen.ends.bounds,
+        end_shares=importance.flattened_shares(chosen.log_weights),
+        lower_bound=xp.stack([importance.lower_bound(x.log_weights) for x in pilots]).max(),
+    )
+
+
+def _best_pilot(pilots: list[_Pilot]) -> Array:
     product, mixture, uniform = pilots
     product_fraction = importance.effective_fraction(product.log_weights)
     mixture_fraction = importance.effective_fraction(mixture.log_weights)
     lead = (mixture_fraction - mixture.missed_share) - (product_fraction - product.missed_share)
-    prefers_mixture = (mixture_fraction > _MIXTURE_LEAST_FRACTION) & (lead > _MIXTURE_LEAST_LEAD)
+    prefers_mixture = (mixture_fraction > _MIXTURE_MIN_FRACTION) & (lead > _MIXTURE_MIN_LEAD)
 
     uniform_spread = uniform.log_weights.std()
     is_within_reach = uniform.log_z + 2 * uniform_spread > product.log_z
     prefers_uniform = (uniform_spread < product.log_weights.std()) & is_within_reach
-
-    def pick(of_product: Array, of_mixture: Array, of_uniform: Array) -> Array:
-        of_single_product = xp.where(prefers_uniform, of_uniform, of_product)
-        return xp.where(prefers_mixture, of_mixture, of_single_product)
-
-    return jax.tree.map(pick, *routes)
+    return xp.where(prefers_mixture, 1, xp.where(prefers_uniform, 2, 0)).astype(np.int32)

@@ -76,52 +76,53 @@ def between(beta: Array, visible_logits: Array, hidden_logits: Array | float = 0
     )
 
 
-class Sweep(NamedTuple):
-    """The states after a sweep, and the untempered inputs from which they were drawn.
+class HalfSweep(NamedTuple):
+    """Chains that have drawn `h`, and not yet `v`. Other moves of `h` fit in here.
 
     Attributes:
-        visible: The new `v`.
         hidden: The new `h`.
         visible_input: `b + W·h`, for the new `h`.
         hidden_input: `c + v·W`, for the `v` that the sweep began with.
     """
 
-    visible: Array
     hidden: Array
     visible_input: Array
     hidden_input: Array
 
 
+class JointStates(NamedTuple):
+    """Both layers of some chains, with the input `b + W·h` that their log weights need."""
+
+    visible: Array
+    hidden: Array
+    visible_input: Array
+
+
 def draw_hidden(
-    seeds: Array, params: RBM, to_hidden: Array, temperature: Temperature = UNTEMPERED
-) -> Array:
-    """Draws `h` given its inputs. This is the first half of a sweep."""
-    return params.hidden_layer.draw(random.fold(seeds, 0), temperature.hidden(to_hidden))
+    seeds: Array, params: RBM, v: Array, temperature: Temperature = UNTEMPERED
+) -> HalfSweep:
+    """Draws `h` given `v`. This is the first half of a block Gibbs sweep."""
+    to_hidden = hidden_input(params, v)
+    h = params.hidden_layer.draw(random.fold(seeds, 0), temperature.hidden(to_hidden))
+    return HalfSweep(hidden=h, visible_input=visible_input(params, h), hidden_input=to_hidden)
 
 
 def draw_visible(
-    seeds: Array, params: RBM, to_visible: Array, temperature: Temperature = UNTEMPERED
-) -> Array:
-    """Draws `v` given its inputs. This is the second half of a sweep, and takes the same seeds."""
-    return params.layer.draw(random.fold(seeds, 1), temperature.visible(to_visible))
+    seeds: Array, params: RBM, half: HalfSweep, temperature: Temperature = UNTEMPERED
+) -> JointStates:
+    """Draws `v` given `h`. This is the second half of a sweep, and takes the same seeds.
 
-
-def sweep(seeds: Array, params: RBM, v: Array, temperature: Temperature = UNTEMPERED) -> Sweep:
-    """Takes one block Gibbs sweep: it draws `h` given `v`, and then a new `v` given `h`.
-
-    It uses `random.fold(seeds, 0)` and `random.fold(seeds, 1)`, and leaves the others to callers.
-    To move `h` between the two draws, call `draw_hidden` and `draw_visible` instead.
+    The two halves use `random.fold(seeds, 0)` and `random.fold(seeds, 1)`, and leave the others to
+    their callers.
     """
-    to_hidden = hidden_input(params, v)
-    h = draw_hidden(seeds, params, to_hidden, temperature)
-    to_visible = visible_input(params, h)
-    v = draw_visible(seeds, params, to_visible, temperature)
-    return Sweep(visible=v, hidden=h, visible_input=to_visible, hidden_input=to_hidden)
+    v = params.layer.draw(random.fold(seeds, 1), temperature.visible(half.visible_input))
+    return JointStates(visible=v, hidden=half.hidden, visible_input=half.visible_input)
 
 
-def coupled_terms(params: RBM, v: Array, h: Array, to_visible: Array) -> Array:
+def coupled_terms(params: RBM, states: JointStates) -> Array:
     """Returns what β multiplies in each joint state's log weight: `v·(b + W·h) + c·h`."""
-    return (v * to_visible).sum(-1) + dot(h, params.hidden_bias)
+    of_visible = (states.visible * states.visible_input).sum(-1)
+    return of_visible + dot(states.hidden, params.hidden_bias)
 
 
 def gain_of_visible(

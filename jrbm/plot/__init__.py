@@ -14,7 +14,7 @@ import numpy as np
 
 from jrbm.core import log_marginal
 from jrbm.layers.base import Layer
-from jrbm.mcmc.diagnostics import Estimate
+from jrbm.mcmc.annealing.diagnostics import Estimate
 from jrbm.model.checks import check_params
 from jrbm.model.rbm import RBM
 from jrbm.plot.images import NamedColumn, draw_grid, draw_heat_map, make_grid

@@ -19,7 +19,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import to_host
+from jrbm.runtime.arrays import Scalar, to_host
 from jrbm.runtime.compiling import call_compiled, for_many_calls, is_traced, jit, to_device
 
 Carry = TypeVar("Carry")
@@ -42,7 +42,7 @@ class Progress:
             from those of the loop before.
     """
 
-    def __init__(self, description: str, total: int, show: bool | None) -> None:
+    def __init__(self, description: str, total: float, show: bool | None) -> None:
         self.weight = 1.0
         self._bar = None
         is_terminal = sys.stderr is not None and sys.stderr.isatty()
@@ -81,7 +81,7 @@ class Progress:
 def run_loop(
     step: Partial,
     carry: Carry,
-    num_steps: int,
+    num_steps: Scalar | int,
     bar: Progress,
     on_host: bool = False,
     is_heavy: bool = False,
@@ -91,11 +91,14 @@ def run_loop(
     Args:
         step: The body of the loop.
         carry: A pytree of arrays. If it comes from the host, the result goes back there.
-        num_steps: The length of the loop.
+        num_steps: The length of the loop. If it is traced, the loop has no gradient.
         bar: It is advanced by one for each step.
         on_host: Whether the loop may run in NumPy. For that, `step` must be written with `xp`.
         is_heavy: As in `compiling.jit`.
     """
+    if xp.has_tracers(num_steps):
+        return traced_loop(step, carry, num_steps)
+    num_steps = int(num_steps)
     if on_host and xp.is_host(step, carry):
         with np.errstate(all="ignore"):
             carry = xp.loop(0, num_steps, step, carry)
@@ -150,7 +153,7 @@ def _run_steps(step: Partial, carry: Carry, start: int | jax.Array, stop: int | 
     return xp.loop(start, stop, step, to_device(carry))
 
 
-def traced_loop(step: Partial, carry: Carry, num_steps: int) -> Carry:
+def traced_loop(step: Partial, carry: Carry, num_steps: Scalar | int) -> Carry:
     """Runs a whole loop as one program, with no bar and no way to interrupt it."""
     is_inside_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
     if is_inside_shard_map:

@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec as P
 from jax.tree_util import Partial
 
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime.arrays import Array, Scalar
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import is_traced
 from jrbm.runtime.loops import Progress, run_loop
@@ -100,7 +100,7 @@ def replicated(tree: Tree) -> Tree:
 
 
 def run_split_loop(
-    step: Partial, carry: Tree, num_steps: int, split: RowSplit, bar: Progress
+    step: Partial, carry: Tree, num_steps: Scalar | int, split: RowSplit, bar: Progress
 ) -> Tree:
     """As `run_loop`, with each device moving its own share of the carry's leading axis.
 

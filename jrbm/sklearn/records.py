@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jrbm import files
-from jrbm.mcmc.diagnostics import Estimate
+from jrbm.mcmc.annealing.diagnostics import Estimate
 from jrbm.model.rbm import RBM
 
 _RECORD_KEY = "jrbm_estimator"

@@ -21,7 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrbm.mcmc import tempered
-from jrbm.model.energies import hidden_input, log_density, visible_input
+from jrbm.mcmc.tempered import HalfSweep
+from jrbm.model.energies import log_density, visible_input
 from jrbm.model.rbm import RBM
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
@@ -62,23 +63,14 @@ def sweep(
 
     If there is a `jump` and it `is_due`, it comes between the draw of `h` and that of `v`.
     """
-    h = tempered.draw_hidden(seeds, params, hidden_input(params, v))
-    to_visible = visible_input(params, h)
+    half = tempered.draw_hidden(seeds, params, v)
     if jump is not None:
-        if_not_due = partial(_stay, h, to_visible)
-        if_due = partial(_jump, seeds, params, h, to_visible, jump)
-        h, to_visible = xp.switch(is_due, [if_not_due, if_due])
-    return tempered.draw_visible(seeds, params, to_visible), h
+        half = xp.switch(is_due, [lambda: half, partial(_jump, seeds, params, half, jump)])
+    return tempered.draw_visible(seeds, params, half).visible, half.hidden
 
 
-def _stay(h: Array, to_visible: Array) -> tuple[Array, Array]:
-    return h, to_visible
-
-
-def _jump(
-    seeds: Array, params: RBM, h: Array, to_visible: Array, jump: Jump
-) -> tuple[Array, Array]:
-    """Moves some chains to proposed hidden states. Returns `h` and its visible inputs `b + W·h`.
+def _jump(seeds: Array, params: RBM, half: HalfSweep, jump: Jump) -> HalfSweep:
+    """Moves some chains to proposed hidden states.
 
     Each chain picks among its own state and one shared pool of proposals, by their importance
     weights p(h) / q(h), where p is the model with `v` summed out and q is the distribution of the
@@ -86,6 +78,7 @@ def _jump(
     """
     hidden_layer = params.hidden_layer
     seeds = seeds[jump.chains]
+    h, to_visible = half.hidden, half.visible_input
 
     # q is a mixture, with a component of independent units for each of these rows of inputs.
     components = _proposal_components(params, jump.anchors)
@@ -96,14 +89,15 @@ def _jump(
     # The candidates are the proposals, and then the chains' own states.
     candidates = xp.vstack([proposals, h[jump.chains]])
     candidate_inputs = xp.vstack([visible_input(params, proposals), to_visible[jump.chains]])
-    log_p = dot(candidates, params.hidden_bias) + params.layer.normaliser(candidate_inputs).sum(1)
-    component_log_z = hidden_layer.normaliser(components).sum(1)
+    log_p = dot(candidates, params.hidden_bias) + params.layer.total_normaliser(candidate_inputs)
+    component_log_z = hidden_layer.total_normaliser(components)
     log_q = logsumexp(dot(candidates, components.T) - component_log_z[None])
     chosen = _choose_candidates(random.fold(seeds, _FOR_CHOICE), log_p - log_q)
 
-    new_h = xp.put(h, jump.chains, candidates[chosen])
-    new_inputs = xp.put(to_visible, jump.chains, candidate_inputs[chosen])
-    return new_h, new_inputs
+    return half._replace(
+        hidden=xp.put(h, jump.chains, candidates[chosen]),
+        visible_input=xp.put(to_visible, jump.chains, candidate_inputs[chosen]),
+    )
 
 
 def _proposal_components(params: RBM, anchors: Array) -> Array:

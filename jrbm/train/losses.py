@@ -135,7 +135,7 @@ def contrastive_gradient(params: RBM, batch: Batch, negatives: Array) -> tuple[R
         return -dot(batch.weights, log_density(params.replace(visible=layer), features))
 
     def loss_in_hidden_layer(layer: Layer) -> Array:
-        return dot(signed_weights, layer.normaliser(to_hidden).sum(1))
+        return dot(signed_weights, layer.total_normaliser(to_hidden))
 
     if jax.tree.leaves(params.visible):
         gradient = gradient.replace(visible=jax.grad(loss_in_visible_layer)(params.visible))

@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 
 from jrbm.exact.marginal import log_likelihoods
-from jrbm.mcmc import tempered
+from jrbm.mcmc.tempering import run_ladder, tune_ladder
+from jrbm.mcmc.textbook import TextbookPath
 from jrbm.model.checks import check_room
 from jrbm.model.data import Dataset
 from jrbm.model.energies import hidden_input, hidden_means
@@ -49,10 +50,6 @@ _NUM_ANCHORS = 120
 # number of units, within these bounds.
 _MIN_TEMPERATURES = 6
 _MAX_TEMPERATURES = 24
-# The ladder adapts slowly enough to average the noise of the swap rates.
-_LADDER_RATE = 0.05
-# Keeps neighbouring temperatures apart in float32.
-_MIN_GAP = 1e-4
 
 
 class GradientEstimate(NamedTuple):
@@ -197,21 +194,6 @@ class JumpingChains(PersistentChains):
         return jumps.Jump(anchors, chains=slice(self.num_chains))
 
 
-class _Ladder(NamedTuple):
-    """The tempered chains between two sweeps of one step.
-
-    Attributes:
-        visible: Their visible features, shaped `(temperatures, chains, V)`.
-        coldest_hidden: The hidden features of those at β = 1, shaped `(chains, H)`.
-        swap_rates: For each gap between temperatures, what the sweeps so far have added to the
-            step's mean chance of a swap.
-    """
-
-    visible: Array
-    coldest_hidden: Array
-    swap_rates: Array
-
-
 class ParallelTempering(Method):
     """Chains on a ladder of temperatures, from the model to the data's independent columns.
 
@@ -236,57 +218,14 @@ class ParallelTempering(Method):
     ) -> tuple[GradientEstimate, FitState]:
         assert state.chains is not None
         assert state.betas is not None
-        ladder_shape = state.chains.shape[:2]
-        chain_seeds = random.spawn(seed, math.prod(ladder_shape))
-        chain_seeds = chain_seeds.reshape(*ladder_shape, 2)
-        base_inputs = params.layer.inputs_for(state.visible_offset, 0)
-        temperatures = tempered.between(state.betas[:, None, None], base_inputs)
-        gaps = -jnp.diff(state.betas)
-
-        def sweep_and_swap(index: Array, ladder: _Ladder) -> _Ladder:
-            seeds = random.fold(chain_seeds, index)
-            drawn = tempered.sweep(seeds, params, ladder.visible, temperatures)
-            # The slope in β of each state's log weight.
-            slopes = tempered.coupled_terms(
-                params, drawn.visible, drawn.hidden, drawn.visible_input - base_inputs[None, None]
-            )
-            acceptance = jnp.exp(jnp.minimum(0, gaps[:, None] * (slopes[1:] - slopes[:-1])))
-            sweep_number = state.step * self.gibbs_steps + index.astype(state.step.dtype)
-            sources = _swap_neighbours(random.fold(seeds[1:], 2), acceptance, sweep_number)
-            swap_rates = ladder.swap_rates + acceptance.mean(1) / self.gibbs_steps
-            return _Ladder(drawn.visible[sources], drawn.hidden[sources][0], swap_rates)
-
-        h: Array = jnp.zeros_like(state.chains, shape=(self.num_chains, len(params.hidden_bias)))
-        start = _Ladder(state.chains, h, swap_rates=jnp.zeros_like(gaps))
-        end = xp.loop(0, self.gibbs_steps, sweep_and_swap, start)
+        path = TextbookPath(params, base_logits=params.layer.inputs_for(state.visible_offset, 0))
+        sweeps_so_far = state.step * self.gibbs_steps
+        end = run_ladder(seed, path, state.betas, state.chains, sweeps_so_far, self.gibbs_steps)
 
         estimate = _estimate_from_chains(params, batch, end.visible[0], end.coldest_hidden)
         estimate.figures["swap_rate"] = jnp.mean(end.swap_rates)
-        betas = _tune_ladder(gaps, end.swap_rates)
+        betas = tune_ladder(state.betas, end.swap_rates)
         return estimate, dataclasses.replace(state, chains=end.visible, betas=betas)
-
-
-def _swap_neighbours(seeds: Array, acceptance: Array, sweep_number: Array) -> tuple[Array, Array]:
-    """Draws swaps, and returns an index that picks each place's new state from the ladder.
-
-    `acceptance` is the chance of a swap across each gap, shaped `(temperatures - 1, chains)`.
-    """
-    num_gaps, num_chains = acceptance.shape
-    # Even and odd gaps take turns, which carries a state along the ladder fastest.
-    is_due = (jnp.arange(num_gaps, dtype=np.int32) + sweep_number) % 2 == 0
-    coins = random.uniform(seeds, 1, acceptance.dtype)[..., 0]
-    is_swapped = is_due[:, None] & (coins <= acceptance)
-    # It is +1 where a place takes its hotter neighbour's state, and -1 where its colder one's.
-    shift = jnp.diff(jnp.pad(is_swapped.astype(int), ((1, 1), (0, 0))), axis=0)
-    source_temperatures = jnp.arange(num_gaps + 1)[:, None] + shift
-    return source_temperatures, jnp.arange(num_chains)[None]
-
-
-def _tune_ladder(gaps: Array, swap_rates: Array) -> Array:
-    """Returns new inverse temperatures, with wider gaps where the old were crossed easily."""
-    gaps = gaps * jnp.exp(_LADDER_RATE * (swap_rates - swap_rates.mean()))
-    gaps = jnp.maximum(gaps, _MIN_GAP)
-    return 1 - jnp.pad(jnp.cumsum(gaps), (1, 0)) / gaps.sum()
 
 
 class ExactGradient(Method):

@@ -6,8 +6,8 @@ import pytest
 
 import jrbm
 from benchmarks import solvable
-from jrbm.mcmc import smc
-from jrbm.mcmc.diagnostics import Run, diagnose
+from jrbm.mcmc.annealing.annealer import Annealer
+from jrbm.mcmc.annealing.diagnostics import Run, diagnose
 from tests import oracle
 from tests.oracle import assert_close
 
@@ -24,9 +24,11 @@ SOUND = Run(
     lineage_gains=np.zeros(100),
     reverse=np.zeros(10),
     start_bounds=np.full(10, -20.0),
+    is_peak=np.arange(10) < 2,
     is_typical=np.ones(10, bool),
     is_heavy=np.ones(10, bool),
     lower_bound=-1.0,
+    is_fitted=np.True_,
 )
 
 
@@ -148,19 +150,19 @@ def test_under_jit_and_vmap_a_bad_model_spoils_no_other():
 
 
 @pytest.mark.parametrize("num_sweeps", [1000, 29_999, 30_000, 10**6, 10**9])
-def test_the_budget_is_kept(num_sweeps, monkeypatch):
+@pytest.mark.parametrize("scale", [0.1, 3], ids=["sweeps", "flips"])
+def test_the_budget_is_kept(num_sweeps, scale, monkeypatch):
     spent = []
-    make_path = smc.Path
 
-    def count_sweeps(**fields):
-        spent.append(fields["num_steps"] * (1 + fields["flips_per_step"] / 2))
-        return make_path(**fields)
+    def count_sweeps(_, run, particles, _first, num_steps, _on_host):
+        sweeps_per_step = 3 if run.path.num_flips else 1
+        spent.append(int(num_steps) * len(particles.seeds) * sweeps_per_step)
+        return particles
 
-    monkeypatch.setattr(smc, "Path", count_sweeps)
-    result = jax.eval_shape(partial(estimate, KEY, num_sweeps=num_sweeps), PARAMS)
-    chains = result.log_weights.size + result.reverse_log_weights.size
+    monkeypatch.setattr(Annealer, "_advance", count_sweeps)
+    estimate(KEY, oracle.random_model(48, 8, scale), num_sweeps=num_sweeps)
     assert min(spent) > 0
-    assert 0.5 < sum(spent) * chains / num_sweeps <= 1
+    assert 0.5 < sum(spent) / num_sweeps <= 1
 
 
 @pytest.mark.parametrize(
@@ -170,6 +172,7 @@ def test_the_budget_is_kept(num_sweeps, monkeypatch):
         ({"reverse": np.repeat([0.0, 1.0], 5)}, "at least 50% of the mass"),
         ({"reverse": 2.5 * FIRST_OF_TEN, "start_bounds": np.zeros(10)}, "least 50%"),
         ({"reverse": 9 * FIRST_OF_TEN}, "a heavy mode"),
+        ({"is_typical": np.zeros(10, bool)}, "a second search"),
         ({"lower_bound": 1.0}, "at least 1.00"),
     ],
 )

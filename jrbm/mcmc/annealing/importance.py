@@ -8,15 +8,17 @@ import math
 
 import numpy as np
 
-from jrbm.model.energies import log_weight
-from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import logsumexp, softmax
 
 # Weights are flattened until this fraction of the chains counts, lest one chain teach everything.
-LEAST_EFFECTIVE_FRACTION = 0.3
+MIN_EFFECTIVE_FRACTION = 0.3
+# A lower bound discounts so many of the largest weights, and then so many standard errors.
+_NUM_CLIPPED = 2
+_BOUND_DEVIATIONS = 3.5
+# By Markov's inequality, an estimate is this many nats too high less than once in fifty.
+_MARKOV_SLACK = 4.0
 # The powers of the weights that flattening tries, from 1 down to 0.
 _FLATTENING_POWERS = np.append(2 ** -np.arange(0, 16, 0.25), 0.0)
 
@@ -24,6 +26,19 @@ _FLATTENING_POWERS = np.append(2 ** -np.arange(0, 16, 0.25), 0.0)
 def logmeanexp(log_weights: Array) -> Array:
     """Returns the log of the mean of a vector of weights."""
     return logsumexp(log_weights) - math.log(len(log_weights))
+
+
+def lower_bound(log_weights: Array) -> Array:
+    """Returns a value that log Z very probably exceeds, from the weights of independent chains.
+
+    Only a lucky weight or two can make their mean much too high. So the largest are cut down to
+    the next, and the mean of the rest is then lowered by several standard errors.
+    """
+    ceiling = xp.sort(log_weights)[-1 - _NUM_CLIPPED]
+    clipped = xp.minimum(log_weights, ceiling)
+    stderr = xp.sqrt(len(clipped) * softmax(clipped).var(ddof=1))
+    by_markov = logmeanexp(log_weights) - _MARKOV_SLACK
+    return xp.maximum(logmeanexp(clipped) - _BOUND_DEVIATIONS * stderr, by_markov)
 
 
 def effective_sample_size(shares: Array) -> Array:
@@ -43,22 +58,5 @@ def flattened_shares(log_weights: Array) -> Array:
     """
     powers = _FLATTENING_POWERS.astype(log_weights.dtype)
     candidates = softmax(powers[:, None] * log_weights[None])
-    is_flat = effective_sample_size(candidates) >= LEAST_EFFECTIVE_FRACTION * len(log_weights)
+    is_flat = effective_sample_size(candidates) >= MIN_EFFECTIVE_FRACTION * len(log_weights)
     return xp.rows_at(candidates, xp.argmax(is_flat))
-
-
-@host_or_jit
-def with_gradient(log_weights: Array, params: RBM, v: Array) -> Array:
-    """Returns the same log weights, each with the derivative of `-F` at its chain's last state.
-
-    The gradient of their logmeanexp is then the importance-weighted moments. Differentiating the
-    chains themselves would ignore how the parameters move the draws, and never converge.
-
-    Args:
-        log_weights: One for each chain.
-        params: The model, through which the gradient flows.
-        v: The features of the last states, shaped `(chains, V)`.
-    """
-    at_end = log_weight(params, xp.stop_gradient(v))
-    zero_with_gradient = xp.where(xp.isneginf(at_end), 0, at_end - xp.stop_gradient(at_end))
-    return xp.stop_gradient(log_weights) + zero_with_gradient

@@ -1,20 +1,24 @@
 """Annealing schedules: the inverse temperature β at each step of a run.
 
-A run is cut into `NUM_STAGES` stages with equal numbers of steps. A schedule is a vector of β at
-the `NUM_STAGES + 1` ends of the stages, and β is linear in between. It may rise, fall or stay.
-"""
+A schedule is a vector of β at evenly spaced times, from the start of a run to its end, and β is
+linear in between. A chain follows it in one of three directions: forwards, in reverse, or not at
+all, by staying at its last β.
 
-from typing import NamedTuple
+A run is also cut into `NUM_STAGES` stages with equal numbers of steps, and records what each gains.
+"""
 
 import numpy as np
 
-from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot
 
 NUM_STAGES = 16
+# The directions.
+FORWARD = 0
+REVERSE = 1
+STAYING = 2
 # The spread of a unit's input at which it starts to freeze.
 _FREEZING_INPUT = 2.0
 # A short run's spreads are noisy, so a schedule follows them only this far, and is otherwise even.
@@ -23,40 +27,26 @@ _ADAPTED_SHARE = 0.6
 _NEARBY_STAGES = 2
 
 
-class Starts(NamedTuple):
-    """How each chain of a run begins.
-
-    Attributes:
-        schedules: One for each chain, shaped `(chains, NUM_STAGES + 1)`.
-        visible: First states, shaped `(chains, V)`. A chain whose schedule begins at 0 ignores its
-            row, and is drawn from the base.
-    """
-
-    schedules: Array
-    visible: Array
-
-
-@host_or_jit(static_argnums=2)
-def both_ways(schedule: Array, reverse_states: Array, num_chains: int) -> Starts:
-    """Starts one chain backwards from each of `reverse_states`, and then the rest forwards."""
-    num_reverse = len(reverse_states)
-    is_reverse = np.arange(num_chains) < num_reverse
-    return Starts(
-        schedules=xp.where(is_reverse[:, None], schedule[None, ::-1], schedule[None]),
-        visible=xp.pad(reverse_states, ((0, num_chains - num_reverse), (0, 0))),
+def betas_at(number: Array, num_steps: Array, schedule: Array, directions: Array) -> Array:
+    """Returns each chain's β after so many of a run's steps."""
+    num_pieces = len(schedule) - 1
+    # One entry for each direction.
+    steps_along = xp.stack([number, num_steps - number, num_steps])
+    position = steps_along.astype(schedule.dtype) * (num_pieces / num_steps.astype(schedule.dtype))
+    piece = xp.minimum(position.astype(np.int32), num_pieces - 1)
+    fraction = position - piece.astype(schedule.dtype)
+    betas = (1 - fraction) * xp.rows_at(schedule, piece) + fraction * xp.rows_at(
+        schedule, piece + 1
     )
-
-
-def stage_at(index: Array, num_steps: Array | int, schedules: Array) -> tuple[Array, Array]:
-    """Returns the stage that step `index` is in, and each chain's β there, shaped `(chains, 1)`."""
-    dtype = schedules.dtype
-    position = index.astype(dtype) / xp.asarray(num_steps).astype(dtype) * NUM_STAGES
-    stage = xp.minimum(position.astype(np.int32), NUM_STAGES - 1)
-    fraction = position - stage.astype(dtype)
-    beta = (1 - fraction) * schedules[:, stage] + fraction * schedules[:, stage + 1]
     # Rounding must not keep a run from its last β.
-    beta = xp.where(index == num_steps, schedules[:, -1], beta)
-    return stage, beta[:, None]
+    betas = xp.where(steps_along == num_steps, schedule[-1], betas)
+    return xp.rows_at(betas, directions)
+
+
+def stage_at(number: Array, num_steps: Array) -> Array:
+    """Returns the stage that the step with that number is in."""
+    position = number.astype(np.float32) / num_steps.astype(np.float32) * NUM_STAGES
+    return xp.minimum(position.astype(np.int32), NUM_STAGES - 1)
 
 
 def slowing(dtype: np.dtype) -> np.ndarray:
@@ -66,14 +56,14 @@ def slowing(dtype: np.dtype) -> np.ndarray:
 
 
 @host_or_jit(static_argnums=(1, 2))
-def cooling(params: RBM, start: float, stop: float) -> Array:
+def cooling(input_spread: Array, start: float, stop: float) -> Array:
     """Returns a schedule from a uniform base, for a time that runs from `start` to `stop`.
 
     β is 0 at time 0, and 1 from time 1 on. It rises evenly while the units' inputs are small, and
-    then geometrically, since strong weights freeze at a low β.
+    then geometrically, since strong weights freeze at a low β. `input_spread` is the standard
+    deviation of a unit's input in the model, while the others are random.
     """
-    time = np.linspace(start, stop, NUM_STAGES + 1, dtype=params.weights.dtype)
-    input_spread = xp.sqrt(xp.square(params.weights).sum() / (2 * sum(params.weights.shape)))
+    time = np.linspace(start, stop, NUM_STAGES + 1, dtype=input_spread.dtype)
     growth_rate = xp.log1p(input_spread / _FREEZING_INPUT) + 1e-3
     return xp.where(time < 1, xp.expm1(time * growth_rate) / xp.expm1(growth_rate), 1)
 

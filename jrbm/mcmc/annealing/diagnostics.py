@@ -16,30 +16,33 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jrbm.mcmc.importance import effective_sample_size, logmeanexp
-from jrbm.runtime import xp
+from jrbm.mcmc.annealing.importance import effective_sample_size, flattened_shares, logmeanexp
+from jrbm.mcmc.annealing.particles import Particles, sum_by_family
+from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array, concrete
 from jrbm.runtime.compiling import host_or_jit
-from jrbm.runtime.maths import logsumexp, sigmoid
+from jrbm.runtime.maths import dot, logsumexp, sigmoid, softmax
 
-# The first so many reverse chains of a run start at different peaks.
-NUM_REVERSE_PEAKS = 4
+# A typical start's bound is at most so many standard deviations below those of the forward chains.
+_TYPICAL_DEVIATIONS = 2
+# Nats that are added to the spread of some bounds, lest equal ones make all others implausible.
+_MIN_SPREAD = 0.5
 # With fewer, the spread of the weights says little about their mean.
-_LEAST_EFFECTIVE_CHAINS = 12
+_MIN_EFFECTIVE_CHAINS = 12
 # Few families understate their own variance, by about this many over their number.
 _SMALL_SAMPLE_EXCESS = 6
 # Log weights are right to about so many of their dtype's epsilons, relative to their size.
 _ROUNDING_EPSILONS = 16
 # A smaller missed share only widens the error bar.
-_MOST_MISSED_SHARE = 0.2
+_MAX_MISSED_SHARE = 0.2
 # The excess, in nats, at which a reverse chain shows a miss. One that began at a peak, or that
 # condemns a run alone, needs more than a typical one, as chance puts it higher.
 _TYPICAL_EXCESS = 0.5
 _PEAK_EXCESS = 2
 _HEAVY_EXCESS = 3
 # A suggested budget is this many times the last, at least and at most.
-_LEAST_RISE = 3
-_MOST_RISE = 100
+_MIN_RISE = 3
+_MAX_RISE = 100
 # Longer runs close a gap between forward and reverse chains that is due to haste, which also
 # spreads the forward weights. A gap of this many nats beyond their variance is a barrier.
 _BARRIER = 10
@@ -100,9 +103,12 @@ class Run(NamedTuple):
         reverse: The log weight of each reverse chain, with the sign that makes it estimate log Z.
         start_bounds: The mean-field bound on the log weight of the mode in which each reverse
             chain began.
+        is_peak: Whether that start is a peak. Different peaks lie in different modes.
         is_typical: Whether that start is no peak, and about as good as where forward chains end.
         is_heavy: Whether that start is at least as good as their average end.
         lower_bound: A value that log Z is known to exceed.
+        is_fitted: Whether the base was fitted to a search. Its chains then go where that search
+            went, so a typical start from another search must confirm that they went everywhere.
     """
 
     forward: Array
@@ -110,9 +116,77 @@ class Run(NamedTuple):
     lineage_gains: Array
     reverse: Array
     start_bounds: Array
+    is_peak: Array
     is_typical: Array
     is_heavy: Array
     lower_bound: Array
+    is_fitted: Array
+
+
+def summarise(
+    particles: Particles,
+    *,
+    start_bounds: Array,
+    num_peaks: int,
+    end_bounds: Array,
+    lower_bound: Array,
+    is_fitted: Array,
+) -> Run:
+    """Returns what the diagnostics need to know of the particles at the end of a run.
+
+    A state's *bound* is a lower bound on the log weight of the mode that it lies in.
+
+    Args:
+        particles: The reverse chains, and then the forward ones.
+        start_bounds: The bound at the start of each reverse chain.
+        num_peaks: So many of the first reverse chains began at peaks.
+        end_bounds: The bound at the end of each forward chain.
+        lower_bound: As in `Run`.
+        is_fitted: As in `Run`.
+    """
+    num_reverse = len(start_bounds)
+    forward = particles.log_weights[num_reverse:]
+    families = particles.families[num_reverse:] - num_reverse
+    shares = flattened_shares(forward)
+    is_peak = np.arange(num_reverse) < num_peaks
+    return Run(
+        forward=forward,
+        family_shares=sum_by_family(families, softmax(forward), len(forward)),
+        lineage_gains=particles.gains[num_reverse:].sum(1),
+        reverse=-particles.log_weights[:num_reverse],
+        start_bounds=start_bounds,
+        is_peak=is_peak,
+        is_typical=~is_peak & is_typical(start_bounds, end_bounds, shares),
+        is_heavy=start_bounds >= dot(shares, end_bounds),
+        lower_bound=lower_bound,
+        is_fitted=is_fitted,
+    )
+
+
+def is_plausible(bounds: Array, usual: Array, shares: Array, num_deviations: float) -> Array:
+    """Says which `bounds` are at most so many standard deviations below the mean of `usual`.
+
+    The mean and the deviation weigh the usual bounds by `shares`, which add up to 1.
+    """
+    mean = dot(shares, usual)
+    deviation = xp.sqrt(dot(shares, xp.square(usual - mean)))
+    return bounds >= mean - num_deviations * (deviation + _MIN_SPREAD)
+
+
+def is_typical(bounds: Array, end_bounds: Array, shares: Array) -> Array:
+    """Says which states are about as good as those where forward chains end, by their bounds."""
+    return is_plausible(bounds, end_bounds, shares, _TYPICAL_DEVIATIONS)
+
+
+def log_total_of_distinct(states: Array, log_weights: Array) -> Array:
+    """Returns the log of the summed weight of some discrete states, with each counted once."""
+    multipliers = random.spawn(np.zeros(2, np.uint32), states.shape[1])[:, 0]
+    # Two states that share a hash by chance count as one, which only lowers the total.
+    hashes = ((states > 0).astype(np.uint32) * multipliers[None]).sum(1, dtype=np.uint32)
+    order = xp.argsort(hashes)
+    hashes = xp.rows_at(hashes, order)
+    is_first = xp.pad(hashes[1:] != hashes[:-1], (1, 0), constant_values=True)
+    return logsumexp(xp.where(is_first, xp.rows_at(log_weights, order), -np.inf))
 
 
 @host_or_jit
@@ -133,14 +207,15 @@ def diagnose(run: Run, offset: Array, num_sweeps: float, used_data: bool) -> Est
     excess = run.reverse - run.lineage_gains.max()
     missed_share = xp.maximum(
         _missed_typical_share(run, excess),
-        missed_mass(logmeanexp(run.forward), excess, run.start_bounds),
+        missed_mass(logmeanexp(run.forward), excess, run.start_bounds, run.is_peak),
     )
     stderr = _standard_error(run, offset, num_effective, missed_share)
     lower_bound = offset + run.lower_bound
     reliable = (
-        (num_effective >= _LEAST_EFFECTIVE_CHAINS)
-        & (missed_share <= _MOST_MISSED_SHARE)
+        (num_effective >= _MIN_EFFECTIVE_CHAINS)
+        & (missed_share <= _MAX_MISSED_SHARE)
         & ~(run.is_heavy & (excess > _HEAVY_EXCESS)).any()
+        & (run.is_typical.any() | ~run.is_fitted)
         & ~_is_below_bound(log_z, stderr, lower_bound)
     )
     rise = xp.where(reliable, 1, _rise_in_budget(run, excess, num_effective))
@@ -159,7 +234,7 @@ def diagnose(run: Run, offset: Array, num_sweeps: float, used_data: bool) -> Est
     )
 
 
-def missed_mass(log_z: Array, excess: Array, start_bounds: Array) -> Array:
+def missed_mass(log_z: Array, excess: Array, start_bounds: Array, is_peak: Array) -> Array:
     """Returns the least share of Z that lies in the modes that reverse chains show to be missed.
 
     Args:
@@ -169,7 +244,7 @@ def missed_mass(log_z: Array, excess: Array, start_bounds: Array) -> Array:
     """
     missed_bounds = xp.where(excess > _PEAK_EXCESS, start_bounds, -np.inf)
     # The masses of different peaks add up. Any other starts may share a mode.
-    log_mass = xp.maximum(logsumexp(missed_bounds[:NUM_REVERSE_PEAKS]), missed_bounds.max())
+    log_mass = xp.maximum(logsumexp(xp.where(is_peak, missed_bounds, -np.inf)), missed_bounds.max())
     return sigmoid(log_mass - log_z)
 
 
@@ -213,9 +288,9 @@ def _rise_in_budget(run: Run, excess: Array, num_effective: Array) -> Array:
     variance = run.lineage_gains.var()
     heavy_excess = xp.where(run.is_heavy, excess, 0).max()
     gap = xp.maximum(heavy_excess, run.lower_bound - logmeanexp(run.forward))
-    rise = xp.maximum(xp.maximum(variance, gap), 2 * _LEAST_EFFECTIVE_CHAINS / num_effective)
-    is_barrier = (gap > _BARRIER + variance) & (num_effective >= _LEAST_EFFECTIVE_CHAINS)
-    return xp.where(is_barrier, np.inf, xp.clip(rise, _LEAST_RISE, _MOST_RISE))
+    rise = xp.maximum(xp.maximum(variance, gap), 2 * _MIN_EFFECTIVE_CHAINS / num_effective)
+    is_barrier = (gap > _BARRIER + variance) & (num_effective >= _MIN_EFFECTIVE_CHAINS)
+    return xp.where(is_barrier, np.inf, xp.clip(rise, _MIN_RISE, _MAX_RISE))
 
 
 def _is_one_number(value: object) -> bool:
@@ -237,11 +312,13 @@ def _verdict(estimate: Estimate) -> str:
 
     if _is_below_bound(estimate.log_z, estimate.stderr, estimate.lower_bound):
         cause = f"log Z is known to be at least {estimate.lower_bound:.2f}"
-    elif estimate.missed_share > _MOST_MISSED_SHARE:
+    elif estimate.missed_share > _MAX_MISSED_SHARE:
         percentage = math.floor(min(100 * float(estimate.missed_share), 99))
         cause = f"annealing misses at least {percentage}% of the mass, and perhaps nearly all"
-    elif estimate.effective_sample_size < _LEAST_EFFECTIVE_CHAINS:
+    elif estimate.effective_sample_size < _MIN_EFFECTIVE_CHAINS:
         cause = f"only {chains}"
+    elif math.isnan(estimate.reverse_log_z):
+        cause = "a second search did not find the modes that the first one led the chains to"
     else:
         cause = "annealing misses a heavy mode that the search found"
     return f"UNRELIABLE: {cause}; {_advice(estimate)}"

@@ -16,8 +16,12 @@ from jrbm.layers.mixed import Mixed
 from jrbm.layers.rectified import DoubleRectified, Rectified
 from jrbm.mcmc.ais import AISResult, ais
 from jrbm.mcmc.annealing.diagnostics import Estimate
+from jrbm.mcmc.annealing.measured import Measured
+from jrbm.mcmc.annealing.population import Population
 from jrbm.mcmc.estimate import estimate_log_partition
 from jrbm.mcmc.gibbs import gibbs, sample_hidden, sample_visible
+from jrbm.mcmc.marginal import estimate_log_marginal
+from jrbm.mcmc.sampling import anneal
 from jrbm.model.conditionals import conditionals, log_pseudolikelihood
 from jrbm.model.couplings import couplings
 from jrbm.model.energies import energy, visible_mean
@@ -41,18 +45,22 @@ __all__ = [
     "FitState",
     "Gaussian",
     "History",
+    "Measured",
     "Mixed",
     "Moments",
     "MostProbable",
+    "Population",
     "Rectified",
     "Schema",
     "ais",
+    "anneal",
     "conditionals",
     "contrastive_loss",
     "couplings",
     "covariance",
     "energy",
     "entropy",
+    "estimate_log_marginal",
     "estimate_log_partition",
     "expectation",
     "fit",

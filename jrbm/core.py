@@ -10,8 +10,8 @@ in for softplus. `model/energies.py` has the first formula, and `exact/direct.py
 
 from jax.sharding import Mesh
 
-from jrbm.exact import marginal
-from jrbm.exact.evidence import check_evidence
+from jrbm.exact import marginal, remedies
+from jrbm.exact.evidence import check_evidence, check_holes
 from jrbm.exact.options import Options
 from jrbm.exact.preparation import check_and_centre, prepare
 from jrbm.exact.solver import choose_solver
@@ -55,7 +55,7 @@ def free_energy(
         return marginal.free_energies(check_params(params), v)
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh)
-    rows = check_evidence(model.params, options, v, observed)
+    rows = check_evidence(model.params, options, v, observed, remedies.free_energy(v))
     return -marginal.log_probabilities(model, rows, -model.offset, options)
 
 
@@ -95,7 +95,7 @@ def log_partition(
     checks.check_choice(method, "method", ("auto", "direct"))
     options = Options(method=method, max_units=max_units, mesh=mesh, progress=progress)
     model = check_and_centre(params, mesh)
-    solver = choose_solver(model, options, remedy="use estimate_log_partition")
+    solver = choose_solver(model, options, remedies.LOG_PARTITION)
     # Centring moved a constant out of the sum.
     log_z = model.offset + solver.log_z()
     return marginal.check_log_z_precision(model, log_z)
@@ -152,12 +152,14 @@ def log_marginal(
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh)
-    rows = check_evidence(model.params, options, v, observed)
+    remedy = remedies.log_marginal(observed, given)
+    rows = check_evidence(model.params, options, v, observed, remedy)
     if given is not None:
-        condition = marginal.check_given(model.params, options, v, rows, given, log_z)
+        condition = marginal.check_given(v, rows, given, log_z)
+        assert condition.mask is not None
+        check_holes(model.params, options, condition.mask, remedy, "columns that are not given")
         return marginal.log_conditionals(model, rows, condition, options)
     if log_z is None:
-        remedy = "pass log_z= from estimate_log_partition"
         log_z = choose_solver(model, options, remedy).log_z()
     else:
         log_z = marginal.centred_log_z(model, log_z)

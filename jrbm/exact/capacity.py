@@ -13,11 +13,13 @@ import numpy as np
 
 from jrbm.exact import sparse
 from jrbm.exact.options import LayerName
+from jrbm.exact.solver import exceeds
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.layers.discrete import Binary
 from jrbm.layers.layout import Layout, Segment
 from jrbm.layers.mixed import Mixed
+from jrbm.model.energies import terms_per_pass
 
 
 class _Rounding(NamedTuple):
@@ -44,6 +46,23 @@ _ROUNDINGS = (
 # Where the hidden layer is listed, a spare column only adds to the work, so a few sizes serve.
 _NUM_SIZES = 7
 _LEAST_SIZE = 32
+# Annealing compiles for long, so all such rows of a call share one of these sizes.
+_NUM_ANNEALED_SIZES = 16
+_LEAST_ANNEALED_SIZE = 16
+
+
+class Annealing(NamedTuple):
+    """What a question that can anneal does with a row that is too large to sum.
+
+    Attributes:
+        num_sweeps: The Gibbs sweeps that it spends on the row.
+        num_chains: The most chains that it holds for the row.
+        max_units: It sums over up to `2**max_units` states. With None it anneals every row.
+    """
+
+    num_sweeps: int
+    num_chains: int
+    max_units: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,17 +73,21 @@ class Capacity:
         counts: The most holes in each of the visible layer's `groups(padded)`.
         padded: Whether narrow categorical columns share a group with wider ones.
         segments: The kinds of those holes.
+        bits: log2 of the number of states that a sum lists.
         terms: The work for one row, in states times features.
         lists_hidden: Whether the sum lists the hidden layer, and not the holes.
         elimination: If not None, the sum follows this plan instead, with any number of holes.
+        is_annealed: Whether there is no sum, since the rows are annealed.
     """
 
     counts: tuple[int, ...]
     padded: bool
     segments: tuple[Segment, ...]
+    bits: float
     terms: float
     lists_hidden: bool
     elimination: sparse.EliminationPlan | None = None
+    is_annealed: bool = False
 
     @functools.cached_property
     def layer(self) -> Layer:
@@ -85,6 +108,7 @@ class CapacityChooser:
         listed: The layer that must be listed, if the question says.
         elimination: The plan for a sum along the whole graph, if the model has a good one.
         negligible_terms: If room for every column costs no more than this, all rows take that.
+        annealing: That of the question, if it can anneal.
     """
 
     visible: Layout
@@ -92,6 +116,7 @@ class CapacityChooser:
     listed: LayerName | None
     elimination: sparse.EliminationPlan | None
     negligible_terms: int
+    annealing: Annealing | None = None
 
     def for_masks(self, observed: np.ndarray) -> tuple[list[Capacity], np.ndarray]:
         """Returns some capacities, and which of them each row of a mask takes."""
@@ -99,6 +124,10 @@ class CapacityChooser:
         distinct_counts, kind_of_row = np.unique(counts, axis=0, return_inverse=True)
         cut = len(self.visible.groups(True))
         chosen = [self._rounded(row[:cut], row[cut:]) for row in distinct_counts.tolist()]
+        annealed = [capacity for capacity in chosen if capacity.is_annealed]
+        if annealed:
+            widest = max(annealed, key=lambda capacity: capacity.counts)
+            chosen = [widest if capacity.is_annealed else capacity for capacity in chosen]
         distinct = list(dict.fromkeys(chosen))
         choice_of_kind = np.array([distinct.index(capacity) for capacity in chosen])
         return distinct, choice_of_kind[kind_of_row.ravel()]
@@ -140,19 +169,21 @@ class CapacityChooser:
         bits = self.hidden.num_bits if lists_hidden else hole_bits
         # The cap keeps it finite. Such a sum is refused, or follows the graph.
         terms = max(self.hidden.num_features, num_features) * 2.0 ** min(bits, 99)
-        return Capacity(tuple(fitting), padded, tuple(segments), terms, lists_hidden)
+        return Capacity(tuple(fitting), padded, tuple(segments), bits, terms, lists_hidden)
 
     def _snug(self, counts: list[int]) -> Capacity:
         """Returns the capacity for just so many holes in each group, or the graph if cheaper."""
         snug = self._with_room_for(counts, padded=False)
         plan = self.elimination
         if plan is not None and snug.terms > self.hidden.num_features << plan.width:
-            return Capacity((), False, (), plan.terms, False, plan)
+            return Capacity((), False, (), plan.width, plan.terms, False, plan)
         return snug
 
     def _rounded(self, padded_counts: list[int], exact_counts: list[int]) -> Capacity:
         """Returns a capacity for a row's counts of holes, in the padded groups and the others."""
         snug = self._snug(exact_counts)
+        if self._must_anneal(snug):
+            return self._for_annealing(max(padded_counts))
         if snug.elimination is not None:
             return snug
         num_columns = len(self.visible.sizes)
@@ -169,6 +200,25 @@ class CapacityChooser:
         step = max(_LEAST_SIZE, math.ceil(num_columns / _NUM_SIZES))
         count = _round_up(max(1, *padded_counts), step)
         return self._with_room_for([count] * len(padded_counts), padded=True)
+
+    def _must_anneal(self, snug: Capacity) -> bool:
+        """Whether the question anneals a row that has just the holes of a capacity."""
+        if self.annealing is None:
+            return False
+        if self.annealing.max_units is None:
+            return True
+        return self.elimination is None and exceeds(snug.bits, self.annealing.max_units)
+
+    def _for_annealing(self, most_holes: int) -> Capacity:
+        """Returns a capacity for annealing, with room for so many holes in each padded group."""
+        assert self.annealing is not None
+        step = max(_LEAST_ANNEALED_SIZE, math.ceil(len(self.visible.sizes) / _NUM_ANNEALED_SIZES))
+        count = _round_up(max(most_holes, 1), step)
+        room = self._with_room_for([count] * len(self.visible.groups(True)), padded=True)
+        terms = self.annealing.num_sweeps * terms_per_pass(
+            room.layer.num_features, self.hidden.num_features
+        )
+        return dataclasses.replace(room, terms=terms, lists_hidden=False, is_annealed=True)
 
     def _round_listed_holes(self, counts: list[int]) -> Capacity | None:
         """Returns the coarsest rounding of the padded groups' counts that is cheap, if any is."""

@@ -104,6 +104,7 @@ class ConditionedModel(NamedTuple):
         log_volume: That of a unit cube of the holes' features, in the data's own units.
         num_spare_real: How many of the solver's real-valued columns stand for no hole.
         seed: The row's own, for a question that draws.
+        is_annealed: Whether the question must anneal the solver's model, and not sum over it.
     """
 
     solver: Solver
@@ -113,6 +114,7 @@ class ConditionedModel(NamedTuple):
     log_volume: Array
     num_spare_real: Array | int = 0
     seed: Array | None = None
+    is_annealed: bool = False
 
 
 def unconditioned(model: CentredModel, options: Options, remedy: str) -> ConditionedModel:
@@ -212,6 +214,7 @@ def condition(
         known_log_weight=known_log_weight,
         log_volume=xp.where(observed, 0, log_scales).sum() - log_stretch,
         num_spare_real=num_spare_real,
+        is_annealed=capacity.is_annealed,
     )
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from jrbm.exact import remedies
 from jrbm.exact.conditioning import ConditionedModel, unconditioned
 from jrbm.exact.enumeration.solver import EnumerationSolver
 from jrbm.exact.evidence import ask_rows, check_evidence, has_evidence
@@ -71,14 +72,11 @@ def entropy(
     model = prepare(params, mesh)
     listed = layer_asked_about(model.params, layer)
     options = options.replace(listed=listed)
+    remedy = remedies.entropy(v, listed)
     if not has_evidence(v, observed):
-        return _entropy(unconditioned(model, options, _remedy(listed)), layer=listed)
-    rows = check_evidence(model.params, options, v, observed)
+        return _entropy(unconditioned(model, options, remedy), layer=listed)
+    rows = check_evidence(model.params, options, v, observed, remedy)
     return ask_rows(Question(static_partial(_entropy, layer=listed)), model, options, rows)
-
-
-def _remedy(listed: LayerName | None) -> str:
-    return "average log_marginal over samples" if listed == "visible" else "use a smaller model"
 
 
 def _entropy(conditioned: ConditionedModel, *, layer: LayerName | None) -> Array:
@@ -241,8 +239,8 @@ def kl_divergence(
     _check_comparable(first, second)
     listed = layer_asked_about(first.params, layer)
     options = options.replace(listed=listed)
-    check_summable(first.params, max_units, _remedy(listed), listed)
-    second_solver = choose_solver(second, options, _remedy(listed))
+    check_summable(first.params, max_units, remedies.kl_divergence(listed), listed)
+    second_solver = choose_solver(second, options, remedies.kl_divergence(listed))
     if listed is None:
         mean_log_ratio = _joint_log_ratio(first, second, options)
     else:
@@ -288,7 +286,7 @@ def _joint_log_ratio(p: CentredModel, q: CentredModel, options: Options) -> Arra
         # A sum along a graph gives the means of `v·hᵀ` only on it, and `q` needs more of them.
         both = None if q.params.connections is None else params.connections | q.params.connections
         params = params.replace(connections=both)
-    solver = choose_solver(p._replace(params=params), options, _remedy(None))
+    solver = choose_solver(p._replace(params=params), options, remedies.kl_divergence(None))
     visible = _LayerPair(p.visible, q.visible)
     hidden = _LayerPair(p.hidden, q.hidden)
     mean_from = Partial(_mean_log_ratio, solver.params, without_units(q.params), visible, hidden)

@@ -1,7 +1,7 @@
 """Rows with holes, as users pass them: their checks, and their way to an answer."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from jrbm.exact import sparse
 from jrbm.exact.options import Options
 from jrbm.exact.rows import Question, answer_rows, is_impossible
-from jrbm.exact.solver import check_enumerable, check_summable
+from jrbm.exact.solver import check_enumerable, check_summable, exceeds
 from jrbm.layers.states import cast_states
 from jrbm.model.centring import CentredModel
 from jrbm.model.data import MaskedRows
@@ -21,16 +21,10 @@ from jrbm.runtime.batches import Batch, RowCost, map_rows
 from jrbm.runtime.checks import first_index, nan_unless
 from jrbm.runtime.maths import match_rank
 
-
-class Wording(NamedTuple):
-    """What an error calls the columns that a row sums over, and what it advises."""
-
-    columns: str
-    remedy: str
-
-
-HOLES = Wording("missing units", "use gibbs(observed=...) to draw the missing units")
-NOT_GIVEN = Wording("columns that are not given", "give more of the columns")
+_COUNT_THE_MASK = (
+    "make the mask with NumPy and close over it, so that its holes can be counted (inside jit, "
+    "even a constant that jnp makes is traced)"
+)
 
 
 def has_evidence(v: ArrayLike | None, observed: ArrayLike | None) -> bool:
@@ -41,34 +35,57 @@ def has_evidence(v: ArrayLike | None, observed: ArrayLike | None) -> bool:
 
 
 def check_evidence(
-    params: RBM, options: Options, v: ArrayLike, observed: ArrayLike | None
+    params: RBM, options: Options, v: ArrayLike, observed: ArrayLike | None, remedy: str
 ) -> CheckedRows:
-    """Checks a user's rows and any mask, and refuses a row whose sum would be too large."""
+    """Checks a user's rows and any mask, and refuses a row whose sum would be too large.
+
+    That error ends with the `remedy`, from remedies.py.
+    """
     rows = check_rows(params, v, observed)
     if rows.mask is not None:
-        check_holes(params, options, rows.mask)
+        check_holes(params, options, rows.mask, remedy)
     return rows
 
 
-def check_holes(params: RBM, options: Options, mask: Array, wording: Wording = HOLES) -> None:
-    """Raises if the sum over the holes of any row of `mask` is too large."""
+def are_too_large(params: RBM, mask: Array, max_units: int) -> np.ndarray:
+    """Says for each row of `mask` whether its sum is past `max_units`, whatever it lists.
+
+    A traced mask cannot be counted, so it gets one flag, which is that of log Z.
+    """
+    if sparse.choose_plan(params, max_units) is not None:
+        return np.zeros((), bool)
+    if not isinstance(mask, np.ndarray):
+        return exceeds(fewest_bits(params), max_units)
+    hole_bits = params.layer.layout.missing_bits(mask)
+    return exceeds(np.minimum(hole_bits, params.hidden_layer.layout.num_bits), max_units)
+
+
+def check_holes(
+    params: RBM, options: Options, mask: Array, remedy: str, columns: str = "missing units"
+) -> None:
+    """Raises if the sum over the holes of any row of `mask` is too large.
+
+    The error calls those holes `columns`.
+    """
     max_units = options.max_units
     if options.listed is None and sparse.choose_plan(params, max_units) is not None:
         return
     if options.listed == "hidden":
-        check_summable(params, max_units, wording.remedy, "hidden")
+        check_summable(params, max_units, remedy, "hidden")
     elif not isinstance(mask, np.ndarray):
-        remedy = f"close over a concrete mask, so that it can be counted, or {wording.remedy}"
+        remedy = f"{_COUNT_THE_MASK}, or {remedy}"
         if options.listed == "visible":
             check_summable(params, max_units, remedy, "visible")
         shape = f"{params.layer.num_columns}×{params.hidden_layer.num_columns}"
         subject = f"With a traced mask, a {shape} model"
         check_enumerable(fewest_bits(params), max_units, subject, remedy)
     elif mask.size:
-        _check_worst_row(params, options, np.atleast_2d(mask), wording)
+        _check_worst_row(params, options, np.atleast_2d(mask), remedy, columns)
 
 
-def _check_worst_row(params: RBM, options: Options, mask: np.ndarray, wording: Wording) -> None:
+def _check_worst_row(
+    params: RBM, options: Options, mask: np.ndarray, remedy: str, columns: str
+) -> None:
     hole_bits = params.layer.layout.missing_bits(mask)
     bits = hole_bits.max()
     row = first_index(hole_bits == bits).strip("[]")
@@ -77,12 +94,12 @@ def _check_worst_row(params: RBM, options: Options, mask: np.ndarray, wording: W
     elif bits == math.inf:
         raise ValueError(
             f"Row {row} has a hole in a continuous column, so its states cannot be summed "
-            "over. Pass layer='hidden', or average over completions from sample."
+            f"over. Pass layer='hidden', or {remedy}."
         )
     worst = mask[np.unravel_index(hole_bits.argmax(), hole_bits.shape)]
     num_hidden = params.hidden_layer.num_columns
-    subject = f"With {(~worst).sum()} {wording.columns} and {num_hidden} hidden, row {row}"
-    check_enumerable(bits, options.max_units, subject, wording.remedy)
+    subject = f"With {(~worst).sum()} {columns} and {num_hidden} hidden, row {row}"
+    check_enumerable(bits, options.max_units, subject, remedy)
 
 
 def ask_rows(

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from jrbm.exact import remedies
 from jrbm.exact.conditioning import ConditionedModel, RowFiller, unconditioned
 from jrbm.exact.enumeration.solver import EnumerationSolver
 from jrbm.exact.evidence import ask_rows, check_evidence, has_evidence
@@ -20,7 +19,7 @@ from jrbm.model.centring import CentredLayer
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks, meshes, xp
 from jrbm.runtime.arrays import Array, ArrayLike
-from jrbm.runtime.closures import hoist_constants, largest_array
+from jrbm.runtime.flattening import flatten_function
 from jrbm.runtime.maths import dot
 from jrbm.runtime.public import public_function
 from jrbm.runtime.trees import static_partial
@@ -74,74 +73,21 @@ def expectation(
     listed = model.params.layer if layer == "visible" else model.params.hidden_layer
     state = jax.ShapeDtypeStruct((listed.num_columns,), model.offset.dtype)
 
-    shapes, numbers_per_state = _examine(fn, state)
-    length = sum(_real_size(like) for like in jax.tree.leaves(shapes))
-    numbers_per_state = max(numbers_per_state, length)
+    flat = flatten_function(fn, state, may_share=not xp.has_tracers(v))
+    numbers_per_state = flat.numbers_per_state
     if layer == "visible":
         numbers_per_state = max(numbers_per_state, listed.num_features)
-    may_share = not xp.has_tracers(v)
-    function = hoist_constants(lambda x: _flatten(fn(x), state.dtype), state, may_share)
-    function = meshes.from_first_host(mesh, function, function)
-    answer = static_partial(_mean_of, function, length=length, size=numbers_per_state)
+    function = meshes.from_first_host(mesh, flat.function, flat.function)
+    answer = static_partial(_mean_of, function, length=flat.length, size=numbers_per_state)
 
+    remedy = remedies.expectation(v, options.listed)
     if has_evidence(v, observed):
-        rows = check_evidence(model.params, options, v, observed)
+        rows = check_evidence(model.params, options, v, observed, remedy)
         question = Question(answer, _STATES_AT_ONCE * numbers_per_state)
         means = ask_rows(question, model, options, rows)
     else:
-        means = answer(unconditioned(model, options, "average over draws from sample or gibbs"))
-    return _unflatten(means, shapes)
-
-
-def _examine(fn: Callable[[jax.Array], Any], state: jax.ShapeDtypeStruct) -> tuple[Any, int]:
-    """Returns the shapes of what `fn` returns, and the size of the largest array that it makes."""
-
-    def checked(state: jax.Array) -> Any:
-        result = fn(state)
-        leaves = jax.tree.leaves(result)
-        numeric = jax.Array | np.ndarray | np.number | complex | float | int
-        if not leaves or not all(isinstance(leaf, numeric) for leaf in leaves):
-            raise ValueError(
-                f"fn returned {result!r}, but must return an array, or a pytree of arrays, for one "
-                "state. For example, lambda state: state.sum()."
-            )
-        return result
-
-    traced, shapes = jax.make_jaxpr(checked, return_shape=True)(state)
-    return shapes, largest_array(traced.jaxpr)
-
-
-def _is_complex(like: jax.ShapeDtypeStruct | jax.Array) -> bool:
-    return jnp.issubdtype(like.dtype, jnp.complexfloating)
-
-
-def _real_size(like: jax.ShapeDtypeStruct) -> int:
-    return 2 * like.size if _is_complex(like) else like.size
-
-
-def _flatten(result: Any, dtype: np.dtype) -> jax.Array:
-    """Returns a pytree as one real vector. A complex leaf gives its real part, then the other."""
-    parts = []
-    for leaf in jax.tree.leaves(result):
-        vector = jnp.asarray(leaf).ravel()
-        parts += [vector.real, vector.imag] if _is_complex(vector) else [vector]
-    return jnp.concatenate([part.astype(dtype) for part in parts])
-
-
-def _unflatten(vectors: Array, shapes: Any) -> Any:
-    """Undoes `_flatten` along the last axis. `shapes` is the pytree that was flattened."""
-    likes, structure = jax.tree.flatten(shapes)
-    complex_dtype = np.result_type(vectors.dtype, 1j)
-    leaves = []
-    start = 0
-    for like in likes:
-        leaf = vectors[..., start : start + like.size]
-        if _is_complex(like):
-            imaginary = vectors[..., start + like.size : start + 2 * like.size]
-            leaf = leaf.astype(complex_dtype) + 1j * imaginary.astype(complex_dtype)
-        leaves.append(leaf.reshape(vectors.shape[:-1] + like.shape))
-        start += _real_size(like)
-    return jax.tree.unflatten(structure, leaves)
+        means = answer(unconditioned(model, options, remedy))
+    return flat.unflatten(means)
 
 
 def _mean_of(function: Partial, conditioned: ConditionedModel, *, length: int, size: int) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm.exact.conditioning import ConditionedModel
-from jrbm.exact.evidence import NOT_GIVEN, ask_rows, check_holes
+from jrbm.exact.evidence import ask_rows
 from jrbm.exact.options import Options
 from jrbm.exact.rows import Question, answer_rows
 from jrbm.exact.solver import choose_solver
@@ -44,15 +44,16 @@ def log_probabilities(
     """Returns the log weight of each row's known columns, less `log_z`, in the centred model."""
     log_z = nan_unless(precision.check_row_precision(model), log_z)
     if rows.mask is None:
-        function = Partial(_log_p_of_whole_rows, model, log_z)
+        function = Partial(log_p_of_whole_rows, model, log_z)
         return map_states(function, model.params, rows.states)
     question = Question(Partial(_log_p_of_known_columns, log_z), is_log_weight=True)
     return ask_rows(question, model, options, rows)
 
 
-def _log_p_of_whole_rows(
+def log_p_of_whole_rows(
     model: CentredModel, log_z: Array, params: RBM, v: Array, row_numbers: Array | None = None
 ) -> Array:
+    """Returns the same for the user's standard features `v`. It is for `map_states`."""
     base = log_base(params.layer, model.visible.to_centred(v))
     return base + model.centred_log_weight(v) - log_z
 
@@ -71,18 +72,13 @@ def log_likelihoods(params: RBM, rows: MaskedRows, most_holes: int | None = None
     log_z = choose_solver(model, options).log_z()
     if rows.observed is None:
         v = to_features(params.layer, rows.states)
-        return _log_p_of_whole_rows(model, log_z, model.params, v)
+        return log_p_of_whole_rows(model, log_z, model.params, v)
     question = Question(Partial(_log_p_of_known_columns, log_z), is_log_weight=True)
     return answer_rows(question, model, options, rows, most_holes=most_holes)
 
 
 def check_given(
-    params: RBM,
-    options: Options,
-    v: ArrayLike,
-    rows: CheckedRows,
-    given: ArrayLike,
-    log_z: ArrayLike | None,
+    v: ArrayLike, rows: CheckedRows, given: ArrayLike, log_z: ArrayLike | None
 ) -> CheckedRows:
     """Returns `rows` with only the columns known that are also `given`. `v` is the user's rows."""
     if log_z is not None:
@@ -93,7 +89,6 @@ def check_given(
         checks.check_broadcast(observed=rows.mask.shape, given=mask.shape)
         mask = select(rows.mask, mask, False)
         valid = select(xp.asarray(rows.valid), xp.asarray(valid), False)
-    check_holes(params, options, mask, NOT_GIVEN)
     return CheckedRows(rows.states, mask, valid)
 
 
@@ -104,11 +99,12 @@ def log_conditionals(
     zero = np.zeros((), model.offset.dtype)
     of_known = log_probabilities(model, rows, zero, options)
     of_condition = log_probabilities(model, condition, zero, options)
-    return _difference(of_known, of_condition)
+    return log_ratio(of_known, of_condition)
 
 
 @host_or_jit
-def _difference(of_known: Array, of_condition: Array) -> Array:
+def log_ratio(of_known: Array, of_condition: Array) -> Array:
+    """Returns the first log weight less the second, and raises if the second is impossible."""
     weights = concrete(of_condition)
     if weights is not None and np.isneginf(weights).any():
         raise ValueError(

@@ -12,6 +12,7 @@ import jax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from jrbm.exact import remedies
 from jrbm.exact.conditioning import ConditionedModel, RowFiller, unconditioned
 from jrbm.exact.evidence import ask_rows, check_evidence, has_evidence
 from jrbm.exact.options import Options
@@ -108,11 +109,11 @@ def moments(
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh, results=("visible", "hidden"))
     if has_evidence(v, observed):
-        rows = check_evidence(model.params, options, v, observed)
+        rows = check_evidence(model.params, options, v, observed, remedies.moments(v))
         question = Question(Partial(_moments), size=model.params.weights.size)
         means = ask_rows(question, model, options, rows)
     else:
-        means = _moments(unconditioned(model, options, "average over chains from gibbs or ais"))
+        means = _moments(unconditioned(model, options, remedies.moments(v)))
     if params.connections is None:
         return means
     is_connected = match_rank(params.connections, means.visible_hidden)
@@ -159,7 +160,7 @@ def impute(
         raise ValueError("observed is None. Pass a mask, such as observed=~np.isnan(v).")
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh, results=("visible",))
-    rows = check_evidence(model.params, options, v, observed)
+    rows = check_evidence(model.params, options, v, observed, remedies.impute(v))
     question = Question(Partial(_visible_means), size=len(model.params.visible_bias))
     return ask_rows(question, model, options, rows)
 
@@ -197,7 +198,7 @@ def hidden_mean(
         return map_states(Partial(hidden_means_in_data_units), params, check_rows(params, v).states)
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh, results=("hidden",))
-    rows = check_evidence(model.params, options, v, observed)
+    rows = check_evidence(model.params, options, v, observed, remedies.hidden_mean(v))
     question = Question(Partial(_hidden_means), size=len(model.params.hidden_bias))
     return ask_rows(question, model, options, rows)
 
@@ -234,10 +235,14 @@ def covariance(
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh)
     size = len(model.params.visible_bias)
-    check_memory(32 * size**2, f"A {size}×{size} covariance", "Use draws from sample.")
+    check_memory(
+        32 * size**2,
+        f"A {size}×{size} covariance",
+        "Take the entries that you need from the states of jrbm.anneal.",
+    )
     if not has_evidence(v, observed):
-        return _covariance(unconditioned(model, options, "use draws from sample or gibbs"))
-    rows = check_evidence(model.params, options, v, observed)
+        return _covariance(unconditioned(model, options, remedies.covariance(v)))
+    rows = check_evidence(model.params, options, v, observed, remedies.covariance(v))
     return ask_rows(Question(Partial(_covariance), size=size**2), model, options, rows)
 
 

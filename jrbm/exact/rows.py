@@ -14,7 +14,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm.exact import sparse
-from jrbm.exact.capacity import Capacity, CapacityChooser
+from jrbm.exact.capacity import Annealing, Capacity, CapacityChooser
 from jrbm.exact.conditioning import condition
 from jrbm.exact.options import Options
 from jrbm.layers.standardisation import CastStates
@@ -24,7 +24,7 @@ from jrbm.model.rbm import is_heavy
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.batches import Job, run_jobs
-from jrbm.runtime.checks import nan_unless
+from jrbm.runtime.checks import spoil_floats
 from jrbm.runtime.compiling import call_compiled, for_many_calls, is_traced
 from jrbm.runtime.loops import Progress
 from jrbm.runtime.machine import default_device
@@ -50,6 +50,10 @@ _NEGLIGIBLE_TERMS = 2**14
 _NEGLIGIBLE_TERMS_FOR_DRAWS = 2**22
 # Spare columns may waste about as many terms as take the time of one more compilation.
 _MOST_WASTE = 2**26
+# A batch of annealed rows takes seconds to compile, and about one to run so many terms.
+_MOST_ANNEALED_ROWS_ONE_BY_ONE = 48
+_MOST_ANNEALED_ROWS_AT_ONCE = 32
+_ANNEALED_TERMS_AT_ONCE = 2**32
 
 
 @jax.tree_util.register_dataclass
@@ -63,12 +67,14 @@ class Question:
         is_log_weight: Whether the answer is a log weight. That is -inf for an impossible row, where
             any other answer is an error.
         is_ranking: Whether it needs the weights of states that are too unlikely to show in a sum.
+        annealing: What it does with a row that is too large to sum, or None if it has no such way.
     """
 
     answer: Partial
     size: int = dataclasses.field(default=1, metadata={"static": True})
     is_log_weight: bool = dataclasses.field(default=False, metadata={"static": True})
     is_ranking: bool = dataclasses.field(default=False, metadata={"static": True})
+    annealing: Annealing | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class _Call(NamedTuple):
@@ -152,7 +158,7 @@ def answer_rows(
 
     is_concrete = xp.is_host(table) and not is_traced(call)
     capacities, choices = _choose_capacities(chooser, table, most_holes, is_concrete)
-    groups = _group_rows(question, table, capacities, choices, split)
+    groups = _group_rows(call, table, capacities, choices, split)
     has_long_rows = any(capacity.terms > _MOST_TERMS_UNINTERRUPTED for capacity in capacities)
     if is_concrete and (split.mesh is None or has_long_rows):
         masks = np.broadcast_to(rows.observed, rows.states.values.shape)
@@ -182,7 +188,7 @@ def _answer_row(call: _Call, capacity: Capacity, entry: _Table) -> Any:
         valid &= ~is_impossible(model, row)
     conditioned = condition(model, options, capacity, row, may_cap=not question.is_ranking)
     answer = question.answer(conditioned._replace(seed=entry.seeds))
-    return jax.tree.map(partial(nan_unless, valid), answer)
+    return spoil_floats(valid, answer)
 
 
 def _answer_lone_row(call: _Call, capacity: Capacity, batch: _Table) -> Any:
@@ -219,18 +225,27 @@ def _traceable_job(call: _Call, group: _RowGroup, mask: Array | None) -> Job:
 
 def _job_from_host(call: _Call, group: _RowGroup) -> Job:
     """Returns the job for concrete rows: one by one, or in compiled batches."""
-    terms = group.capacity.terms
-    are_few = len(group.rows) <= _MOST_ROWS_ONE_BY_ONE
-    are_long = terms >= _LEAST_TERMS_ONE_BY_ONE
-    shares_long_sums = group.shares_mask and terms > _TERMS_AT_ONCE
-    if terms > _MOST_TERMS_UNINTERRUPTED or ((are_few or are_long) and not shares_long_sums):
-        return Job(partial(_answer_lone_row, call, group.capacity), group.rows, 1, terms)
+    if _goes_one_by_one(group):
+        answer = partial(_answer_lone_row, call, group.capacity)
+        return Job(answer, group.rows, 1, group.capacity.terms)
 
     platform = default_device().platform
     options = call.options.replace(mesh=None).for_platform(platform, is_own_program=True)
     job = _traceable_job(for_many_calls(call._replace(options=options)), group, None)
     compiled = partial(call_compiled, job.function, is_heavy=is_heavy(call.model.params))
     return job._replace(function=compiled)
+
+
+def _goes_one_by_one(group: _RowGroup) -> bool:
+    """Whether some concrete rows are too few, or too long, to repay a compiled batch."""
+    terms = group.capacity.terms
+    if terms > _MOST_TERMS_UNINTERRUPTED:
+        return True
+    if group.capacity.is_annealed:
+        return len(group.rows) <= _MOST_ANNEALED_ROWS_ONE_BY_ONE
+    if group.shares_mask and terms > _TERMS_AT_ONCE:
+        return False
+    return len(group.rows) <= _MOST_ROWS_ONE_BY_ONE or terms >= _LEAST_TERMS_ONE_BY_ONE
 
 
 def _capacity_chooser(call: _Call, is_drawing: bool) -> CapacityChooser:
@@ -242,6 +257,7 @@ def _capacity_chooser(call: _Call, is_drawing: bool) -> CapacityChooser:
         listed=listed,
         elimination=None if listed else sparse.choose_plan(params, call.options.max_units),
         negligible_terms=_NEGLIGIBLE_TERMS_FOR_DRAWS if is_drawing else _NEGLIGIBLE_TERMS,
+        annealing=call.question.annealing,
     )
 
 
@@ -268,7 +284,7 @@ def _choose_capacities(
 
 
 def _group_rows(
-    question: Question,
+    call: _Call,
     table: _Table,
     capacities: list[Capacity],
     choices: np.ndarray,
@@ -282,14 +298,28 @@ def _group_rows(
     for choice, capacity in enumerate(capacities):
         rows = np.flatnonzero(np.broadcast_to(choices, num_rows) == choice)
         is_long = _TERMS_AT_ONCE < capacity.terms <= _MOST_TERMS_UNINTERRUPTED
-        if question.is_log_weight and is_long and capacity.lists_hidden:
+        if call.question.is_log_weight and is_long and capacity.lists_hidden:
             sharing, rows = _split_off_shared_masks(rows, observed, num_rows, split)
             groups.append(_RowGroup(capacity, sharing, _ROWS_THAT_SHARE, shares_mask=True))
-        fitting = int(_TERMS_AT_ONCE // max(capacity.terms, question.size))
-        batch_size = min(max(fitting, 1), _MOST_ROWS_AT_ONCE)
+        batch_size = _batch_size(call, capacity)
         shares_mask = len(observed) == 1 and batch_size > 1
         groups.append(_RowGroup(capacity, rows, batch_size, shares_mask))
     return [group for group in groups if len(group.rows)]
+
+
+def _batch_size(call: _Call, capacity: Capacity) -> int:
+    """Returns how many rows to take at once."""
+    question = call.question
+    if not capacity.is_annealed:
+        fitting = _TERMS_AT_ONCE // max(capacity.terms, question.size)
+        return int(min(max(fitting, 1), _MOST_ROWS_AT_ONCE))
+    assert question.annealing is not None
+    num_hidden = len(call.model.params.hidden_bias)
+    num_visible = capacity.layer.num_features
+    of_chains = question.annealing.num_chains * (num_visible + num_hidden)
+    numbers = of_chains + num_visible * num_hidden + question.size
+    fitting = min(_TERMS_AT_ONCE // numbers, _ANNEALED_TERMS_AT_ONCE // capacity.terms)
+    return int(min(max(fitting, 1), _MOST_ANNEALED_ROWS_AT_ONCE))
 
 
 def _split_off_shared_masks(

@@ -4,6 +4,7 @@ import jax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from jrbm.exact import remedies
 from jrbm.exact.conditioning import ConditionedModel, RowFiller, unconditioned
 from jrbm.exact.evidence import ask_rows, check_evidence, has_evidence
 from jrbm.exact.options import LayerName, Options
@@ -61,11 +62,11 @@ def sample(
     model = xp.stop_gradient(prepare(params, mesh, results=("visible",)))
     check_room(model.params, count, "num_samples")
     if not has_evidence(v, observed):
-        whole = unconditioned(model, options, "run chains with gibbs")
+        whole = unconditioned(model, options, remedies.sample(v))
         draws = _draw(whole._replace(seed=seed), count=count)
         return meshes.from_first_host(mesh, seed, draws)
 
-    rows = xp.stop_gradient(check_evidence(model.params, options, v, observed))
+    rows = xp.stop_gradient(check_evidence(model.params, options, v, observed, remedies.sample(v)))
     # The count is part of the rows' program, so it is rounded up to one of a few.
     num_drawn = count if is_traced(model, seed) else 1 << (count - 1).bit_length()
     size = num_drawn * len(model.params.visible_bias)

@@ -9,6 +9,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -38,7 +39,7 @@ def choose_solver(model: CentredModel, options: Options, remedy: str | None = No
     Args:
         model: The model.
         options: How to take the sum.
-        remedy: What the error tells a user to do if the sum is too large, as in "use gibbs". With
+        remedy: What the error tells a user to do if the sum is too large, from remedies.py. With
             None, the size is not checked.
     """
     params = model.params
@@ -190,11 +191,16 @@ def _check_listable(params: RBM, listed: LayerName, max_units: int, remedy: str)
     check_enumerable(layer.layout.num_bits, max_units, f"The {listed} layer", remedy)
 
 
+def exceeds(bits: float | np.ndarray, max_units: int) -> Any:
+    """Says whether a sum over `2**bits` states is past the caller's limit, or the library's."""
+    return np.round(bits, 9) > min(max_units, MAX_UNITS)
+
+
 def check_enumerable(bits: float, max_units: int, subject: str, remedy: str) -> None:
-    """Raises if a sum over `2**bits` states is past the caller's limit, or the library's."""
-    needed = math.ceil(round(bits, 9))
-    if needed <= min(max_units, MAX_UNITS):
+    """Raises if a sum over `2**bits` states `exceeds` its limit."""
+    if not exceeds(bits, max_units):
         return
+    needed = math.ceil(round(bits, 9))
     if needed > MAX_UNITS:
         advice = f"No max_units allows more than 2^{MAX_UNITS}, so {remedy}"
     else:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jrbm.exact import remedies
 from jrbm.exact.conditioning import ConditionedModel, unconditioned
 from jrbm.exact.enumeration.solver import EnumerationSolver
 from jrbm.exact.evidence import ask_rows, check_evidence, has_evidence
@@ -82,9 +83,9 @@ def most_probable(
     options = options.replace(listed=layer_asked_about(model.params, layer))
     check_room(model.params, k, "k")
     if not has_evidence(v, observed):
-        whole = unconditioned(model, options, "keep the best states that gibbs visits")
+        whole = unconditioned(model, options, remedies.most_probable(v))
         return _most_probable(whole, k=k, layer=options.listed)
-    rows = check_evidence(model.params, options, v, observed)
+    rows = check_evidence(model.params, options, v, observed, remedies.most_probable(v))
     answer = static_partial(_most_probable_given_row, k=k, layer=options.listed)
     question = Question(answer, k * sum(model.params.weights.shape), is_ranking=True)
     return ask_rows(question, model, options, rows)

@@ -6,12 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 from jrbm.mcmc.flips import flips_per_step, has_trapped_units
+from jrbm.mcmc.modes import NUM_PEAKS
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Scalar
+from jrbm.runtime.checks import check_count
 
-MIN_SWEEPS = 1000
-MAX_SWEEPS = 10**12
+DEFAULT_SWEEPS = 1_000_000
+_MIN_SWEEPS = 1000
+_MAX_SWEEPS = 10**12
+# What each sample adds to the default budget, and the least that it needs.
+_DEFAULT_SWEEPS_PER_SAMPLE = 500
+_MIN_SWEEPS_PER_SAMPLE = 20
+# So many rows share one budget. Each further row takes as much as one of them.
+_ROWS_PER_BUDGET = 40
+# A step holds about so many arrays the size of its chains' states.
+COPIES_OF_CHAINS = 10
 NUM_SEARCHES = 2
 NUM_PILOTS = 3
 # The shares of the budget for each search and each pilot, tuned on the models in `benchmarks/`.
@@ -29,6 +39,8 @@ _OVERHEAD_PER_CHAIN = 10
 _MAX_ROWS = 1024
 # A step that also flips single units is charged as this many sweeps.
 _SWEEPS_PER_STEP_WITH_FLIPS = 3
+# The share of the long run's steps that come after its last resampling, if there are samples.
+_SETTLING_SHARE = 0.04
 # Flips pay only if they come round to each unit often: so many times in the long run.
 _MIN_VISITS = 15
 _MAX_HIDDEN_FOR_FLIPS = 256
@@ -46,6 +58,7 @@ class Budget(NamedTuple):
         search_steps: The steps of each search.
         pilot_steps: The steps of each pilot.
         final_steps: The steps of the long run.
+        settling_steps: The steps that follow it at β = 1, if there are samples to draw.
     """
 
     num_chains: int
@@ -56,6 +69,7 @@ class Budget(NamedTuple):
     search_steps: Scalar | int
     pilot_steps: Scalar | int
     final_steps: Scalar | int
+    settling_steps: Scalar | int
 
     @property
     def num_reverse(self) -> int:
@@ -69,7 +83,44 @@ class Budget(NamedTuple):
             return 0
         short_steps = NUM_SEARCHES * int(self.search_steps) + NUM_PILOTS * int(self.pilot_steps)
         num_final_chains = self.num_reverse + self.num_forward
-        return self.num_chains * short_steps + num_final_chains * int(self.final_steps)
+        final_steps = int(self.final_steps) + int(self.settling_steps)
+        return self.num_chains * short_steps + num_final_chains * final_steps
+
+
+def check_sweeps(num_sweeps: int) -> int:
+    """Returns a budget that a user gave, if it is within the limits."""
+    return check_count(num_sweeps, "num_sweeps", minimum=_MIN_SWEEPS, maximum=_MAX_SWEEPS)
+
+
+def check_for_samples(num_sweeps: int | None, num_samples: int, num_rows: int) -> int:
+    """Returns a budget that suffices for so many samples of each row, or for None the default."""
+    num_shared_samples = num_samples * _count_sharing(num_rows)
+    if num_sweeps is None:
+        return DEFAULT_SWEEPS + _DEFAULT_SWEEPS_PER_SAMPLE * num_shared_samples
+    num_sweeps = check_sweeps(num_sweeps)
+    needed = _MIN_SWEEPS_PER_SAMPLE * num_shared_samples
+    if num_sweeps < needed:
+        of_rows = "" if num_rows == 1 else f" for each of {num_rows:,} rows"
+        raise ValueError(
+            f"num_sweeps={num_sweeps:,} is too few for num_samples={num_samples:,}{of_rows}. Pass "
+            f"at least num_sweeps={needed:_}, leave it out, or ask for fewer samples."
+        )
+    return num_sweeps
+
+
+def for_each_row(num_sweeps: int, num_rows: int) -> int:
+    """Returns the part of a budget that each of so many rows gets."""
+    return max(num_sweeps // _count_sharing(num_rows), _MIN_SWEEPS)
+
+
+def _count_sharing(num_rows: int) -> int:
+    return min(max(num_rows, 1), _ROWS_PER_BUDGET)
+
+
+def count_final_chains(num_sweeps: int, num_samples: int) -> int:
+    """Returns the most chains that the long run can have."""
+    budget = _divide(num_sweeps, num_samples, has_data=False, num_flips=0)
+    return budget.num_reverse + budget.num_forward
 
 
 def count_data_rows(num_sweeps: int, has_data: bool = True) -> int:
@@ -85,15 +136,15 @@ def _count_chains(num_sweeps: int, has_data: bool) -> int:
     return 16 * math.ceil(_CHAINS_FACTOR * growth / 16)
 
 
-def divide_budget(num_sweeps: int, params: RBM, has_data: bool, min_forward: int = 1) -> Budget:
-    """Divides `num_sweeps` for a model, so that the long run has at least so many forward chains.
+def divide_budget(num_sweeps: int, params: RBM, has_data: bool, num_samples: int) -> Budget:
+    """Divides `num_sweeps` for a model, so that the long run has a forward chain for each sample.
 
     Steps flip single hidden units if some are trapped, and the budget lets the flips pay.
     """
-    plain = _divide(num_sweeps, has_data, min_forward, num_flips=0)
+    plain = _divide(num_sweeps, num_samples, has_data=has_data, num_flips=0)
     num_hidden = len(params.hidden_bias)
     num_flips = flips_per_step(params)
-    flipping = _divide(num_sweeps, has_data, min_forward, num_flips)
+    flipping = _divide(num_sweeps, num_samples, has_data=has_data, num_flips=num_flips)
     may_flip = (
         params.hidden_layer.layout.is_binary
         and num_hidden <= _MAX_HIDDEN_FOR_FLIPS
@@ -111,14 +162,15 @@ def divide_budget(num_sweeps: int, params: RBM, has_data: bool, min_forward: int
         search_steps=choose("search_steps"),
         pilot_steps=choose("pilot_steps"),
         final_steps=choose("final_steps"),
+        settling_steps=choose("settling_steps"),
     )
 
 
-def _divide(num_sweeps: int, has_data: bool, min_forward: int, num_flips: int) -> Budget:
+def _divide(num_sweeps: int, num_samples: int, *, has_data: bool, num_flips: int) -> Budget:
     num_chains = _count_chains(num_sweeps, has_data)
-    num_peaks = num_chains // 32 + 4
+    num_peaks = min(num_chains // 32 + 4, NUM_PEAKS)
     num_typical = num_chains // 16 + 4
-    num_final_chains = max(num_chains, num_peaks + num_typical + min_forward)
+    num_final_chains = max(num_chains, num_peaks + num_typical + num_samples)
 
     overhead = _OVERHEAD_PER_CHAIN * num_chains + count_data_rows(num_sweeps, has_data)
     sweeps_per_step = _SWEEPS_PER_STEP_WITH_FLIPS if num_flips else 1
@@ -128,6 +180,8 @@ def _divide(num_sweeps: int, has_data: bool, min_forward: int, num_flips: int) -
     search_steps = max(1, int(_SEARCH_SHARE * discounted_steps))
     pilot_steps = max(1, int(_PILOT_SHARE * discounted_steps))
     left = total - num_chains * (NUM_SEARCHES * search_steps + NUM_PILOTS * pilot_steps)
+    last_steps = left // num_final_chains
+    settling_steps = math.ceil(_SETTLING_SHARE * last_steps) if num_samples else 0
     return Budget(
         num_chains=num_chains,
         num_peaks=num_peaks,
@@ -136,5 +190,6 @@ def _divide(num_sweeps: int, has_data: bool, min_forward: int, num_flips: int) -
         num_flips=num_flips,
         search_steps=search_steps,
         pilot_steps=pilot_steps,
-        final_steps=max(1, left // num_final_chains),
+        final_steps=max(1, last_steps - settling_steps),
+        settling_steps=settling_steps,
     )

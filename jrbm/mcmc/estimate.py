@@ -3,20 +3,14 @@
 import jax
 from jax.sharding import Mesh
 
-from jrbm.mcmc import orientation, tempered
-from jrbm.mcmc.annealing.annealer import Annealer
+from jrbm.mcmc import budget, leads
 from jrbm.mcmc.annealing.diagnostics import Estimate, diagnose
-from jrbm.mcmc.budget import MAX_SWEEPS, MIN_SWEEPS, count_data_rows, divide_budget
-from jrbm.mcmc.gradients import with_gradient
-from jrbm.mcmc.long_run import make_long_run
+from jrbm.mcmc.driver import Effort, anneal_centred
 from jrbm.model.centring import recentre
 from jrbm.model.checks import check_params
-from jrbm.model.data import check_optional_dataset
 from jrbm.model.rbm import RBM
 from jrbm.runtime import meshes, random
 from jrbm.runtime.arrays import ArrayLike
-from jrbm.runtime.checks import check_count, nan_unless
-from jrbm.runtime.loops import Progress
 from jrbm.runtime.public import public_function
 
 
@@ -26,7 +20,7 @@ def estimate_log_partition(
     params: RBM,
     *,
     data: ArrayLike | None = None,
-    num_sweeps: int = 1_000_000,
+    num_sweeps: int = budget.DEFAULT_SWEEPS,
     mesh: Mesh | None = None,
     sample_weight: ArrayLike | None = None,
     observed: ArrayLike | None = None,
@@ -48,7 +42,7 @@ def estimate_log_partition(
             reliable, four times the sweeps halve its error. Until then it suggests a budget.
         mesh: Devices to share the chains among, on one host or many.
         sample_weight: A weight for each row of `data`.
-        observed: A mask that is False at the holes of `data`.
+        observed: A mask that is False at the holes of `data`. With none, NaN marks a hole.
         progress: As in `log_partition`.
 
     Returns:
@@ -64,24 +58,12 @@ def estimate_log_partition(
     meshes.check_mesh(mesh)
     data_seed, annealing_seed = random.spawn(random.seed_from(key), 2)
     params = check_params(params)
-    num_sweeps = check_count(num_sweeps, "num_sweeps", minimum=MIN_SWEEPS, maximum=MAX_SWEEPS)
-    dataset = check_optional_dataset(params, data, sample_weight, observed)
-    has_data = dataset is not None
+    num_sweeps = budget.check_sweeps(num_sweeps)
+    dataset = leads.check_data(params, data, sample_weight, observed)
 
-    inputs = (annealing_seed, params, dataset)
-    model = meshes.from_first_host(mesh, inputs, recentre(params))
-    annealed = tempered.as_constant(orientation.oriented(model.params))
-    budget = divide_budget(num_sweeps, annealed, has_data)
-    leads = None
-    if dataset is not None:
-        leads = orientation.leads_from_data(data_seed, dataset, model, count_data_rows(num_sweeps))
-
-    with Progress("Annealing", budget.total_sweeps, progress) as bar:
-        long_run = make_long_run(Annealer(annealing_seed, bar, mesh), annealed, budget, leads)
-    v = orientation.visible_of(model.params, long_run.particles.state)[budget.num_reverse :]
-    run, v = meshes.from_first_host(mesh, None, (long_run.summary, v))
-
-    forward = with_gradient(run.forward, model.params, v)
-    if dataset is not None:
-        forward = nan_unless(dataset.valid, forward)
-    return diagnose(run._replace(forward=forward), model.offset, float(num_sweeps), has_data)
+    model = meshes.from_first_host(mesh, (annealing_seed, params, dataset), recentre(params))
+    examples = leads.draw_examples(data_seed, dataset, model, budget.count_data_rows(num_sweeps))
+    model_leads = leads.for_whole_model(model.params, examples)
+    effort = Effort(num_sweeps=num_sweeps, mesh=mesh, progress=progress)
+    run, _ = anneal_centred(annealing_seed, model.params, model_leads, effort)
+    return diagnose(run, model.offset, float(num_sweeps), examples is not None)

@@ -30,6 +30,7 @@ from jrbm.runtime.trees import static_if_known
 
 # A step's seeds are folded with a number for each use.
 _FOR_COMPONENT = 2
+_FIRST_COMPONENT = np.zeros(1, np.int32)
 # What the Python around one flip costs, as `suits_host` counts work.
 _TERMS_PER_FLIP = 2**15
 
@@ -37,8 +38,9 @@ _TERMS_PER_FLIP = 2**15
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FittedPath:
-    """A `Path` from any `Base`. Where its two numbers are known they are static, so that only the
-    moves that it takes are compiled.
+    """A `Path` from any `Base`.
+
+    Where its two numbers are known they are static, so that only the moves it takes are compiled.
 
     Attributes:
         params: The model, from `tempered.as_constant`.
@@ -74,9 +76,26 @@ class FittedPath:
         return JointStates(visible=v, hidden=h, visible_input=visible_input(params, h))
 
     def move(self, step: Step, state: JointStates) -> tuple[JointStates, Array]:
-        from_mixture = partial(self._move_from_mixture, step, state)
-        from_product = partial(self._move_from_product, step, state)
-        return xp.switch(self.is_product, [from_mixture, from_product])
+        """A mixture changes β before the sweep. A product does so in two halves, around its draws.
+
+        Only the weights differ. So under `vmap`, where both branches run, there is still one sweep.
+        """
+        zeros = xp.zeros_like(step.after)
+        is_known_product = xp.is_host(self.is_product) and self.is_product
+        only_component = _FIRST_COMPONENT if is_known_product else zeros.astype(np.int32)
+        from_mixture = partial(self._reweigh_mixture, step, state)
+        component, gain = xp.switch(
+            self.is_product, [from_mixture, lambda: (only_component, zeros)]
+        )
+
+        middle = (step.before + step.after) / 2
+        hidden_betas = xp.switch(self.is_product, [lambda: step.after, lambda: middle])
+        half = self._move_hidden(step, state.visible, self._temperature(component, hidden_betas))
+        from_product = partial(self._reweigh_product, step, state.visible, half)
+        gain = xp.switch(self.is_product, [lambda: gain, from_product])
+
+        last = self._temperature(component, step.after)
+        return tempered.draw_visible(step.seeds, self.params, half, last), gain
 
     def states(self, state: JointStates) -> Array:
         return state.visible
@@ -85,8 +104,8 @@ class FittedPath:
         of_sweep = 2 * num_chains * terms_per_row(self.params)
         return of_sweep + int(self.num_flips) * (of_sweep + _TERMS_PER_FLIP)
 
-    def _move_from_mixture(self, step: Step, state: JointStates) -> tuple[JointStates, Array]:
-        """Changes β with the component summed out, and then draws the component, `h` and `v`."""
+    def _reweigh_mixture(self, step: Step, state: JointStates) -> tuple[Array, Array]:
+        """Returns a new component for each chain, and its gain with the component summed out."""
         params = self.params
         base = self.base
         change = step.after - step.before
@@ -96,30 +115,23 @@ class FittedPath:
         component_logits = log_posterior - change[:, None] * log_q
         gain = change * tempered.coupled_terms(params, state) + logsumexp(component_logits)
 
-        component = random.choose(random.fold(step.seeds, _FOR_COMPONENT), component_logits)
-        temperature = self._temperature(component, step.after)
-        half = self._move_hidden(step, state.visible, temperature)
-        return tempered.draw_visible(step.seeds, params, half, temperature), gain
+        return random.choose(random.fold(step.seeds, _FOR_COMPONENT), component_logits), gain
 
-    def _move_from_product(self, step: Step, state: JointStates) -> tuple[JointStates, Array]:
-        """Changes β in two halves, each with the layer that is drawn next summed out.
+    def _reweigh_product(self, step: Step, v: Array, half: HalfSweep) -> Array:
+        """Returns the gain of both halves, each with the layer that is drawn next summed out.
 
         That keeps the noise of the draws out of the weights. A mixture would pay for it `K` times.
         """
         params = self.params
         base = self.base
-        component = np.zeros(1, np.int32)
-        first = self._temperature(component, step.before)
-        middle = self._temperature(component, (step.before + step.after) / 2)
-        last = self._temperature(component, step.after)
-
-        half = self._move_hidden(step, state.visible, middle)
-        gain = tempered.gain_of_visible(params, state.visible, half.hidden_input, first, middle)
+        first = self._temperature(_FIRST_COMPONENT, step.before)
+        middle = self._temperature(_FIRST_COMPONENT, (step.before + step.after) / 2)
+        last = self._temperature(_FIRST_COMPONENT, step.after)
+        gain = tempered.gain_of_visible(params, v, half.hidden_input, first, middle)
         gain += tempered.gain_of_hidden(params, half.hidden, half.visible_input, middle, last)
         # The tempered models leave out the base's normaliser, whose power falls as β rises.
         base_log_z = log_normalisers(params, base.visible_logits[0], base.hidden_logits[0])
-        gain += (step.after - step.before) * base_log_z
-        return tempered.draw_visible(step.seeds, params, half, last), gain
+        return gain + (step.after - step.before) * base_log_z
 
     def _move_hidden(self, step: Step, v: Array, temperature: Temperature) -> HalfSweep:
         """Draws `h` given `v`, and then tries any flips."""

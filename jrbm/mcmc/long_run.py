@@ -18,8 +18,8 @@ from jrbm.mcmc.annealing.diagnostics import Run
 from jrbm.mcmc.annealing.particles import Particles
 from jrbm.mcmc.budget import Budget
 from jrbm.mcmc.fitted import FittedPath
+from jrbm.mcmc.leads import Leads
 from jrbm.mcmc.modes import MeanFields
-from jrbm.mcmc.orientation import Leads
 from jrbm.mcmc.pilots import Choice
 from jrbm.mcmc.survey import first_survey
 from jrbm.model.rbm import RBM
@@ -33,11 +33,13 @@ class LongRun(NamedTuple):
 
     Attributes:
         path: The path that it took.
+        schedule: The schedule that it followed.
         particles: Its chains, with the reverse ones first.
         summary: What the diagnostics need to know of it.
     """
 
     path: FittedPath
+    schedule: Array
     particles: Particles
     summary: Run
 
@@ -63,7 +65,7 @@ def make_long_run(annealer: Annealer, params: RBM, budget: Budget, leads: Leads 
     )
     others = modes.concatenate([peaks, held_out, probes])
     summary = _summarise(params, particles, reverse_starts.bounds, choice, others, budget.num_peaks)
-    return LongRun(path, particles, summary)
+    return LongRun(path, schedule, particles, summary)
 
 
 def _search(

@@ -216,11 +216,14 @@ def check_finite_biases(params: RBM, caller: str) -> RBM:
     return jax.tree.map(lambda leaf: nan_unless(is_valid, leaf), params)
 
 
-def check_room(params: RBM, count: int, name: str) -> None:
-    """Refuses more states, or chains, than the device can hold. `name` is the option that asks."""
+def check_room(params: RBM, count: int, name: str, copies: int = _WORKING_COPIES) -> None:
+    """Refuses more states, or chains, than the device can hold so many `copies` of.
+
+    `name` is the option that asks for them.
+    """
     # A state has its features, and a seed of two words.
     bytes_per_state = (sum(params.weights.shape) + 2) * params.weights.dtype.itemsize
-    num_bytes = _WORKING_COPIES * count * bytes_per_state
+    num_bytes = copies * count * bytes_per_state
     check_memory(num_bytes, f"{name}={count:,}", "Ask for fewer at a time.")
 
 

@@ -68,7 +68,12 @@ def log_density(params: RBM, v: Array) -> Array:
 
 def terms_per_row(params: RBM) -> float:
     """Returns the work of one row's pass through the weights, as `suits_host` counts it."""
-    return sum(params.weights.shape) + params.weights.size / _PRODUCTS_PER_TERM
+    return terms_per_pass(*params.weights.shape)
+
+
+def terms_per_pass(num_visible: int, num_hidden: int) -> float:
+    """Returns the same for any weights with so many rows and columns."""
+    return num_visible + num_hidden + num_visible * num_hidden / _PRODUCTS_PER_TERM
 
 
 def _cost_of_a_pass(params: RBM) -> RowCost:

@@ -39,6 +39,12 @@ class CheckedRows(NamedTuple):
     mask: Array | None
     valid: Scalar
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The leading axes of the rows, with any that the mask adds."""
+        mask_shape = () if self.mask is None else self.mask.shape[:-1]
+        return checks.check_broadcast(v=self.states.shape[:-1], observed=mask_shape)
+
 
 def check_rows(
     params: RBM,

@@ -6,7 +6,7 @@ A concrete value that is bad raises. A traced one cannot, so it makes the result
 import importlib
 import operator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ import numpy as np
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, ArrayLike, Scalar, as_array, concrete
+
+Tree = TypeVar("Tree")
 
 # Steps and rows are counted in int32.
 MOST_COUNT = 2**31 - 1
@@ -28,6 +30,11 @@ def nan_unless(valid: Scalar | bool, values: Scalar) -> Array:
         zero_or_nan = xp.sqrt(xp.asarray(valid, values.dtype) - 1)
     # The product spoils the gradient. It needs the sum too, as XLA may turn it into a select.
     return (values + zero_or_nan) * (1 + zero_or_nan)
+
+
+def spoil_floats(valid: Scalar | bool, tree: Tree) -> Tree:
+    """Applies `nan_unless` to those leaves of a pytree that hold floats."""
+    return jax.tree.map(lambda x: nan_unless(valid, x) if x.dtype.kind == "f" else x, tree)
 
 
 def first_index(flags: np.ndarray) -> str:

@@ -1,5 +1,7 @@
 """Arithmetic that keeps its precision on every device, and through derivatives."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,9 @@ ROUNDING = 1e-6
 _TERMS_ON_ONE_THREAD = 2**18
 # unless they are so long that the threads repay it.
 _LEAST_TERMS_FOR_THREADS = 2**26
+# A second factor that is too large for such pieces is cut into blocks of columns, of this size.
+_BLOCK_SIZE = 2**13
+_LEAST_ROWS_FOR_BLOCKS = 16
 # A pass over fewer numbers takes less time than a branch around it.
 _LEAST_SIZE_TO_BRANCH = 2**15
 
@@ -36,6 +41,9 @@ def _dot_in_numpy(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     depth, width = b.shape
     rows = a.reshape(-1, depth)
     piece_size = _TERMS_ON_ONE_THREAD // b.size
+    if piece_size < 2 and min(len(rows), width) >= _LEAST_ROWS_FOR_BLOCKS:
+        blocks = np.array_split(b, min(width, math.ceil(b.size / _BLOCK_SIZE)), axis=1)
+        return np.concatenate([_dot_in_numpy(a, block) for block in blocks], axis=-1)
     # A product with a vector gets threads much sooner, and einsum uses no BLAS.
     if min(piece_size, len(rows), width) < 2:
         return np.einsum("...i,ij->...j", a, b)

@@ -24,7 +24,7 @@ from jax.tree_util import Partial
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, Scalar
-from jrbm.runtime.checks import nan_unless
+from jrbm.runtime.checks import spoil_floats
 from jrbm.runtime.compiling import is_traced
 from jrbm.runtime.loops import Progress, run_loop
 from jrbm.runtime.random import fingerprint
@@ -152,11 +152,7 @@ def from_first_host(mesh: Mesh | None, inputs: object, derived: Tree) -> Tree:
     with _entering(mesh, derived) as (_, shared):
         if is_concrete:
             shared = jax.tree.map(np.asarray, shared)
-
-    def spoil(leaf: Array) -> Array:
-        return nan_unless(hosts_agree, leaf) if leaf.dtype.kind == "f" else leaf
-
-    return jax.tree.map(spoil, shared)
+    return spoil_floats(hosts_agree, shared)
 
 
 @contextlib.contextmanager

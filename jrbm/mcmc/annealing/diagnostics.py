@@ -17,9 +17,15 @@ import jax
 import numpy as np
 
 from jrbm.mcmc.annealing.importance import effective_sample_size, flattened_shares, logmeanexp
+from jrbm.mcmc.annealing.measured import (
+    MIN_EFFECTIVE_CHAINS,
+    is_one_number,
+    rounding_error,
+    small_sample_factor,
+)
 from jrbm.mcmc.annealing.particles import Particles, sum_by_family
 from jrbm.runtime import random, xp
-from jrbm.runtime.arrays import Array, concrete
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot, logsumexp, sigmoid, softmax
 
@@ -27,12 +33,6 @@ from jrbm.runtime.maths import dot, logsumexp, sigmoid, softmax
 _TYPICAL_DEVIATIONS = 2
 # Nats that are added to the spread of some bounds, lest equal ones make all others implausible.
 _MIN_SPREAD = 0.5
-# With fewer, the spread of the weights says little about their mean.
-_MIN_EFFECTIVE_CHAINS = 12
-# Few families understate their own variance, by about this many over their number.
-_SMALL_SAMPLE_EXCESS = 6
-# Log weights are right to about so many of their dtype's epsilons, relative to their size.
-_ROUNDING_EPSILONS = 16
 # A smaller missed share only widens the error bar.
 _MAX_MISSED_SHARE = 0.2
 # The excess, in nats, at which a reverse chain shows a miss. One that began at a peak, or that
@@ -85,7 +85,7 @@ class Estimate:
     used_data: Array | bool = False
 
     def __repr__(self) -> str:
-        if not (_is_one_number(self.log_z) and _is_one_number(self.stderr)):
+        if not (is_one_number(self.log_z) and is_one_number(self.stderr)):
             return (
                 f"Estimate(log_z={self.log_z!r}, stderr={self.stderr!r}, "
                 f"reliable={self.reliable!r})"
@@ -212,7 +212,7 @@ def diagnose(run: Run, offset: Array, num_sweeps: float, used_data: bool) -> Est
     stderr = _standard_error(run, offset, num_effective, missed_share)
     lower_bound = offset + run.lower_bound
     reliable = (
-        (num_effective >= _MIN_EFFECTIVE_CHAINS)
+        (num_effective >= MIN_EFFECTIVE_CHAINS)
         & (missed_share <= _MAX_MISSED_SHARE)
         & ~(run.is_heavy & (excess > _HEAVY_EXCESS)).any()
         & (run.is_typical.any() | ~run.is_fitted)
@@ -268,9 +268,8 @@ def _reverse_log_z(run: Run) -> Array:
 def _standard_error(run: Run, offset: Array, num_effective: Array, missed_share: Array) -> Array:
     """Adds three errors in quadrature: that of sampling, the missed mass, and rounding."""
     shares = run.family_shares
-    variance = len(shares) * shares.var(ddof=1) * (1 + _SMALL_SAMPLE_EXCESS / num_effective)
-    precision = _ROUNDING_EPSILONS * np.finfo(run.forward.dtype).eps
-    rounding = precision * (1 + xp.abs(run.forward.max() + offset))
+    variance = len(shares) * shares.var(ddof=1) * small_sample_factor(num_effective)
+    rounding = rounding_error(run.forward.max() + offset)
     return xp.sqrt(variance + xp.square(missed_share) + xp.square(rounding))
 
 
@@ -288,16 +287,9 @@ def _rise_in_budget(run: Run, excess: Array, num_effective: Array) -> Array:
     variance = run.lineage_gains.var()
     heavy_excess = xp.where(run.is_heavy, excess, 0).max()
     gap = xp.maximum(heavy_excess, run.lower_bound - logmeanexp(run.forward))
-    rise = xp.maximum(xp.maximum(variance, gap), 2 * _MIN_EFFECTIVE_CHAINS / num_effective)
-    is_barrier = (gap > _BARRIER + variance) & (num_effective >= _MIN_EFFECTIVE_CHAINS)
+    rise = xp.maximum(xp.maximum(variance, gap), 2 * MIN_EFFECTIVE_CHAINS / num_effective)
+    is_barrier = (gap > _BARRIER + variance) & (num_effective >= MIN_EFFECTIVE_CHAINS)
     return xp.where(is_barrier, np.inf, xp.clip(rise, _MIN_RISE, _MAX_RISE))
-
-
-def _is_one_number(value: object) -> bool:
-    """Says whether a field can be formatted. It may be traced, a batch, or JAX's placeholder."""
-    if isinstance(value, jax.Array):
-        return value.ndim == 0 and concrete(value) is not None
-    return isinstance(value, np.ndarray | np.generic) and value.ndim == 0
 
 
 def _verdict(estimate: Estimate) -> str:
@@ -315,7 +307,7 @@ def _verdict(estimate: Estimate) -> str:
     elif estimate.missed_share > _MAX_MISSED_SHARE:
         percentage = math.floor(min(100 * float(estimate.missed_share), 99))
         cause = f"annealing misses at least {percentage}% of the mass, and perhaps nearly all"
-    elif estimate.effective_sample_size < _MIN_EFFECTIVE_CHAINS:
+    elif estimate.effective_sample_size < MIN_EFFECTIVE_CHAINS:
         cause = f"only {chains}"
     elif math.isnan(estimate.reverse_log_z):
         cause = "a second search did not find the modes that the first one led the chains to"

@@ -173,7 +173,7 @@ def _sum_softplus_at_any_scale(columns: ColumnGroup, high: Array) -> Array:
 def _sum_softplus_at_any_scale_jvp(
     primals: tuple[ColumnGroup, Array], tangents: tuple[ColumnGroup, Array]
 ) -> tuple[Array, Array]:
-    # The loop's max and abs would have the wrong slopes at 0.
+    # The loop's max and abs would have the wrong derivatives at 0.
     return jax.jvp(plain.normalisers, primals, tangents)
 
 

@@ -1,5 +1,10 @@
 """A group of summed-out columns of one kind, and what `split.py` asks of the kernel for one.
 
+The listed units `h` are cut into *low* ones, whose states are the columns of a tile, and the rest,
+whose *high* states are its rows. Each summed-out feature has the input `b + W·h = a + l`, where `l`
+is the low units' part of `W·h`, and `a` is the bias plus the part of the rest. The *places* of a
+kernel are the indices, among its group's features, of the features that it sums.
+
 Throughout, `high` is a tile's high states, shaped `(high states, units that are not low)`, and
 `weights` has an entry for each state of the tile, shaped `(high states, low states)`.
 """

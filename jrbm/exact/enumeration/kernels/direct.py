@@ -32,7 +32,7 @@ class DirectPlan(NamedTuple):
 
     def suits_host(self, extra_terms: float = 0) -> bool:
         if jax.tree.leaves(self.model.layer):
-            # The slopes in a layer's own parameters come from JAX.
+            # The gradient in a layer's own parameters comes from JAX.
             return False
         terms = self.tiling.states_per_tile * sum(self.model.weights.shape)
         return suits_host(terms + extra_terms, self.tiling.num_tiles)

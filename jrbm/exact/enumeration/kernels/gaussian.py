@@ -1,11 +1,14 @@
 """The kernel for Gaussian columns, where each state needs a weight of its own.
 
-With `l` the low bits' half of an input and `a` the rest, the normalisers add up to
+The listed units `h` are cut into *low* ones, whose states are the columns of a tile, and *high*
+ones, whose states are its rows. A Gaussian unit's input `b + W·h` is then `a + l`, where `l` is the
+low units' part of `W·h`, and `a` is the bias plus the high units' part. Summing them out adds
 
-    Σ (a + l)² / 2 = Σ a² / 2 + Σ l² / 2 + a·l
+    Σ (a + l)² / 2 = Σ a² / 2 + Σ l² / 2 + Σ a·l
 
-and the last term is a matrix product. A layer that is all Gaussian mostly takes `quadratic.py`,
-which is faster, but sums many states into each entry of a tile.
+to a state's log weight. The first two sums depend on a row alone or a column alone, and the last is
+a matrix product. A layer that is all Gaussian mostly takes `quadratic.py`, which is faster, but
+sums many states into each entry of a tile.
 """
 
 from typing import NamedTuple
@@ -17,7 +20,7 @@ from jrbm.runtime.maths import dot
 
 
 class GaussianKernel(NamedTuple):
-    """A `GroupKernel` that takes any weights."""
+    """A `GroupKernel` that takes any weights. `columns.py` defines its methods' arguments."""
 
     columns: ColumnGroup
 
@@ -28,12 +31,13 @@ class GaussianKernel(NamedTuple):
     def add_normalisers(self, high: Array, total: Array) -> Array:
         inputs = self.columns.inputs(high)
         squares = xp.square(inputs.high).sum(1)[:, None] + xp.square(inputs.low).sum(1)[None]
-        # By way of the low bits, the product is as deep as those, however many columns there are.
+        # Σ a·l = (a @ W_low) @ h_low, so a state costs one term for each low unit, however many
+        # Gaussian units there are.
         fields = dot(inputs.high, self.columns.low_weights)
         return total + squares / 2 + dot(fields, self.columns.low_states.T)
 
     def sums(self, high: Array, weights: Array) -> Array:
-        # A column's mean is its input, a + l.
+        # A Gaussian unit's mean is its input, a + l.
         inputs = self.columns.inputs(high)
         weighted_means = Halves(
             low=weights.sum(0)[:, None] * inputs.low + dot(weights.T, inputs.high),

@@ -54,6 +54,11 @@ CALLS = {
     for method in ("pcd", "cd", "tempered", "exact")
 }
 
+EXACT_CALLS = {
+    *("log_marginal", "hessian", "moments", "holes", "sparse", "covariance", "entropy"),
+    *("expectation", "evidence", "spin glass", "conditionals", "local"),
+}
+
 
 def lower(function, platforms, params=PARAMS):
     """Returns the text of `function(params, V)`, lowered for those platforms."""
@@ -67,9 +72,18 @@ def assert_full_precision(text):
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
+def assert_highest_accuracy(text):
+    calls = re.findall(r"stablehlo\.(?:exponential|log|logistic)(?:_\w+_one)? .*", text)
+    assert calls
+    assert all("HIGHEST" in line for line in calls)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_every_product_has_full_precision(name):
-    assert_full_precision(lower(CALLS[name], ["cuda", "tpu"]))
+    text = lower(CALLS[name], ["cuda", "tpu"])
+    assert_full_precision(text)
+    if name in EXACT_CALLS:
+        assert_highest_accuracy(text)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +124,7 @@ def test_no_float64_is_read_as_an_integer_on_a_tpu(kinds, x64):
 @pytest.mark.parametrize(("platform", "high_states"), [("cpu", 256), ("cuda", 2048), ("tpu", 2048)])
 def test_tiles_suit_the_platform(platform, high_states):
     text = lower(lambda p, v: jrbm.log_partition(p), [platform])
-    assert set(re.findall(r"exponential %\d+ : tensor<(\d+)x1024xf32>", text)) == {str(high_states)}
+    sizes = re.findall(r"exponential %\d+ .*: tensor<(\d+)x1024xf32>", text)
+    assert set(sizes) == {str(high_states)}
     # Only the loops of a CPU read floats as integers.
     assert ("bitcast_convert" in text) == (platform == "cpu")

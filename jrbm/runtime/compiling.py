@@ -30,10 +30,7 @@ _LEAST_SIZE_TO_PLACE = 2**12
 
 def is_traced(*trees: object) -> bool:
     """Whether JAX would trace work on `trees`, as it does inside `jit` even for constants."""
-    if xp.has_tracers(trees):
-        return True
-    is_inside_jit = xp.has_tracers(jax.lax.stop_gradient(np.float32(0)))
-    return is_inside_jit
+    return xp.has_tracers(trees) or xp.is_staging()
 
 
 def suits_host(terms: float, steps: int = 1, leeway: float = 1) -> bool:

@@ -1,6 +1,7 @@
 """Arithmetic that keeps its precision on every device, and through derivatives."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -96,13 +97,12 @@ def bias_term(states: Array, bias: Array, shift: Array | None = None) -> Array:
 @xp.custom_jvp
 def sigmoid(logits: Array) -> Array:
     """Returns `1 / (1 + exp(-logits))`."""
-    if not xp.is_host(logits):
-        return lax.logistic(logits)
+    # `lax.logistic` is this formula too, but it ignores a request for accuracy.
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-logits))
+        return 1 / (1 + xp.exp(-logits))
 
 
-# The usual slope, s·(1 - s), rounds to 0 above 17.
+# The usual derivative, s·(1 - s), rounds to 0 above 17.
 sigmoid.defjvps(lambda tangent, mean, logits: tangent * (mean * sigmoid(-logits)))
 
 
@@ -112,26 +112,70 @@ def softplus(logits: Array) -> Array:
     return xp.maximum(logits, 0) + xp.log1p(xp.exp(-xp.abs(logits)))
 
 
-# The slopes of max and abs would give 0 at 0.
+# The derivatives of max and abs would give 0 at 0.
 softplus.defjvps(lambda tangent, _, logits: tangent * sigmoid(logits))
+
+
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def largest_log(logs: Array, axis: int | None) -> Array:
+    """Returns the maximum along an axis, which is kept, to subtract from `logs` before `exp`.
+
+    Its derivative is that of the largest logs too, so the subtraction centres their derivatives.
+    Held constant, it would leave a second derivative as `E[x²] - E[x]²`, which rounding ruins.
+    """
+    return logs.max(axis, keepdims=True)
+
+
+@largest_log.defjvp
+def _largest_log_jvp(
+    axis: int | None, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    (logs,) = primals
+    (changes,) = tangents
+    top = largest_log(logs, axis)
+    # A test for equality could find none, as XLA may compute `logs` twice and round differently.
+    is_near_top = logs >= top - 1
+    count = xp.maximum(is_near_top.astype(logs.dtype).sum(axis, keepdims=True), 1)
+    return top, xp.where(is_near_top, changes, 0).sum(axis, keepdims=True) / count
 
 
 def logsumexp(logs: Array, axis: int = -1) -> Array:
     """Returns `log(sum(exp(logs)))` along an axis, with no overflow."""
-    top = xp.stop_gradient(logs).max(axis, keepdims=True)
+    return _logsumexp(logs, axis)
+
+
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def _logsumexp(logs: Array, axis: int) -> Array:
+    top, weights = _scaled_weights(logs, axis)
+    return xp.log(weights.sum(axis)) + top.squeeze(axis)
+
+
+@_logsumexp.defjvp
+def _logsumexp_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Only later derivatives need centring, so this one skips that of `largest_log`.
+    (logs,) = primals
+    (changes,) = tangents
+    top, weights = _scaled_weights(logs, axis)
+    total = weights.sum(axis)
+    return xp.log(total) + top.squeeze(axis), (weights * changes).sum(axis) / total
+
+
+def _scaled_weights(logs: Array, axis: int) -> tuple[Array, Array]:
+    """Returns a finite `top` near the largest log along an axis, and `exp(logs - top)`."""
+    top = largest_log(logs, axis)
     top = xp.where(xp.isfinite(top), top, 0)
-    return xp.log(xp.exp(logs - top).sum(axis)) + top.squeeze(axis)
+    return top, xp.exp(logs - top)
 
 
 def log_softmax(logits: Array) -> Array:
     """Returns the log of `softmax`, with no underflow."""
-    logits = logits - xp.stop_gradient(logits).max(-1, keepdims=True)
+    logits = logits - largest_log(logits, -1)
     return logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
 
 
 def softmax(logits: Array) -> Array:
     """Returns `exp(logits)`, scaled to add up to 1 along the last axis."""
-    weights = xp.exp(logits - xp.stop_gradient(logits).max(-1, keepdims=True))
+    weights = xp.exp(logits - largest_log(logits, -1))
     return weights / weights.sum(-1, keepdims=True)
 
 

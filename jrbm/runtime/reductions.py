@@ -58,8 +58,8 @@ def _cut_into_pieces(values: Array, fill: float) -> list[jax.Array]:
 def add_softplus(terms: Sequence[Array]) -> Array:
     """Returns the sum of the softplus of a few arrays: `Σ max(x, 0) + log Π (1 + exp(-|x|))`."""
     ramps = [lax.max(x, x.dtype.type(0)) for x in terms]
-    tails = [lax.exp(lax.neg(lax.abs(x))) for x in terms]
-    return tree_reduce(lax.add, ramps) + lax.log1p(tree_reduce(multiply_excesses, tails))
+    tails = [xp.exp(lax.neg(lax.abs(x))) for x in terms]
+    return tree_reduce(lax.add, ramps) + xp.log1p(tree_reduce(multiply_excesses, tails))
 
 
 def multiply_excesses(first: Array, second: Array) -> Array:

@@ -20,6 +20,11 @@ from jax import lax
 Tree = TypeVar("Tree")
 Result = TypeVar("Result")
 
+# These releases drop the custom rules inside a `scan` when they first differentiate it.
+_SCAN_DROPS_RULES = jax.__version_info__ < (0, 11)
+# A TPU's forms of these may be off by thousands of roundings, unless it is asked for its best.
+_ROUGH_BY_DEFAULT = ("exp", "expm1", "log", "log1p")
+
 
 def _holds_jax_array(values: Sequence[object]) -> bool:
     for value in values:
@@ -38,12 +43,20 @@ def __getattr__(name: str) -> Callable[..., Any]:
 def _dispatcher(name: str) -> Callable[..., Any]:
     in_numpy = getattr(np, name)
     in_jax = getattr(jnp, name)
+    if name in _ROUGH_BY_DEFAULT:
+        in_jax = functools.partial(_at_highest_accuracy, getattr(lax, name))
 
     def dispatch(*args: Any, **options: Any) -> Any:
         function = in_jax if _holds_jax_array(args) else in_numpy
         return function(*args, **options)
 
     return dispatch
+
+
+def _at_highest_accuracy(function: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        x = x.astype(float)
+    return function(x, accuracy=lax.AccuracyMode.HIGHEST)
 
 
 def is_host(*trees: object) -> bool:
@@ -54,6 +67,11 @@ def is_host(*trees: object) -> bool:
 def has_tracers(*trees: object) -> bool:
     """Whether `jit`, `grad` or `vmap` is tracing any leaf of the pytrees."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_staging() -> bool:
+    """Whether JAX is recording a program, as inside `jit` or `scan`, where it traces constants."""
+    return has_tracers(lax.stop_gradient(np.float32(0)))
 
 
 def stop_gradient(tree: Tree) -> Tree:
@@ -70,13 +88,26 @@ class custom_jvp(Generic[Result]):
         self._function = function
         self._with_rule = jax.custom_jvp(function, nondiff_argnums)
         self.defjvp = self._with_rule.defjvp
-        self.defjvps = self._with_rule.defjvps
         functools.update_wrapper(self, function)
 
+    def defjvps(self, rule: Callable[[Any, Result, Any], Any]) -> None:
+        """For a function of one argument, sets `rule(change, result, argument)` as in JAX."""
+
+        def jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Result, Any]:
+            result = self(*primals)
+            return result, rule(*tangents, result, *primals)
+
+        self.defjvp(jvp)
+
     def __call__(self, *args: Any) -> Result:
-        if has_tracers(args):
-            return self._with_rule(*args)
-        return self._function(*args)
+        if not has_tracers(args):
+            return self._function(*args)
+        if _SCAN_DROPS_RULES and is_staging():
+            # A checkpoint keeps the rule. This one saves everything, so nothing is computed twice.
+            save_all = jax.checkpoint_policies.everything_saveable
+            call = functools.partial(self._with_rule, *args)
+            return jax.checkpoint(call, prevent_cse=False, policy=save_all)()
+        return self._with_rule(*args)
 
 
 def checkpoint(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -10,13 +10,14 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jrbm.exact import direct
 from jrbm.exact.enumeration.kernels.plan import Plan
 from jrbm.exact.enumeration.loop import for_each_platform, plan_sum, sum_over_tiles
 from jrbm.exact.enumeration.running_sum import RunningSum
@@ -168,14 +169,43 @@ def _sum_gradients(
 ) -> list[Array]:
     """Returns the gradient of `cotangent · mean` in the model's leaves, then in the function's."""
     plan = plan_sum(model, options)
-    zeros = (plan.zero_sums(), [xp.zeros_like(leaf) for leaf in summand.float_leaves()])
-    add_tile = Partial(_add_gradients, plan, summand, value, cotangent)
-    _, (of_model, of_function) = sum_over_tiles(add_tile, plan, options, zeros, math.inf)
-    return [*plan.gradient(of_model), *of_function]
+    zeros = _GradientSums(
+        of_model=plan.zero_sums(),
+        of_function=[xp.zeros_like(leaf) for leaf in summand.float_leaves()],
+        excess=np.zeros((), plan.dtype),
+        of_best_states=[xp.zeros_like(leaf) for leaf in jax.tree.leaves(model)],
+    )
+    add_tile = Partial(_add_gradients, model, plan, summand, value, cotangent)
+    _, means = sum_over_tiles(add_tile, plan, options, zeros, math.inf)
+    pairs = zip(plan.gradient(means.of_model), means.of_best_states, strict=True)
+    return [of_model - means.excess * of_best for of_model, of_best in pairs] + means.of_function
+
+
+class _GradientSums(NamedTuple):
+    """The weighted sums behind a gradient. A state's *excess* is `cotangent · (f(h) - mean)`.
+
+    Attributes:
+        of_model: The sum of `excess · ∇ log weight`, in the plan's own form.
+        of_function: The sum of `cotangent · ∇f`.
+        excess: The sum of the excesses. It would be 0 if the mean were not rounded.
+        of_best_states: The sum of `∇ log weight` at each tile's likeliest state. In a cold model,
+            that is about what the rounding of the mean has been multiplied by in `of_model`.
+    """
+
+    of_model: Any
+    of_function: list[Array]
+    excess: Array
+    of_best_states: list[Array]
 
 
 def _add_gradients(
-    plan: Plan, summand: Summand, value: Array, cotangent: Array, tile: Array, total: RunningSum
+    model: RBM,
+    plan: Plan,
+    summand: Summand,
+    value: Array,
+    cotangent: Array,
+    tile: Array,
+    total: RunningSum,
 ) -> RunningSum:
     def add_chunk(sums: list[Array], states: Array, weights: Array) -> tuple[list[Array], Array]:
         def excess(floats: list[Array], weights: Array) -> Array:
@@ -193,4 +223,12 @@ def _add_gradients(
     # A kernel's range allows for weights of up to 1.
     scale = xp.maximum(abs(signed_weights).max(), np.finfo(weights.dtype).tiny)
     of_model = jax.tree.map(lambda leaf: scale * leaf, plan.sums(tile, signed_weights / scale))
-    return total.add(weights.sum(), (of_model, of_function))
+
+    tile_weight = weights.sum()
+    low, high = plan.states(tile)
+    row = weights.max(1).argmax()
+    best_state = xp.rows_at(high, row) + xp.rows_at(low, xp.rows_at(weights, row).argmax())
+    features = model.hidden_layer.features(best_state[None])
+    of_best_state = jax.tree.leaves(direct.gradient(model, features, tile_weight[None]))
+    sums = _GradientSums(of_model, of_function, signed_weights.sum(), of_best_state)
+    return total.add(tile_weight, sums)

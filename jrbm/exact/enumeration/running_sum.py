@@ -8,13 +8,15 @@ import numpy as np
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
+from jrbm.runtime.maths import largest_log
 
 
 class RunningSum(NamedTuple):
     """A total weight, and some weighted sums. Each stands for `exp(scale) · (sum + error)`.
 
     Attributes:
-        scale: A whole number near the largest log weight so far.
+        scale: A whole number near the largest log weight so far. It has that log weight's
+            derivative, which centres those of the weights, as in `largest_log`.
         sums: A pair: the total weight, and a pytree of the weighted sums.
         errors: What rounding has dropped from each. Without them, a float32 sum would stop growing
             after about 2**24 terms.
@@ -32,8 +34,11 @@ class RunningSum(NamedTuple):
 
     def rescaled_for(self, log_weights: Array) -> tuple["RunningSum", Array]:
         """Returns this sum on a scale that suits some new weights too, and those on that scale."""
+        top = largest_log(log_weights, None).squeeze()
         # A whole number seldom changes, and only a change rounds the sums.
-        scale = xp.maximum(self.scale, xp.ceil(xp.stop_gradient(log_weights).max()))
+        whole = xp.ceil(xp.stop_gradient(top))
+        derivative_of_top = top - xp.stop_gradient(top)
+        scale = xp.where(whole > self.scale, whole + derivative_of_top, self.scale)
         factor = xp.exp(self.scale - scale)
         sums, errors = jax.tree.map(lambda leaf: leaf * factor, (self.sums, self.errors))
         return RunningSum(scale, sums, errors), xp.exp(log_weights - scale)
@@ -59,7 +64,7 @@ def log_total_and_means(total: RunningSum) -> tuple[Array, Any]:
 @host_or_jit
 def merge(parts: RunningSum) -> RunningSum:
     """Returns the total of several sums, which are stacked on a leading axis."""
-    scale = xp.stop_gradient(parts.scale).max()
+    scale = largest_log(parts.scale, None).squeeze()
     factors = xp.exp(parts.scale - scale)
 
     def add_up(leaf: Array) -> Array:

@@ -22,7 +22,6 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -31,7 +30,7 @@ from jrbm.exact.enumeration.kernels.binary_loops import RUN_LENGTH
 from jrbm.exact.enumeration.kernels.columns import ColumnGroup, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import softplus
+from jrbm.runtime.maths import sigmoid, softplus
 from jrbm.runtime.reductions import add_softplus, multiply_excesses, tree_reduce
 from jrbm.runtime.trees import StaticInt, static_if_known
 from jrbm.runtime.vmap_rules import for_every_model
@@ -110,11 +109,11 @@ def _sum_softplus(is_factored: bool, inputs: Halves) -> Array:
 
 
 def _sum_softplus_factored(inputs: Halves) -> Array:
-    table = _in_runs(jnp.expm1(inputs.low), fill=0)
-    sigmoids = _in_runs(lax.logistic(inputs.high), fill=0)
+    table = _in_runs(xp.expm1(inputs.low), fill=0)
+    sigmoids = _in_runs(sigmoid(inputs.high), fill=0)
     # Factors are held less 1, so that those of many nearly silent units are not rounded away.
     excesses = [lax.mul(low, high) for low, high in fusing.unroll(table, sigmoids)]
-    log_runs = lax.log1p(tree_reduce(multiply_excesses, excesses))
+    log_runs = xp.log1p(tree_reduce(multiply_excesses, excesses))
     return softplus(inputs.high).sum(1, keepdims=True) + log_runs.sum(0)
 
 
@@ -131,14 +130,14 @@ def _tables_for_means(is_factored: bool, inputs: Halves) -> Halves:
     if not is_factored:
         return inputs
     inputs = _with_positive_low(inputs)
-    return binary_loops.odds(jnp.exp(inputs.low), inputs.high)
+    return binary_loops.odds(xp.exp(inputs.low), inputs.high)
 
 
 def _on_and_off(is_factored: bool, tables: Halves) -> tuple[Array, Array]:
     """Returns the probability that each unit is on, and that it is off, in each state."""
     if not is_factored:
         inputs = tables.added()
-        return lax.logistic(inputs), lax.logistic(-inputs)
+        return sigmoid(inputs), sigmoid(-inputs)
     inverse = 1 / tables.added()
     return tables.low[None] * inverse, tables.high[:, None] * inverse
 

@@ -33,6 +33,7 @@ from jax import lax
 
 from jrbm.exact.enumeration.kernels import floats
 from jrbm.exact.enumeration.kernels.columns import Halves
+from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.reductions import multiply_excesses, tree_reduce
 
@@ -141,7 +142,7 @@ def softplus_at_any_scale(inputs: Halves, lanes: int) -> Array:
         ramp, tail = floats.ramp_and_tail(lax.add(low, high))
         ramps.append(ramp)
         tails.append(tail)
-    sums = tree_reduce(lax.add, ramps) + jnp.log1p(tree_reduce(multiply_excesses, tails))
+    sums = tree_reduce(lax.add, ramps) + xp.log1p(tree_reduce(multiply_excesses, tails))
     return as_rows(_sum_blocks(sums))
 
 
@@ -156,7 +157,7 @@ def odds(exp_low: Array, high_inputs: Array) -> Halves:
     The second is clipped where the mean has long since rounded to 0.
     """
     largest = math.log(jnp.finfo(high_inputs.dtype).max) - 3
-    return Halves(low=exp_low, high=jnp.exp(jnp.minimum(-high_inputs, largest)))
+    return Halves(low=exp_low, high=xp.exp(jnp.minimum(-high_inputs, largest)))
 
 
 def weighted_means(exp_low: Array, high_inputs: Array, weights: Array, lanes: int) -> Halves:
@@ -173,7 +174,7 @@ def weighted_means(exp_low: Array, high_inputs: Array, weights: Array, lanes: in
     down = 2.0 ** (2 - info.maxexp // 2)
     up = 2.0 ** (info.maxexp // 4 - 2)
     # For a high state the mean is exp(a) / (exp(a) + exp(-l)), clipped where it has rounded to 1.
-    exp_high = jnp.exp(jnp.minimum(high_inputs, 3 - math.log(info.eps)))
+    exp_high = xp.exp(jnp.minimum(high_inputs, 3 - math.log(info.eps)))
     exp_minus_high = odds(exp_low, high_inputs).high
     return Halves(
         low=_sum_fractions(weights.T, down * exp_low, down * exp_minus_high, lanes),

@@ -22,7 +22,7 @@ from jrbm.exact.enumeration.kernels import floats, fusing, plain
 from jrbm.exact.enumeration.kernels.columns import PADDING, ColumnGroup, GroupKernel, Halves
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import dot
+from jrbm.runtime.maths import dot, largest_log
 from jrbm.runtime.reductions import tree_reduce
 
 # With fewer, the logs take a noticeable share of the time. With more, the factors leave the cache.
@@ -64,11 +64,11 @@ class CategoricalKernel(NamedTuple):
                 high=probabilities.reshape(-1, num_high, num_categories).transpose(2, 0, 1),
             )
             factors = tree_reduce(lax.add, [lax.mul(low, high) for low, high in pairs])
-            return jnp.log(factors).sum(0)
+            return xp.log(factors).sum(0)
 
         def add_block(logs: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
             factors = dot(*block)
-            block_logs = jnp.log(factors).sum(0) if is_fused else _sum_with_one_log(factors)
+            block_logs = xp.log(factors).sum(0) if is_fused else _sum_with_one_log(factors)
             return logs + block_logs, None
 
         zeros: Array = jnp.zeros_like(probabilities, shape=(num_high, num_low))
@@ -118,13 +118,13 @@ class _FusedAnyScaleKernel(plain.PlainKernel):
         shape = (*weights.shape, self.columns.layer.num_columns, -1)
 
         def make_terms(inputs: Halves, tops: Array, scaled_weights: Array) -> Array:
-            terms = scaled_weights * jnp.exp(inputs.added().reshape(shape) - tops)
+            terms = scaled_weights * xp.exp(inputs.added().reshape(shape) - tops)
             return terms.reshape(*weights.shape, -1)
 
         inputs = self.columns.inputs(high)
         logits = inputs.added().reshape(shape)
-        tops = lax.stop_gradient(logits).max(3, keepdims=True)
-        scaled_weights = weights[:, :, None, None] / jnp.exp(logits - tops).sum(3, keepdims=True)
+        tops = largest_log(logits, 3)
+        scaled_weights = weights[:, :, None, None] / xp.exp(logits - tops).sum(3, keepdims=True)
         weighted_means = fusing.sum_both_ways(make_terms, inputs, tops, scaled_weights)
         return self.columns.gradient(high, weighted_means)
 
@@ -134,7 +134,7 @@ def make_kernels(columns: ColumnGroup) -> list[GroupKernel]:
     num_columns = columns.layer.num_columns
     num_categories = len(columns.bias) // num_columns
     inputs = columns.low_inputs().T.reshape(num_columns, num_categories, -1)
-    tops = xp.stop_gradient(inputs).max(1)
+    tops = largest_log(inputs, 1)[:, 0]
 
     # A factor is at least the least entry of its table. The entries of softmax(a) that underflow
     # must be lost in the rounding of that.

@@ -56,7 +56,7 @@ def _polynomial(coefficients: np.ndarray, x: Array) -> Array:
 def log1p(x: Array) -> Array:
     """Returns `log(1 + x)`, for `x` from 0 to 1."""
     if x.dtype != np.float32:
-        return jnp.log1p(x)
+        return xp.log1p(x)
     return x * _polynomial(_LOG1P_OVER_X_UP_TO_1, x)
 
 
@@ -66,7 +66,7 @@ def ramp_and_tail(x: Array) -> tuple[Array, Array]:
     They make up `softplus(x) = ramp + log(1 + tail)`.
     """
     if x.dtype != np.float32:
-        return lax.max(x, x.dtype.type(0)), lax.exp(-lax.abs(x))
+        return lax.max(x, x.dtype.type(0)), xp.exp(-lax.abs(x))
     # Words are in the order of their floats, and compare in one instruction.
     word = x.view(np.int32)
     magnitude = lax.min(lax.bitwise_and(word, _ALL_BUT_THE_SIGN), _LARGEST_EXPONENT.view(np.int32))
@@ -127,7 +127,7 @@ def log_of_large_product(factors: Sequence[Array]) -> Array:
 def _log_of_scaled(values: Array, exponent: Array) -> Array:
     """Returns `log(values · 2**exponent)`."""
     if values.dtype != np.float32:
-        return jnp.log(values) + exponent.astype(values.dtype) * math.log(2)
+        return xp.log(values) + exponent.astype(values.dtype) * math.log(2)
     # Each value is written as a power of 2, times a mantissa from √½ to √2.
     least_mantissa = np.float32(0.5**0.5).view(np.int32)
     word = lax.sub(values.view(np.int32), least_mantissa)

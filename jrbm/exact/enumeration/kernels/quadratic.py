@@ -16,6 +16,7 @@ again in logs.
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jrbm.exact.enumeration.kernels.floats import quotient
@@ -24,7 +25,7 @@ from jrbm.model.rbm import RBM
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import suits_host
-from jrbm.runtime.maths import dot, logsumexp, softmax
+from jrbm.runtime.maths import dot, largest_log, logsumexp, softmax
 from jrbm.runtime.trees import StaticInt
 from jrbm.runtime.vmap_rules import model_by_model
 
@@ -147,7 +148,7 @@ class QuadraticPlan(NamedTuple):
 
         log_p = self.form.between(high, high_units, self.middle_states, middle_units)
         log_p = log_p + self.middle_terms[None]
-        peaks = xp.stop_gradient(log_p).max(1, keepdims=True)
+        peaks = largest_log(log_p, 1)
         log_p = log_p - peaks
 
         high_terms = self.form.within(high, high_units)[:, None] + peaks
@@ -172,17 +173,22 @@ class QuadraticPlan(NamedTuple):
 
     def sums(self, tile: Array, weights: Array) -> Array:
         """Returns `Σ weight · h·hᵀ`, where each entry's weight is shared among its states."""
-        pairs = self._share_out(self.factors(tile), weights)
         low = self.tiling.low_states(self.dtype)
         high = self.tiling.high_states(tile, self.dtype)
-        middle = self.middle_states
-
         low_low = dot(low.T * weights.sum(0)[None], low)
         high_high = dot(high.T * weights.sum(1)[None], high)
-        middle_middle = dot(middle.T * pairs.high_middle.sum(0)[None], middle)
         high_low = dot(high.T, dot(weights, low))
+        if self.tiling.middle == 0:
+            return xp.block([[low_low, high_low.T], [high_low, high_high]])
+
+        pairs = _with_totals_of(weights, self._share_out(self.factors(tile), weights))
+        middle = self.middle_states
+        weighted_middle = middle.T * pairs.high_middle.sum(0)[None]
+        middle_middle = dot(weighted_middle, middle)
         high_middle = dot(high.T, dot(pairs.high_middle, middle))
-        middle_low = dot(middle.T, dot(pairs.middle_low, low))
+        # Q holds `low - 0.5` and P the other half, so each half takes its own table's weights.
+        middle_low = dot(middle.T, dot(pairs.middle_low, low - 0.5))
+        middle_low = middle_low + weighted_middle.sum(1, keepdims=True) / 2
         return xp.block(
             [
                 [low_low, high_low.T, middle_low.T],
@@ -294,6 +300,35 @@ class _PairWeights(NamedTuple):
     high_middle: Array
 
 
+@xp.custom_jvp
+def _with_totals_of(weights: Array, pairs: _PairWeights) -> _PairWeights:
+    """Returns `pairs`, with derivatives that give each high or low state its total in `weights`.
+
+    The totals differ by rounding alone. But a second derivative would multiply that difference by
+    the large terms that were taken out of P and Q.
+    """
+    return pairs
+
+
+@_with_totals_of.defjvp
+def _with_totals_of_jvp(
+    primals: tuple[Array, _PairWeights], tangents: tuple[Array, _PairWeights]
+) -> tuple[_PairWeights, _PairWeights]:
+    def rescale(weights: Array, pairs: _PairWeights) -> _PairWeights:
+        return _PairWeights(
+            middle_low=_shares(pairs.middle_low, axis=0) * weights.sum(0)[None],
+            high_middle=_shares(pairs.high_middle, axis=1) * weights.sum(1)[:, None],
+        )
+
+    return jax.jvp(rescale, primals, tangents)
+
+
+def _shares(weights: Array, axis: int) -> Array:
+    """Returns `weights` over their total along an axis, or 0 where that is 0."""
+    totals = weights.sum(axis, keepdims=True)
+    return quotient(weights, xp.where(totals == 0, 1, totals))
+
+
 def _share_rows_in_logs(
     factors: Factors, weights: Array, doubts: Array, pairs: _PairWeights
 ) -> _PairWeights:
@@ -376,7 +411,7 @@ def plan_with_tiling(form: QuadraticForm, tiling: Tiling) -> QuadraticPlan:
     # The low units' mean pull goes with the middle ones' own terms, which leaves Q more even.
     log_q = form.between(middle, middle_units, low - 0.5, low_units)
     mean_pulls = dot(middle, form.couplings[middle_units, low_units].sum(1)) / 2
-    peaks = xp.stop_gradient(log_q).max(0)
+    (peaks,) = largest_log(log_q, 0)
     log_q = log_q - peaks[None]
 
     # An entry of the product is at least the least of Q, as each row of P holds a 1.

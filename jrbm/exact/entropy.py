@@ -108,12 +108,12 @@ def _log_z_and_mean(solver: Solver, mean_from: Partial) -> tuple[Array, Array]:
     if xp.is_host(solver.params):
         log_z, gradient = solver.log_z_and_gradient()
         return log_z, mean_from(gradient)
-    # An affine function is `constant + direction·gradient`, and the second term is a slope of
-    # log Z. In a program, one slope may take less time than the whole gradient.
+    # An affine function is `constant + direction·gradient`, and the second term is the
+    # derivative of log Z along `direction`. In a program, that may be quicker than a gradient.
     zeros = jax.tree.map(xp.zeros_like, solver.params)
     constant, direction = jax.value_and_grad(mean_from)(zeros)
-    log_z, slope = solver.log_z_and_slope(direction)
-    return log_z, constant + slope
+    log_z, derivative = solver.log_z_and_derivative(direction)
+    return log_z, constant + derivative
 
 
 class _LayerPair(NamedTuple):

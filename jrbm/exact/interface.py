@@ -49,7 +49,7 @@ class Solver(Protocol):
     def log_z_and_gradient(self) -> tuple[Array, RBM]:
         """Returns log Z and its gradient, which holds the means of `v·hᵀ`, `v` and `h`."""
 
-    def log_z_and_slope(self, direction: RBM) -> tuple[Array, Array]:
+    def log_z_and_derivative(self, direction: RBM) -> tuple[Array, Array]:
         """Returns log Z and its derivative along `direction`, which is shaped as `params`."""
 
     def covariance(self) -> Array:
@@ -63,8 +63,8 @@ class Solver(Protocol):
 
 
 @host_or_jit
-def slope_along(gradient: object, direction: object) -> Array:
+def inner_product(gradient: object, direction: object) -> Array:
     """Returns the inner product of two pytrees whose leaves have the same shapes."""
     pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(direction), strict=True)
-    first, *others = [(slope * change).sum() for slope, change in pairs]
+    first, *others = [(of_gradient * change).sum() for of_gradient, change in pairs]
     return sum(others, start=first)

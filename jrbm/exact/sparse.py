@@ -4,6 +4,10 @@ Elimination knows binary variables and factors. So each column of either layer b
 as its codes need, with a factor that holds its biases. Each pair of connected columns gets a factor
 that holds their weights. Every entry of a factor is thus one of the model's parameters, or 0, or
 -inf for a code that its column lacks.
+
+A *code* is a column's value: 0 or 1, or the number of a category. A column of three categories has
+two bits, and so a fourth code, which is forbidden. All factors' entries lie in one flat vector of
+logs. The probability of an entry is the mean of its parameter's feature, which gives the gradient.
 """
 
 import dataclasses
@@ -13,23 +17,21 @@ import math
 import jax
 import numpy as np
 
+from jrbm.exact import costs
 from jrbm.exact.elimination import plan as plans
 from jrbm.exact.elimination import sums
 from jrbm.exact.elimination.ordering import MAX_WIDTH
 from jrbm.exact.elimination.plan import Plan
-from jrbm.exact.enumeration.tiles import MAX_UNITS
-from jrbm.exact.interface import BestStates, Draws, slope_along
+from jrbm.exact.interface import BestStates, Draws, inner_product
 from jrbm.exact.options import Options
 from jrbm.layers.layout import Layout
 from jrbm.model.rbm import RBM, fewest_bits
-from jrbm.runtime import machine, xp
+from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
 
-# The kernels list about 2 to this power states in the time that elimination takes for one entry.
-_LISTING_LEAD = 5
-# Where a layer could be listed instead, elimination needs room for so many of its widest tables.
-_TABLES_TO_FIT = 64
+# A kernel sums so many states × features in the time that elimination takes for one entry.
+_TERMS_PER_ENTRY = 32
 # These stand for no feature and for no parameter. As indices, they pick from the end of an array.
 _NOTHING = -2
 _FORBIDDEN = -1
@@ -147,15 +149,9 @@ def choose_plan(params: RBM, max_units: int) -> EliminationPlan | None:
     if not can_eliminate(params):
         return None
     plan = _plan_for(params, max_units)
-    if not plans.is_within(plan.graph, max_units):
-        return None
-    bits = fewest_bits(params)
-    if bits > min(max_units, MAX_UNITS):
-        return plan
-    if bits <= plan.width + _LISTING_LEAD:
-        return None
-    num_bytes = _TABLES_TO_FIT * np.dtype(np.float64).itemsize << plan.width
-    return plan if num_bytes < machine.memory_size() else None
+    entries_per_state = max(params.weights.shape) / _TERMS_PER_ENTRY
+    time_to_list = costs.time_to_list(fewest_bits(params), entries_per_state, max_units)
+    return plan if costs.should_eliminate(plan.graph, time_to_list, max_units) else None
 
 
 def check_width(params: RBM, max_units: int, remedy: str) -> None:
@@ -186,9 +182,9 @@ class EliminationSolver:
         )
         return log_z, _to_gradient(self.params, self.plan, marginals)
 
-    def log_z_and_slope(self, direction: RBM) -> tuple[Array, Array]:
+    def log_z_and_derivative(self, direction: RBM) -> tuple[Array, Array]:
         log_z, gradient = self.log_z_and_gradient()
-        return log_z, slope_along(gradient, direction)
+        return log_z, inner_product(gradient, direction)
 
     def covariance(self) -> Array:
         entries = self.plan.visible_entries

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias, cast
 import jax
 import numpy as np
 
+from jrbm.exact import costs
 from jrbm.exact.elimination import host
 from jrbm.exact.elimination import plan as plans
 from jrbm.exact.elimination import sums as elimination
@@ -24,13 +25,15 @@ from jrbm.exact.enumeration import draws, ground_states
 from jrbm.exact.enumeration import sums as enumeration
 from jrbm.exact.enumeration.kernels.quadratic import QuadraticForm
 from jrbm.exact.enumeration.tiles import MAX_UNITS
-from jrbm.exact.interface import slope_along
+from jrbm.exact.interface import inner_product
 from jrbm.exact.options import Options
 from jrbm.ising.weights import LogWeight
 from jrbm.runtime import meshes, xp
 from jrbm.runtime.arrays import Array, to_host
 from jrbm.runtime.compiling import host_or_jit
+from jrbm.runtime.machine import default_device
 from jrbm.runtime.maths import dot
+from jrbm.runtime.public import on_device
 
 # The quadratic kernel sums so many states in the time that elimination takes for one entry.
 _STATES_PER_ENTRY = 64
@@ -38,13 +41,13 @@ _STATES_PER_ENTRY = 64
 _MOST_SPINS_ALWAYS_WIDE = 20
 # In nats. If float32 could round a log weight by more, a concrete enumeration takes float64.
 _MOST_ROUNDING = 1e-3
-# A coupling is rounded in every sum that it enters, and so counts about this many times.
+# A coupling is rounded in every sum that it enters, and so counts up to about this many times.
 _ROUNDINGS_IN_ENUMERATION = 8
 _ROUNDINGS_IN_ELIMINATION = 32
 
 
 class Enumeration(NamedTuple):
-    """Sums over all states. A unit of the kernel is 1 where its spin leaves its favoured value.
+    """Sums over all states. A unit of the kernel is 1 where its spin differs from the `_origin`.
 
     A huge field then enters only the states that it rules out, and rounds no other's weight.
     """
@@ -53,24 +56,25 @@ class Enumeration(NamedTuple):
     options: Options
 
     def largest_term(self) -> Array:
-        """Returns the size that sets the rounding of probabilities. Every coupling enters a sum."""
-        return _ROUNDINGS_IN_ENUMERATION * xp.abs(self.log_weight.couplings).sum()
+        """Returns the size that sets the rounding of probabilities."""
+        return _largest_term_in_enumeration(self.log_weight)
 
     def _states_of(self, units: Array) -> Array:
         log_weight, units = self.log_weight.in_one_dtype_with(units)
-        return log_weight.favoured[None] + _steps_from_favoured(log_weight)[None] * units
+        origin, steps = _origin(log_weight)
+        return origin[None] + steps[None] * units
 
     @contextlib.contextmanager
-    def _form(self, *others: Array) -> Iterator[tuple[QuadraticForm, Array]]:
-        """Yields the form and its constant, in a mode of JAX that suits the form's dtype.
+    def _form(self, *others: Array) -> Iterator[tuple[QuadraticForm, Options]]:
+        """Yields the form and the options for its sum, in a mode and on a device that suit it.
 
         `others` is what else the sum depends on.
         """
-        form, constant = _as_quadratic_form(self.log_weight)
-        mesh = self.options.mesh
+        form = _as_quadratic_form(self.log_weight)
+        options = self.options
         if not xp.is_host(form) or xp.has_tracers(others):
             form = jax.tree.map(lambda leaf: leaf.astype(self.log_weight.result_dtype), form)
-            yield meshes.from_first_host(mesh, form, form), constant
+            yield meshes.from_first_host(options.mesh, form, form), options
             return
         magnitude = np.abs(self.log_weight.couplings).sum()
         is_wide = (
@@ -78,20 +82,32 @@ class Enumeration(NamedTuple):
             or len(form.fields) <= _MOST_SPINS_ALWAYS_WIDE
             or magnitude * float(np.finfo(np.float32).eps) > _MOST_ROUNDING
         )
-        if not is_wide:
+        device = None
+        if is_wide:
+            device, options = _place_for_float64(options)
+        else:
             form = jax.tree.map(np.float32, form)
         # The sum runs at once, so that no `jit` around it meets a dtype of another mode.
-        with jax.core.eval_context(), jax.enable_x64(bool(is_wide)):
-            yield meshes.from_first_host(mesh, form, form), constant
+        with jax.core.eval_context(), jax.enable_x64(bool(is_wide)), on_device(device):
+            yield meshes.from_first_host(options.mesh, form, form), options
+
+    def _log_z_of_form(self) -> Array:
+        with self._form() as (form, options):
+            return to_host(enumeration.log_z(form, options))
 
     def log_z(self) -> Array:
-        with self._form() as (form, constant):
-            return constant + to_host(enumeration.log_z(form, self.options))
+        return _log_weight_of_origin(self.log_weight) + self._log_z_of_form()
+
+    def log_z_and_log_weights(self, states: Array) -> tuple[Array, Array]:
+        """Both leave out the origin's log weight, which cancels from a probability."""
+        log_weight, states = self.log_weight.in_one_dtype_with(states)
+        origin, _ = _origin(log_weight)
+        return self._log_z_of_form(), log_weight.relative_to(origin, states)
 
     def _moments(self) -> tuple[Array, QuadraticForm, QuadraticForm]:
         """Returns the form's log Z, the form, and the gradient: `<h·hᵀ> / 2` and `<h>`."""
-        with self._form() as (form, _):
-            log_z, gradient = to_host(enumeration.log_z_and_gradient(form, self.options))
+        with self._form() as (form, options):
+            log_z, gradient = to_host(enumeration.log_z_and_gradient(form, options))
         return log_z, form, cast(QuadraticForm, gradient)
 
     def means(self) -> Array:
@@ -101,17 +117,17 @@ class Enumeration(NamedTuple):
     def covariance(self) -> Array:
         _, _, gradient = self._moments()
         of_units = 2 * gradient.couplings - xp.outer(gradient.fields, gradient.fields)
-        steps = _steps_from_favoured(self.log_weight)
+        _, steps = _origin(self.log_weight)
         return xp.outer(steps, steps) * of_units
 
     def log_z_and_mean_log_weight(self) -> tuple[Array, Array]:
-        """Both leave out the form's constant, which cancels from the entropy."""
+        """Both leave out the origin's log weight, which cancels from the entropy."""
         log_z, form, gradient = self._moments()
-        return log_z, slope_along(gradient, form)
+        return log_z, inner_product(gradient, form)
 
     def draw(self, seeds: Array) -> Array:
-        with self._form(seeds) as (form, _):
-            units = to_host(draws.draw_hidden(xp.stop_gradient(form), self.options, seeds))
+        with self._form(seeds) as (form, options):
+            units = to_host(draws.draw_hidden(xp.stop_gradient(form), options, seeds))
         return self._states_of(units)
 
     def best_states(self, k: int) -> Array:
@@ -122,26 +138,72 @@ class Enumeration(NamedTuple):
 
     def _exact_form(self) -> QuadraticForm:
         """Returns the form in float64, once any other hosts are known to have the same."""
-        form, _ = _as_quadratic_form(self.log_weight)
+        form = _as_quadratic_form(self.log_weight)
         meshes.from_first_host(self.options.mesh, form, np.zeros((), np.float32))
         return form
 
 
-def _steps_from_favoured(log_weight: LogWeight) -> Array:
-    """Returns what each spin's value changes by when it leaves the favoured one."""
-    return sum(log_weight.values) - 2 * log_weight.favoured
+def _place_for_float64(options: Options) -> tuple[jax.Device | None, Options]:
+    """Returns the device for a sum in float64, or None for the usual one, and its options.
+
+    A TPU has no true float64. So the sum runs on the CPU, unless it has a mesh of CPUs or GPUs.
+    """
+    mesh = options.mesh
+    if mesh is not None and mesh.devices.flat[0].platform != "tpu":
+        return None, options
+    device = default_device()
+    if device.platform != "cpu":
+        device = jax.local_devices(backend="cpu")[0]
+    return device, options.replace(mesh=None)
 
 
 @host_or_jit
-def _as_quadratic_form(log_weight: LogWeight) -> tuple[QuadraticForm, Array]:
-    """Substitutes `s = favoured + steps·h`, and returns the form in `h` and the constant left."""
-    favoured = log_weight.favoured
-    steps = _steps_from_favoured(log_weight)
+def _origin(log_weight: LogWeight) -> tuple[Array, Array]:
+    """Returns the state that units count from, and what each spin changes by when it leaves it.
+
+    Each spin has the value that it favours while all others are halfway between their values. So
+    a model has the same origin with values of 0 and 1 as with -1 and 1.
+    """
+    lower, higher = log_weight.values
+    halfway = (lower + higher) / 2
+    pulls = log_weight.fields
+    if halfway != 0:
+        pulls = pulls + halfway * log_weight.matrix().sum(1)
+    origin = log_weight.favoured_by(pulls)
+    return origin, 2 * (halfway - origin)
+
+
+@host_or_jit
+def _log_weight_of_origin(log_weight: LogWeight) -> Array:
+    origin, _ = _origin(log_weight)
+    return log_weight.of_states(origin[None])[0]
+
+
+@host_or_jit
+def _as_quadratic_form(log_weight: LogWeight) -> QuadraticForm:
+    """Substitutes `s = origin + steps·h`, and returns the terms in `h`."""
+    origin, steps = _origin(log_weight)
     matrix = log_weight.matrix()
-    pulls = dot(matrix, favoured)
-    form = QuadraticForm(xp.outer(steps, steps) * matrix, steps * (log_weight.fields + pulls))
-    (constant,) = log_weight.of_states(favoured[None])
-    return form, constant
+    pulls = dot(matrix, origin)
+    return QuadraticForm(xp.outer(steps, steps) * matrix, steps * (log_weight.fields + pulls))
+
+
+@host_or_jit
+def _largest_term_in_enumeration(log_weight: LogWeight) -> Array:
+    """Returns about the largest sum that the kernel rounds on the way to a likely state's weight.
+
+    The origin has a log weight of 0, so such a state loses no more on its negative terms than it
+    gains on its positive ones. A huge penalty thus counts only through what could make up for it.
+    """
+    form = _as_quadratic_form(log_weight)
+    # The matrix holds each coupling twice. That suits, since they enter more sums than fields do.
+    gains = xp.maximum(form.fields, 0).sum() + xp.maximum(form.couplings, 0).sum()
+    # The kernel adds, and takes away again, the couplings between two of its three sets of units.
+    moved_by_kernel = xp.abs(form.couplings).sum() / 8
+    origin, _ = _origin(log_weight)
+    moved_into_fields = xp.abs(xp.outer(origin, origin) * log_weight.matrix()).sum() / 2
+    at_any_signs = _ROUNDINGS_IN_ENUMERATION * xp.abs(log_weight.couplings).sum()
+    return xp.minimum(gains + moved_by_kernel + moved_into_fields, at_any_signs)
 
 
 class Elimination(NamedTuple):
@@ -173,6 +235,10 @@ class Elimination(NamedTuple):
 
     def log_z(self) -> Array:
         return elimination.log_z(self.plan, self._log_factors, self.options.progress)
+
+    def log_z_and_log_weights(self, states: Array) -> tuple[Array, Array]:
+        log_weight, states = self.log_weight.in_one_dtype_with(states)
+        return self.log_z(), log_weight.of_states(states)
 
     def means(self) -> Array:
         progress = self.options.progress
@@ -230,17 +296,17 @@ def choose_solver(log_weight: LogWeight, options: Options) -> IsingSolver:
     """
     num_spins = len(log_weight.fields)
     edges = log_weight.edges
-    can_enumerate = num_spins <= min(options.max_units, MAX_UNITS)
-    cost_of_enumeration = 2**num_spins // _STATES_PER_ENTRY if can_enumerate else math.inf
-    overhead = ENTRIES_PER_CONTRACTION * max(num_spins, len(edges))
+    time_to_list = costs.time_to_list(num_spins, 1 / _STATES_PER_ENTRY, options.max_units)
+    # A spin or an edge takes a contraction, which takes time to start.
+    time_to_beat = time_to_list - ENTRIES_PER_CONTRACTION * max(num_spins, len(edges))
     # The search for an order is skipped where not even the best could win.
-    if cost_of_enumeration <= overhead + 2 ** _least_width(num_spins, len(edges)):
+    if time_to_beat <= 2 ** _least_width(num_spins, len(edges)):
         return Enumeration(log_weight, options)
 
     plan = _make_plan(num_spins, edges.tobytes(), min(options.max_units, MAX_WIDTH))
-    if plans.is_within(plan, options.max_units) and overhead + plan.terms < cost_of_enumeration:
+    if costs.should_eliminate(plan, time_to_beat, options.max_units):
         return Elimination(log_weight, options, plan)
-    if not can_enumerate:
+    if time_to_list == math.inf:
         _refuse(log_weight, plan, options.max_units)
     return Enumeration(log_weight, options)
 

@@ -48,15 +48,16 @@ class LogWeight:
     @property
     def favoured(self) -> Array:
         """The value that each spin's field favours."""
-        return self._favoured_by(self.fields)
+        return self.favoured_by(self.fields)
 
     @property
     def favoured_products(self) -> Array:
         """The value of `s·s'` that each edge's coupling favours."""
         # A product takes the same two values as a spin does.
-        return self._favoured_by(self.couplings)
+        return self.favoured_by(self.couplings)
 
-    def _favoured_by(self, coefficients: Array) -> Array:
+    def favoured_by(self, coefficients: Array) -> Array:
+        """Returns the higher value where a coefficient is positive, and the lower one elsewhere."""
         lower, higher = np.array(self.values, coefficients.dtype)
         return xp.where(coefficients > 0, higher, lower)
 
@@ -81,6 +82,12 @@ class LogWeight:
         """Returns its value for each row of a matrix of states."""
         of_edges = self.coupling_terms(states, self.favoured_products)
         return of_edges + dot(states - self.favoured[None], self.fields)
+
+    def relative_to(self, origin: Array, states: Array) -> Array:
+        """Returns its value for each row of states, less that for one other state."""
+        first, second = self.edges.T
+        of_edges = self.coupling_terms(states, origin[first] * origin[second])
+        return of_edges + dot(states - origin[None], self.fields)
 
     def coupling_terms(self, states: Array, origins: Array) -> Array:
         """Returns `Σ over edges of couplings·(s·s' - origins)`, for each row of states."""

@@ -1,5 +1,7 @@
 """Concrete models, by both methods, against a table of states and against closed forms."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from scipy import sparse
 
 from benchmarks import harness, solvable
 from jrbm import ising
+from jrbm.ising import solvers
 from tests.ising.oracle import Table, each_method, glass, grid_edges, random_model
 from tests.oracle import assert_close
 
@@ -150,3 +153,19 @@ def test_enumeration_on_a_mesh(cpu_devices):
 def test_a_beta_that_overflows_is_refused():
     with pytest.raises(ValueError, match="overflow"):
         ising.means(ising.Ising(1e-10, [1e300, 0], edges=[(0, 1)]), beta=1e10)
+
+
+def test_float64_is_summed_on_the_cpu_beside_a_tpu(monkeypatch):
+    """A stand-in takes the place of the default device, and the sum must choose another."""
+    model = random_model(np.random.default_rng(0), 8)
+    sum_states = solvers.enumeration.log_z
+    devices = []
+
+    def record_device(form, options):
+        devices.append(jax.default_device.value)
+        return sum_states(form, options)
+
+    monkeypatch.setattr(solvers, "default_device", lambda: SimpleNamespace(platform="tpu"))
+    monkeypatch.setattr(solvers.enumeration, "log_z", record_device)
+    assert_close(ising.log_partition(model), Table(model).log_z)
+    assert devices == jax.local_devices(backend="cpu")[:1]

@@ -12,7 +12,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jrbm.exact.enumeration import averages, draws, log_ratios, ranking, sums
-from jrbm.exact.interface import BestStates, Draws, slope_along
+from jrbm.exact.interface import BestStates, Draws, inner_product
 from jrbm.exact.options import Options
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
@@ -63,13 +63,15 @@ class EnumerationSolver:
         assert isinstance(gradient, RBM)
         return log_z, self.swap_if_visible_is_listed(gradient)
 
-    def log_z_and_slope(self, direction: RBM) -> tuple[Array, Array]:
+    def log_z_and_derivative(self, direction: RBM) -> tuple[Array, Array]:
         model = self.with_listed_as_hidden()
         if model.layer.layout.is_linear:
-            # The quadratic kernel's whole gradient costs no more than one slope.
+            # The quadratic kernel's whole gradient costs no more than one derivative.
             log_z, gradient = self.log_z_and_gradient()
-            return log_z, slope_along(gradient, direction)
-        return sums.log_z_and_slope(model, self.options, self.swap_if_visible_is_listed(direction))
+            return log_z, inner_product(gradient, direction)
+        return sums.log_z_and_derivative(
+            model, self.options, self.swap_if_visible_is_listed(direction)
+        )
 
     def draw(self, seeds: Array) -> Draws:
         states = draws.draw_hidden(self.with_listed_as_hidden(), self.options, seeds)

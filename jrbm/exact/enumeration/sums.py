@@ -9,6 +9,9 @@ loop by storing every tile. So each derivative is a sum of its own, and custom r
 | first | the means of the features | one pass, which also gives log Z |
 | second | a product with the Hessian | a forward derivative of that pass |
 | third and later | | JAX's own rules, on the direct kernel |
+
+A second derivative is a covariance. It stays accurate in a cold model because the derivatives of
+the log weights are centred on those of the likeliest states: see `largest_log` in runtime/maths.py.
 """
 
 from collections.abc import Sequence
@@ -22,7 +25,7 @@ from jrbm.exact.enumeration.kernels.choice import Model
 from jrbm.exact.enumeration.kernels.plan import Plan
 from jrbm.exact.enumeration.loop import for_each_platform, plan_sum, sum_over_tiles
 from jrbm.exact.enumeration.running_sum import RunningSum
-from jrbm.exact.interface import slope_along
+from jrbm.exact.interface import inner_product
 from jrbm.exact.options import Options
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
@@ -55,7 +58,7 @@ def _log_z_jvp(
     # Outside `jit`, this is the first place where the arrays under a `grad` show their device.
     with on_device(committed_device(jax.tree.leaves(primals))):
         value, gradient = log_z_and_gradient(primals[0], options)
-    return value, slope_along(gradient, tangents)
+    return value, inner_product(gradient, tangents)
 
 
 @partial(xp.custom_jvp, nondiff_argnums=(1,))
@@ -104,7 +107,7 @@ def _gradient_jvp(
     )
     with on_device(committed_device(point)):
         value, gradient = log_z_and_gradient(primals[0], options)
-    changes = (slope_along(gradient, tangents), jax.tree.unflatten(structure, product))
+    changes = (inner_product(gradient, tangents), jax.tree.unflatten(structure, product))
     return (value, gradient), changes
 
 
@@ -114,9 +117,9 @@ def _hessian_times(model: AnyModel, options: Options, direction: AnyModel) -> An
     return product
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
 @for_each_platform
-def log_z_and_slope(model: Model, options: Options, direction: Model) -> tuple[Array, Array]:
+def log_z_and_derivative(model: Model, options: Options, direction: Model) -> tuple[Array, Array]:
     """Returns log Z and its derivative along `direction`, in less time than the whole gradient."""
 
     # It is `log_z` without its rule, which would take the whole gradient.
@@ -128,12 +131,12 @@ def log_z_and_slope(model: Model, options: Options, direction: Model) -> tuple[A
     return jax.jvp(value_at, (model,), (direction,))
 
 
-@log_z_and_slope.defjvp
-def _slope_jvp(
+@log_z_and_derivative.defjvp
+def _derivative_jvp(
     options: Options, primals: tuple[Model, Model], tangents: tuple[Model, Model]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     def from_gradient(model: Model, direction: Model) -> tuple[Array, Array]:
         value, gradient = log_z_and_gradient(model, options)
-        return value, slope_along(gradient, direction)
+        return value, inner_product(gradient, direction)
 
     return jax.jvp(from_gradient, primals, tangents)

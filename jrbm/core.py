@@ -15,6 +15,7 @@ from jrbm.exact.evidence import check_evidence, check_holes
 from jrbm.exact.options import Options
 from jrbm.exact.preparation import check_and_centre, prepare
 from jrbm.exact.solver import choose_solver
+from jrbm.model import precision
 from jrbm.model.checks import check_params
 from jrbm.model.rbm import RBM
 from jrbm.runtime import checks
@@ -98,7 +99,7 @@ def log_partition(
     solver = choose_solver(model, options, remedies.LOG_PARTITION)
     # Centring moved a constant out of the sum.
     log_z = model.offset + solver.log_z()
-    return marginal.check_log_z_precision(model, log_z)
+    return precision.check_log_z(model, log_z)
 
 
 @public_function

@@ -2,6 +2,9 @@
 
 For a whole row, `log p(v) = -F(v) - log Z`. For a row with holes, the weight of its known columns
 is a sum over the holes too: the log Z of the smaller model that conditioning on them leaves.
+
+Here `F` is the free energy. Most functions take a `CentredModel`, which has the user's distribution
+but no huge bias. Its log weights and its log Z are the user's less `model.offset`, which cancels.
 """
 
 import numpy as np
@@ -24,10 +27,6 @@ from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, select, to
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import host_or_jit
 
-# log Z is itself a log weight, so it is right to its own size if no term in it is more than this
-# many times larger.
-_MOST_CANCELLATION = 16
-
 
 def free_energies(params: RBM, v: ArrayLike) -> Array:
     """Returns `F(v)` for each whole row that a user passed, under a checked model."""
@@ -41,7 +40,10 @@ def _free_energy(params: RBM, v: Array, row_numbers: Array) -> Array:
 def log_probabilities(
     model: CentredModel, rows: CheckedRows, log_z: Array, options: Options
 ) -> Array:
-    """Returns the log weight of each row's known columns, less `log_z`, in the centred model."""
+    """Returns the log weight of each row's known columns, less `log_z`, in the centred model.
+
+    With the centred model's own log Z, that is the log probability of those columns.
+    """
     log_z = nan_unless(precision.check_row_precision(model), log_z)
     if rows.mask is None:
         function = Partial(log_p_of_whole_rows, model, log_z)
@@ -59,6 +61,7 @@ def log_p_of_whole_rows(
 
 
 def _log_p_of_known_columns(log_z: Array, conditioned: ConditionedModel) -> Array:
+    """Adds one row's terms in its known columns alone to the log of the sum over all else."""
     return conditioned.known_log_weight + conditioned.solver.log_z() - log_z
 
 
@@ -130,17 +133,3 @@ def centred_log_z(model: CentredModel, log_z: ArrayLike) -> Array:
     array = array.astype(model.offset.dtype)
     valid = precision.check_resolved(array, "log_z is", "leave log_z out, so that it can cancel")
     return nan_unless(xp.isfinite(array) & valid, array - model.offset)
-
-
-def check_log_z_precision(model: CentredModel, log_z: Array) -> Array:
-    """Returns `log_z`, unless it is a small difference of terms that its dtype rounds.
-
-    Then it raises, or if traced returns NaN. The gradient holds probabilities, which need more
-    precision, so it may be NaN where log Z is not.
-    """
-    # Discrete units only add their parameters, so there the largest of those bounds the error.
-    is_discrete = model.visible.layer.layout.is_discrete and model.hidden.layer.layout.is_discrete
-    largest = precision.largest_term(model, not is_discrete)
-    cancels = largest > _MOST_CANCELLATION * xp.abs(log_z)
-    valid = precision.check_model(xp.where(cancels, largest, 0))
-    return precision.with_resolved_gradient(xp.stop_gradient(model), nan_unless(valid, log_z))

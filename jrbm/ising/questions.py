@@ -6,6 +6,7 @@ from typing import cast
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jrbm.exact.options import Options
 from jrbm.ising.model import Ising, check_ising
@@ -23,7 +24,7 @@ from jrbm.runtime.public import public_function
 # A difference from log Z is rounded about so many times at log Z's size.
 _ROUNDINGS_OF_LOG_Z = 8
 # It still has four digits in float32 if those roundings are at most so many times its own size.
-_MOST_CANCELLATION = 1000
+_MAX_CANCELLATION_IN_LOG_P = 1000
 # Two energies count as equal if they differ by so many roundings of the sum of all magnitudes.
 _ROUNDINGS_PER_TIE = 4
 # The start and the end of the error for probabilities that cannot be resolved.
@@ -102,8 +103,8 @@ def log_partition(
     log_weight, constant = at_temperature(check_ising(model), beta)
     solver = choose_solver(log_weight, options)
     log_z = constant + solver.log_z()
-    largest_term = xp.stop_gradient(solver.largest_term())
-    return _as_result(_with_resolved_slope(largest_term, log_z), log_weight)
+    find_size = Partial(type(solver).largest_term, xp.stop_gradient(solver))
+    return _as_result(precision.with_resolved_gradient(find_size, log_z), log_weight)
 
 
 @public_function
@@ -128,9 +129,9 @@ def log_prob(
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     rows, shape = check_states(check_ising(model), states)
     solver = _solver_for_probabilities(model, beta, options)
-    log_weight, rows = solver.log_weight.in_one_dtype_with(rows)
-    log_p = -_log_z_less(solver.log_z().astype(rows.dtype), log_weight.of_states(rows))
-    return _as_result(log_p.reshape(shape), log_weight)
+    log_z, log_weights = solver.log_z_and_log_weights(rows)
+    log_p = -_log_z_less(log_z.astype(log_weights.dtype), log_weights)
+    return _as_result(log_p.reshape(shape), solver.log_weight)
 
 
 @public_function
@@ -308,11 +309,10 @@ def _log_z_less(log_z: Array, log_weights: Array) -> Array:
 
     That takes many edges that even the likely states go against, as in a large, cold glass.
     """
-    gaps = log_z - log_weights
     size = _ROUNDINGS_OF_LOG_Z * xp.abs(log_z)
-    cancels = size > _MOST_CANCELLATION * xp.abs(gaps)
-    lost = xp.stop_gradient(xp.where(cancels, size, 0))
-    return nan_unless(precision.check_resolved(lost, _TOO_COLD, _WARM_IT), gaps)
+    return precision.check_difference(
+        log_z - log_weights, size, _TOO_COLD, _WARM_IT, max_cancellation=_MAX_CANCELLATION_IN_LOG_P
+    )
 
 
 def _solver_for_ground_states(model: Ising, options: Options, caller: str) -> IsingSolver:
@@ -327,22 +327,6 @@ def _solver_for_ground_states(model: Ising, options: Options, caller: str) -> Is
     _, exponent = np.frexp(largest)
     near_one = jax.tree.map(lambda leaf: np.ldexp(leaf, -exponent), log_weight)
     return choose_solver(near_one, options)
-
-
-@xp.custom_jvp
-def _with_resolved_slope(largest_term: Array, log_z: Array) -> Array:
-    """Returns log Z, which is right at any size. Its slope holds probabilities, which are not."""
-    return log_z
-
-
-@_with_resolved_slope.defjvp
-def _resolved_slope_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    largest_term, log_z = primals
-    is_resolved = precision.is_resolved(largest_term, log_z.dtype)
-    one_or_nan = nan_unless(is_resolved, xp.ones_like(largest_term))
-    return _with_resolved_slope(largest_term, log_z), one_or_nan * tangents[1]
 
 
 def _as_result(value: Array, log_weight: LogWeight) -> jax.Array:

@@ -10,6 +10,7 @@ it passed, and the caller makes its result NaN if not.
 """
 
 import numpy as np
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from jrbm.model.centring import CentredModel, with_finite_biases
@@ -28,17 +29,27 @@ _MAX_ERROR = 2**-4
 _PARAMETER_FACTOR = 32
 # The steps uphill toward a likely state. Only the size of its log weight is wanted.
 _NUM_CLIMBS = 3
+# log Z is right to its own size if no term in it is more than so many times larger.
+_MAX_CANCELLATION_IN_LOG_Z = 16
+# The start and the end of the error for a model that is not resolved.
+_TOO_LARGE = "The model's log weights are"
+_SHRINK_IT = "use smaller parameters (a weight of 30 is already a hard constraint)"
+
+
+def largest_term(model: CentredModel, *, climbs: bool = True) -> Array:
+    """Returns about the size of the largest term that a likely state's log weight holds.
+
+    Where that is plainly small enough, it returns a bound on it instead, which costs less. If it
+    `climbs`, it searches uphill for such a state, and otherwise looks only at single units.
+    """
+    return _largest_term(model, climbs)
 
 
 @host_or_jit(static_argnums=1)
-def largest_term(model: CentredModel, climbs: bool = True) -> Array:
-    """Returns about the size of the largest term that a likely state's log weight holds.
-
-    Where that is plainly small enough, it returns a bound on it instead, which costs less.
-    """
+def _largest_term(model: CentredModel, climbs: bool) -> Array:
     model = xp.stop_gradient(model)
     if not (model.visible.layer.layout.is_discrete and model.hidden.layer.layout.is_discrete):
-        return _look_for_largest_term(model, climbs)
+        return _look_for_largest_term(model, climbs=climbs)
     weights = model.uncentred.weights
     biases = xp.concatenate([model.params.visible_bias, model.params.hidden_bias])
     bound = _PARAMETER_FACTOR * (xp.abs(weights).sum() + xp.maximum(biases, 0).sum())
@@ -47,13 +58,13 @@ def largest_term(model: CentredModel, climbs: bool = True) -> Array:
         # Made anew, so that a program computes the centred weights only if it comes here.
         centred = weights * model.visible.sign[:, None] * model.hidden.sign[None]
         params = model.params.replace(weights=centred)
-        return _look_for_largest_term(model._replace(params=params), climbs)
+        return _look_for_largest_term(model._replace(params=params), climbs=climbs)
 
     is_small = for_every_model(xp.asarray(is_resolved(bound, bound.dtype)))
     return xp.switch(is_small, [look, lambda: bound])
 
 
-def _look_for_largest_term(model: CentredModel, climbs: bool) -> Array:
+def _look_for_largest_term(model: CentredModel, *, climbs: bool) -> Array:
     """Looks at each parameter, at each hidden unit alone, and if it `climbs` at a likely state.
 
     A negative term counts only through the positive ones that could make up for it.
@@ -128,15 +139,33 @@ def check_resolved(size: Array, subject: str, remedy: str) -> Array | bool:
     )
 
 
-def check_model(size: Array) -> Array | bool:
-    """Checks that a model whose `largest_term` has that size is resolved."""
-    remedy = "use smaller parameters (a weight of 30 is already a hard constraint)"
-    return check_resolved(size, "The model's log weights are", remedy)
+def check_difference(
+    difference: Array, size: Array, subject: str, remedy: str, *, max_cancellation: float
+) -> Array:
+    """Returns a `difference` of terms of that `size`, unless rounding may have ruined it.
+
+    It passes if the terms are resolved, or are at most `max_cancellation` times as large as itself.
+    Otherwise this raises as `check_resolved` does, or if traced returns NaN.
+    """
+    cancels = size > max_cancellation * xp.abs(difference)
+    size_if_it_cancels = xp.stop_gradient(xp.where(cancels, size, 0))
+    return nan_unless(check_resolved(size_if_it_cancels, subject, remedy), difference)
+
+
+def check_log_z(model: CentredModel, log_z: Array) -> Array:
+    """Returns a model's `log_z`, after `check_difference`, and `with_resolved_gradient`."""
+    # Discrete units only add their parameters, so there the largest of those bounds the error.
+    is_discrete = model.visible.layer.layout.is_discrete and model.hidden.layer.layout.is_discrete
+    size = largest_term(model, climbs=not is_discrete)
+    log_z = check_difference(
+        log_z, size, _TOO_LARGE, _SHRINK_IT, max_cancellation=_MAX_CANCELLATION_IN_LOG_Z
+    )
+    return with_resolved_gradient(Partial(largest_term, xp.stop_gradient(model)), log_z)
 
 
 def check_resolved_model(model: CentredModel) -> CentredModel:
     """Returns the model if it is resolved. If not it raises, or gives a traced one NaN biases."""
-    is_valid = check_model(largest_term(model))
+    is_valid = check_resolved(largest_term(model), _TOO_LARGE, _SHRINK_IT)
     if is_valid is True:
         return model
     params = model.params.replace(
@@ -165,20 +194,21 @@ def _largest_row_term(model: CentredModel) -> Array:
 
 
 @xp.custom_jvp
-def with_resolved_gradient(model: CentredModel, value: Array) -> Array:
-    """Returns `value`, whose derivatives are NaN unless the model is resolved.
+def with_resolved_gradient(find_size: Partial, log_z: Array) -> Array:
+    """Returns `log_z`, whose derivatives are NaN unless terms of `find_size()` are resolved.
 
-    It is for log Z, which can be right where its derivatives, which are probabilities, are not.
+    log Z can be right where its derivatives, which are probabilities, are not. Only a derivative
+    pays for finding the size.
     """
-    return value
+    return log_z
 
 
 @with_resolved_gradient.defjvp
 def _with_resolved_gradient_jvp(
-    primals: tuple[CentredModel, Array], tangents: tuple[CentredModel, Array]
+    primals: tuple[Partial, Array], tangents: tuple[Partial, Array]
 ) -> tuple[Array, Array]:
-    model, value = primals
-    _, tangent = tangents
-    size = largest_term(model)
-    one_or_nan = nan_unless(is_resolved(size, size.dtype), xp.ones_like(size))
-    return value, tangent * one_or_nan
+    find_size, log_z = primals
+    _, change = tangents
+    size = find_size()
+    one_or_nan = nan_unless(is_resolved(size, log_z.dtype), xp.ones_like(size, log_z.dtype))
+    return with_resolved_gradient(find_size, log_z), change * one_or_nan

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
-from unittest import mock
 
 import jax
 import numpy as np
@@ -95,10 +94,7 @@ def compile_for_h100(function, *args):
     shapes = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_on_the_card()), args
     )
-    # Elimination sizes its blocks for the default device, which on a machine with a card is that.
-    (card,) = _on_the_card().device_set
-    with mock.patch("jrbm.exact.elimination.blocks.default_device", return_value=card):
-        return jax.jit(function).lower(*shapes).compile()
+    return jax.jit(function).lower(*shapes).compile()
 
 
 def _rows(program):

@@ -26,6 +26,8 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 USUAL_OPTIONS = compiler.get_compile_options
+# The older code generator takes half the time. Later releases refuse its name.
+QUICK_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -51,23 +53,30 @@ def programs_on_disk(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quick_compile(request, monkeypatch):
-    """Skips LLVM's optimiser, unless a test is `optimised` or `runs_long`."""
-    marked = request.node.get_closest_marker
-    is_quick = not (marked("optimised") or marked("runs_long"))
-    jax.config.update("jax_disable_most_optimizations", is_quick)
-    if is_quick:
-        monkeypatch.setattr(compiler, "get_compile_options", with_quick_options)
+    """Skips LLVM's optimiser. A test that `runs_long` gets a little, and an `optimised` one all."""
+    is_optimised = request.node.get_closest_marker("optimised") is not None
+    runs_long = request.node.get_closest_marker("runs_long") is not None
+    jax.config.update("jax_disable_most_optimizations", not (is_optimised or runs_long))
+    if not is_optimised:
+        with_options = with_light_options if runs_long else with_quick_options
+        monkeypatch.setattr(compiler, "get_compile_options", with_options)
+
+
+def with_light_options(*args, env_options_overrides=None, **options):
+    """The library's own programs have options that suit their length, and keep them."""
+    overrides = env_options_overrides or QUICK_GENERATOR | optimiser_at(level=1)
+    return USUAL_OPTIONS(*args, env_options_overrides=overrides, **options)
 
 
 def with_quick_options(*args, env_options_overrides=None, **options):
     """JAX has no setting for these that one test could change, or that outranks a program's own."""
-    overrides = dict(env_options_overrides or {})
-    overrides["xla_backend_optimization_level"] = 0
-    overrides["xla_cpu_parallel_codegen_split_count"] = 1
-    if jax.__version_info__ < (0, 11):
-        # The older code generator takes half the time.
-        overrides.setdefault("xla_cpu_use_fusion_emitters", False)
+    overrides = QUICK_GENERATOR | dict(env_options_overrides or {}) | optimiser_at(level=0)
     return USUAL_OPTIONS(*args, env_options_overrides=overrides, **options)
+
+
+def optimiser_at(level):
+    # By default XLA cuts a program in many parts, each of which costs time of its own.
+    return {"xla_backend_optimization_level": level, "xla_cpu_parallel_codegen_split_count": 1}
 
 
 @pytest.fixture

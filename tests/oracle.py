@@ -6,7 +6,7 @@ Nothing here calls the library's arithmetic. joint.py has the answers for other 
 import itertools
 
 import numpy as np
-from scipy.special import expit, logsumexp
+from scipy.special import logsumexp
 from scipy.stats import chi2
 
 import jrbm
@@ -66,10 +66,12 @@ def summed(params):
     w, b, c = arrays(params)
     h = states(len(c))
     inputs = b + h @ w.T
-    log_weights = _linear(h, c) + np.logaddexp(0, inputs).sum(1)
+    # Unlike `logaddexp` and `expit`, these functions are vectorised.
+    softplus = np.maximum(inputs, 0) + np.log1p(np.exp(-abs(inputs)))
+    log_weights = _linear(h, c) + softplus.sum(1)
     total = logsumexp(log_weights)
     p = np.exp(log_weights - total)
-    weighted = p[:, None] * expit(inputs)
+    weighted = p[:, None] * np.exp(inputs - softplus)
     return total, (weighted.T @ h, weighted.sum(0), p @ h)
 
 

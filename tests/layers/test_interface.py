@@ -28,8 +28,8 @@ def inputs(layer, seed=0):
 
 def test_the_mean_is_the_slope_of_the_normaliser(layer):
     x, other = inputs(layer), inputs(layer, 1)
-    assert_close(layer.mean(x), jax.grad(lambda x: layer.normaliser(x).sum())(x))
-    assert_close(layer.variance(x), np.diag(jax.jacfwd(layer.mean)(x)))
+    assert_close(layer.mean(x), jax.jit(jax.grad(lambda x: layer.normaliser(x).sum()))(x))
+    assert_close(layer.variance(x), np.diag(jax.jit(jax.jacfwd(lambda x: layer.mean(x)))(x)))
     assert_close(layer.normaliser_change(x, other), layer.normaliser(other) - layer.normaliser(x))
     assert_close(layer.mean(layer.inputs_for(layer.mean(x), 0)), layer.mean(x))
     if can_be_visible(layer):  # Only a hole or a kernel's padding is ever blank.

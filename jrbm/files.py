@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +90,7 @@ def load(path: FilePath) -> RBM:
 
 def load_schema(path: FilePath) -> Schema | None:
     """Returns `load(path).schema`, which is None if the model was saved with none."""
-    return load(path).schema
+    return cast(Schema | None, load(path).schema)
 
 
 # Writing.

@@ -17,12 +17,13 @@ from jrbm.layers.base import Layer
 from jrbm.mcmc.annealing.diagnostics import Estimate
 from jrbm.model.checks import check_params
 from jrbm.model.rbm import RBM
+from jrbm.model.schemas import TableSchema
 from jrbm.plot.images import NamedColumn, draw_grid, draw_heat_map, make_grid
 from jrbm.plot.logos import draw_logos
 from jrbm.runtime import maths
 from jrbm.runtime.arrays import ArrayLike, as_array
 from jrbm.runtime.checks import check_choice, import_extra
-from jrbm.tables.schema import Schema, check_schema
+from jrbm.tables.schema import check_schema
 from jrbm.train.results import FitResult, History
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def filters(
     columns: int | None = None,
     units: Sequence[int] | None = None,
     alphabet: Sequence[str] | None = None,
-    schema: Schema | None = None,
+    schema: TableSchema | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draws each hidden unit's weights: as an image, a sequence logo, or a row of a heat map.
@@ -287,7 +288,7 @@ def _suits_logos(layer: Layer) -> bool:
     return bool(widths.min() == widths.max() > 1)
 
 
-def _named_columns(layer: Layer, schema: Schema | None) -> list[NamedColumn]:
+def _named_columns(layer: Layer, schema: TableSchema | None) -> list[NamedColumn]:
     """Names the columns of a layer by the schema, or else by their numbers."""
     widths = layer.layout.widths.tolist()
     if schema is None:

@@ -148,7 +148,7 @@ def run_in_blocks(
         yield done, carry
 
 
-def _run_steps(step: Partial, carry: Carry, start: int | jax.Array, stop: int | jax.Array) -> Carry:
+def _run_steps(step: Partial, carry: Carry, start: Scalar | int, stop: Scalar | int) -> Carry:
     # A carry left in NumPy would make it a Python loop, which JAX would trace step by step.
     return xp.loop(start, stop, step, to_device(carry))
 

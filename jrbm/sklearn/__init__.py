@@ -405,7 +405,7 @@ class RBMDensity(
         """
         with files.open_model_file(path) as file:
             params = file.read_model()
-            if params.schema is None:
+            if not isinstance(params.schema, jrbm.Schema):
                 raise ValueError(
                     "it has no schema, so its columns are unknown. Use jrbm.load, or write it "
                     "again with jrbm.save(path, params, schema=schema)."

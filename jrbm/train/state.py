@@ -5,7 +5,7 @@ hold their leaves by position, and pickles hold them by name.
 """
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,9 @@ import numpy as np
 
 from jrbm.layers.base import Layer
 from jrbm.model.rbm import RBM
+from jrbm.model.schemas import TableSchema
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, is_key
-
-if TYPE_CHECKING:
-    from jrbm.tables.schema import Schema
 
 Tree = TypeVar("Tree")
 # Each optax optimizer has a pytree of its own.
@@ -112,7 +110,7 @@ class StaticFields(NamedTuple):
     """
 
     connections: np.ndarray | None = None
-    schema: "Schema | None" = None
+    schema: TableSchema | None = None
 
     @classmethod
     def of(cls, params: RBM) -> "StaticFields":

@@ -270,7 +270,7 @@ def _spread_shares(
         own = jnp.where(block.exists, lax.dynamic_slice(shares, [block.place], [size]), 0)
         at_zero, at_one = _log_terms(tables, block)
         log_odds = jnp.where(block.contraction.summed >= 0, at_one - at_zero, -np.inf)
-        joint = [own * sigmoid(-log_odds), own * sigmoid(log_odds)]
+        joint: list[Array] = [own * sigmoid(-log_odds), own * sigmoid(log_odds)]
         # Summing within the block first keeps a long sum's rounding small.
         return sum_into_runs(block, own, joint)
 

@@ -30,9 +30,10 @@ def assignment(rng, size, penalty):
     return ising.from_qubo(penalty * rules.T @ rules + np.diag(costs - 4 * penalty))
 
 
-def independent_set(rng, count, penalty):
-    is_edge = np.triu(rng.random((count, count)) < 0.5, 1)
-    return ising.from_qubo(penalty * is_edge - np.diag(rng.random(count)))
+def independent_set(rng, like, penalty):
+    """On a random part of the edges of another QUBO, so that the two share a program."""
+    is_edge = rng.random(len(like.edges)) < 0.7
+    return like.replace(couplings=-1.0 * penalty * is_edge, fields=rng.random(like.num_spins))
 
 
 def cumulant(model, beta, order):
@@ -99,15 +100,17 @@ def test_a_hessian_in_the_couplings():
 def test_penalties_of_a_thousand():
     rng = np.random.default_rng(0)
 
+    @jax.jit
     def answers(model, states):
         mean_energy = -jax.grad(lambda beta: ising.log_partition(model, beta=beta))(1.0)
         probabilities = ising.means(model), ising.entropy(model), ising.log_prob(model, states)
         return mean_energy, heat_capacity(model, 1.0), *probabilities
 
-    for model in (assignment(rng, 4, 1000), independent_set(rng, 16, 1000)):
+    rooks = assignment(rng, 4, 1000)
+    for model in (rooks, independent_set(rng, rooks, 1000)):
         truth = Table(model)
         rows = np.argsort(truth.energies)[:5]
-        mean_energy, *others = jax.jit(answers)(model, truth.states[rows])
+        mean_energy, *others = answers(model, truth.states[rows])
         assert_close(mean_energy, truth.p @ truth.energies, 5e-3, 1e-6)
         expected = cumulant(model, 1, 2), truth.means, truth.entropy, truth.log_p[rows]
         for found, value in zip(others, expected, strict=True):

@@ -196,14 +196,17 @@ def _largest_term_in_enumeration(log_weight: LogWeight) -> Array:
     gains on its positive ones. A huge penalty thus counts only through what could make up for it.
     """
     form = _as_quadratic_form(log_weight)
-    # The matrix holds each coupling twice. That suits, since they enter more sums than fields do.
-    gains = xp.maximum(form.fields, 0).sum() + xp.maximum(form.couplings, 0).sum()
-    # The kernel adds, and takes away again, the couplings between two of its three sets of units.
-    moved_by_kernel = xp.abs(form.couplings).sum() / 8
     origin, _ = _origin(log_weight)
-    moved_into_fields = xp.abs(xp.outer(origin, origin) * log_weight.matrix()).sum() / 2
-    at_any_signs = _ROUNDINGS_IN_ENUMERATION * xp.abs(log_weight.couplings).sum()
-    return xp.minimum(gains + moved_by_kernel + moved_into_fields, at_any_signs)
+    matrix = log_weight.matrix()
+    # A matrix holds each coupling twice. That suits, since they enter more sums than fields do.
+    gains = xp.maximum(form.couplings + xp.diag(form.fields), 0)
+    # The kernel adds, and takes away again, the couplings between two of its three sets of units.
+    moved_by_kernel = xp.abs(form.couplings) / 8
+    moved_into_fields = xp.abs(xp.outer(origin, origin) * matrix) / 2
+    at_any_signs = _ROUNDINGS_IN_ENUMERATION * xp.abs(matrix) / 2
+    # One sum compiles sooner than several.
+    bounds = xp.stack([gains + moved_by_kernel + moved_into_fields, at_any_signs])
+    return bounds.sum((1, 2)).min()
 
 
 class Elimination(NamedTuple):

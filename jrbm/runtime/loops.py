@@ -9,8 +9,10 @@ so that its arrays are arguments of the compiled loop, and new values of them co
 """
 
 import sys
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 import jax
@@ -21,6 +23,7 @@ from jax.tree_util import Partial
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Scalar, to_host
 from jrbm.runtime.compiling import call_compiled, for_many_calls, is_traced, jit, to_device
+from jrbm.runtime.machine import count_cores
 
 Carry = TypeVar("Carry")
 
@@ -146,6 +149,40 @@ def run_in_blocks(
             block_size = max(1, int((stop - done) * _BLOCK_SECONDS / seconds))
         done = stop
         yield done, carry
+
+
+def run_loops_in_threads(
+    step: Partial, carries: list[Carry], num_steps: int, bar: Progress
+) -> list[Carry]:
+    """Runs an untraced loop from each of some carries, side by side on the cores of a CPU.
+
+    It is for a heavy step that XLA keeps on one core. The results are on the host.
+    """
+    step = for_many_calls(step)
+    is_cancelled = threading.Event()
+    bar_lock = threading.Lock()
+    # JAX keeps these two settings for each thread.
+    is_x64 = jax.enable_x64.value
+    device = jax.default_device.value
+
+    def run(carry: Carry) -> Carry:
+        reported = 0
+        with jax.enable_x64(is_x64), jax.default_device(device):
+            for done, latest in run_in_blocks(step, carry, num_steps, is_heavy=True):
+                if is_cancelled.is_set():
+                    break
+                with bar_lock:
+                    bar.advance((done - reported) / len(carries))
+                reported = done
+                carry = latest
+        return to_host(carry)
+
+    with ThreadPoolExecutor(count_cores()) as threads:
+        try:
+            return list(threads.map(run, carries))
+        finally:
+            # After Ctrl-C, each thread stops at the end of its block.
+            is_cancelled.set()
 
 
 def _run_steps(step: Partial, carry: Carry, start: Scalar | int, stop: Scalar | int) -> Carry:

@@ -24,6 +24,13 @@ def default_device() -> jax.Device:
     return jax.local_devices(backend=chosen)[0]
 
 
+def count_cores() -> int:
+    """Returns how many of the host's cores this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 @functools.cache
 def has_avx512() -> bool:
     """Whether this CPU has vectors of 512 bits, of which XLA by default uses only half."""

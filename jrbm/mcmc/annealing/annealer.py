@@ -12,13 +12,13 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from jrbm.mcmc.annealing import schedules
-from jrbm.mcmc.annealing.particles import Particles, resample
+from jrbm.mcmc.annealing.particles import Particles, join, resample, split
 from jrbm.mcmc.annealing.path import Path, Step
 from jrbm.mcmc.annealing.schedules import FORWARD, NUM_STAGES, REVERSE
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array, Scalar
 from jrbm.runtime.compiling import for_many_calls, host_or_jit, is_traced, suits_host, to_device
-from jrbm.runtime.loops import Progress, run_loop
+from jrbm.runtime.loops import Progress, run_loop, run_loops_in_threads
 from jrbm.runtime.meshes import RowSplit, run_split_loop
 
 # A run may resample between this many legs. Devices talk only there.
@@ -69,11 +69,14 @@ class Annealer:
         seed: The seed from which the next ones are drawn.
         bar: The progress bar, which counts the steps of all chains of all runs.
         mesh: The devices that share the chains, or None.
+        chains_per_thread: For a path whose move XLA keeps on one core of a CPU, so many chains
+            make a group. The groups of an untraced run then move side by side, in threads.
     """
 
     seed: Array
     bar: Progress
     mesh: Mesh | None = None
+    chains_per_thread: int | None = None
 
     def next_seed(self) -> Array:
         """Returns a seed that no other call returns."""
@@ -155,6 +158,11 @@ class Annealer:
         """Takes some steps from number `first` on, over the mesh if there is one."""
         self.bar.weight = len(particles.seeds)
         first = xp.asarray(first).astype(np.int32)
+        if self.chains_per_thread is not None and not is_traced(run, particles, num_steps):
+            axis = run.path.chain_axis
+            groups = split(particles, self.chains_per_thread, axis)
+            step = Partial(_step, run, first)
+            return join(run_loops_in_threads(step, groups, int(num_steps), self.bar), axis)
         if self.mesh is None:
             return run_loop(Partial(_step, run, first), particles, num_steps, self.bar, on_host)
         step = Partial(_step_on_share, run, first)

@@ -6,6 +6,8 @@ linearly. The copies of one first ancestor are a *family*, and only families are
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,7 +16,7 @@ import numpy as np
 from jrbm.mcmc.annealing import importance
 from jrbm.mcmc.annealing.path import State
 from jrbm.runtime import random, xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime.arrays import Array, to_host
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import softmax
 
@@ -87,6 +89,33 @@ def resample(
 def equalise(seed: Array, particles: Particles, num_reverse: int, chain_axis: int) -> Particles:
     """As `resample`, however even the weights are."""
     return resample(seed, particles, num_reverse, chain_axis, math.inf)
+
+
+def split(particles: Particles, size: int, chain_axis: int) -> list[Particles]:
+    """Cuts concrete particles into groups of so many, which must divide their number."""
+    particles = to_host(particles)
+    num_groups = len(particles.seeds) // size
+
+    def group(number: int) -> Particles:
+        rows = slice(number * size, (number + 1) * size)
+        return _map_chains(
+            lambda axis, leaf: leaf.swapaxes(0, axis)[rows].swapaxes(0, axis), chain_axis, particles
+        )
+
+    return [group(number) for number in range(num_groups)]
+
+
+def join(groups: list[Particles], chain_axis: int) -> Particles:
+    """The inverse of `split`."""
+    return _map_chains(lambda axis, *leaves: np.concatenate(leaves, axis), chain_axis, *groups)
+
+
+def _map_chains(function: Callable[..., Array], chain_axis: int, *groups: Particles) -> Particles:
+    """Maps over the groups' arrays. `function` first takes the axis along which the chains lie."""
+    states = [group.state for group in groups]
+    rests = [group._replace(state=None) for group in groups]
+    state = jax.tree.map(partial(function, chain_axis), *states)
+    return jax.tree.map(partial(function, 0), *rests)._replace(state=state)
 
 
 def systematic_ancestors(seed: Array, shares: Array) -> Array:

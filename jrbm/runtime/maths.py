@@ -123,7 +123,7 @@ def largest_log(logs: Array, axis: int | None) -> Array:
     Its derivative is that of the largest logs too, so the subtraction centres their derivatives.
     Held constant, it would leave a second derivative as `E[x²] - E[x]²`, which rounding ruins.
     """
-    return logs.max(axis, keepdims=True)
+    return logs.max(axis, keepdims=True, initial=-np.inf)
 
 
 @largest_log.defjvp

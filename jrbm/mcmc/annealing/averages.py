@@ -95,6 +95,18 @@ def average(
     return Average(mean, xp.sqrt(variance), num_effective)
 
 
+def average_squared_deviation(
+    function: Callable[[Array], Array], least_reach: Array, samples: Samples, *, size: int
+) -> Average:
+    """As `average`, for the function's variance."""
+    mean = average(function, least_reach, samples, size=size).mean
+
+    def squared_deviation(states: Array) -> Array:
+        return xp.square(function(states) - mean[None])
+
+    return average(squared_deviation, xp.square(least_reach), samples, size=size)
+
+
 def _membership(groups: Array, dtype: np.dtype) -> Array:
     """Returns 1 where a sample is in a group, shaped `(groups, samples)`."""
     return (np.arange(_NUM_GROUPS, dtype=groups.dtype)[:, None] == groups[None]).astype(dtype)

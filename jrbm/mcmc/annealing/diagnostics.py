@@ -35,6 +35,8 @@ _TYPICAL_DEVIATIONS = 2
 _MIN_SPREAD = 0.5
 # A smaller missed share only widens the error bar.
 _MAX_MISSED_SHARE = 0.2
+# In nats. If log weights are rounded by more, the modes have the wrong shares.
+_MAX_ROUNDING = 0.25
 # The excess, in nats, at which a reverse chain shows a miss. One that began at a peak, or that
 # condemns a run alone, needs more than a typical one, as chance puts it higher.
 _TYPICAL_EXCESS = 0.5
@@ -109,6 +111,7 @@ class Run(NamedTuple):
         lower_bound: A value that log Z is known to exceed.
         is_fitted: Whether the base was fitted to a search. Its chains then go where that search
             went, so a typical start from another search must confirm that they went everywhere.
+        rounding: How far rounding may have moved a log weight, if that is more than its size shows.
     """
 
     forward: Array
@@ -121,6 +124,7 @@ class Run(NamedTuple):
     is_heavy: Array
     lower_bound: Array
     is_fitted: Array
+    rounding: Array | float = 0.0
 
 
 def summarise(
@@ -217,6 +221,7 @@ def diagnose(run: Run, offset: Array, num_sweeps: float, used_data: bool) -> Est
         & ~(run.is_heavy & (excess > _HEAVY_EXCESS)).any()
         & (run.is_typical.any() | ~run.is_fitted)
         & ~_is_below_bound(log_z, stderr, lower_bound)
+        & (run.rounding <= _MAX_ROUNDING)
     )
     rise = xp.where(reliable, 1, _rise_in_budget(run, excess, num_effective))
     return Estimate(
@@ -244,7 +249,8 @@ def missed_mass(log_z: Array, excess: Array, start_bounds: Array, is_peak: Array
     """
     missed_bounds = xp.where(excess > _PEAK_EXCESS, start_bounds, -np.inf)
     # The masses of different peaks add up. Any other starts may share a mode.
-    log_mass = xp.maximum(logsumexp(xp.where(is_peak, missed_bounds, -np.inf)), missed_bounds.max())
+    of_peaks = logsumexp(xp.where(is_peak, missed_bounds, -np.inf))
+    log_mass = xp.maximum(of_peaks, missed_bounds.max(initial=-np.inf))
     return sigmoid(log_mass - log_z)
 
 
@@ -269,7 +275,7 @@ def _standard_error(run: Run, offset: Array, num_effective: Array, missed_share:
     """Adds three errors in quadrature: that of sampling, the missed mass, and rounding."""
     shares = run.family_shares
     variance = len(shares) * shares.var(ddof=1) * small_sample_factor(num_effective)
-    rounding = rounding_error(run.forward.max() + offset)
+    rounding = xp.maximum(rounding_error(run.forward.max() + offset), run.rounding)
     return xp.sqrt(variance + xp.square(missed_share) + xp.square(rounding))
 
 
@@ -285,11 +291,12 @@ def _rise_in_budget(run: Run, excess: Array, num_effective: Array) -> Array:
     the gap between the estimate and what reverse chains or the lower bound show.
     """
     variance = run.lineage_gains.var()
-    heavy_excess = xp.where(run.is_heavy, excess, 0).max()
+    heavy_excess = xp.where(run.is_heavy, excess, 0).max(initial=0)
     gap = xp.maximum(heavy_excess, run.lower_bound - logmeanexp(run.forward))
     rise = xp.maximum(xp.maximum(variance, gap), 2 * MIN_EFFECTIVE_CHAINS / num_effective)
     is_barrier = (gap > _BARRIER + variance) & (num_effective >= MIN_EFFECTIVE_CHAINS)
-    return xp.where(is_barrier, np.inf, xp.clip(rise, _MIN_RISE, _MAX_RISE))
+    is_hopeless = is_barrier | (run.rounding > _MAX_ROUNDING)
+    return xp.where(is_hopeless, np.inf, xp.clip(rise, _MIN_RISE, _MAX_RISE))
 
 
 def _verdict(estimate: Estimate) -> str:
@@ -301,6 +308,11 @@ def _verdict(estimate: Estimate) -> str:
         return f"reliable: {chains}, reverse estimate {estimate.reverse_log_z:.2f}"
     if not math.isfinite(estimate.log_z):
         return "UNRELIABLE: an input was invalid; call it outside jit to see which"
+    if _is_rounded(estimate):
+        return (
+            f"UNRELIABLE: {estimate.log_z.dtype} cannot resolve such large log weights; use a float64 "
+            "model in JAX's 64-bit mode, or a smaller beta"
+        )
 
     if _is_below_bound(estimate.log_z, estimate.stderr, estimate.lower_bound):
         cause = f"log Z is known to be at least {estimate.lower_bound:.2f}"
@@ -314,6 +326,14 @@ def _verdict(estimate: Estimate) -> str:
     else:
         cause = "annealing misses a heavy mode that the search found"
     return f"UNRELIABLE: {cause}; {_advice(estimate)}"
+
+
+def _is_rounded(estimate: Estimate) -> bool:
+    """With no reverse chain or bound to show a barrier, only rounding makes more sweeps useless."""
+    shows_barrier = len(estimate.reverse_log_weights) > 0 or _is_below_bound(
+        estimate.log_z, estimate.stderr, estimate.lower_bound
+    )
+    return math.isinf(estimate.suggested_sweeps) and not shows_barrier
 
 
 def _advice(estimate: Estimate) -> str:

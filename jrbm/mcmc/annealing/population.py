@@ -3,14 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
 
 from jrbm.mcmc.annealing.annealer import Annealer
-from jrbm.mcmc.annealing.averages import Average, Samples, average
+from jrbm.mcmc.annealing.averages import Average, Samples, average, average_squared_deviation
 from jrbm.mcmc.annealing.diagnostics import Estimate
 from jrbm.mcmc.annealing.measured import MIN_EFFECTIVE_CHAINS, Measured
 from jrbm.mcmc.annealing.particles import Particles, equalise
@@ -21,6 +21,9 @@ from jrbm.runtime.compiling import call_compiled
 from jrbm.runtime.flattening import flatten_function
 from jrbm.runtime.public import public_function
 from jrbm.runtime.trees import static_partial
+
+# `average`, or a function with its arguments.
+Measure: TypeAlias = Callable[..., Average]
 
 
 @jax.tree_util.register_dataclass
@@ -77,9 +80,20 @@ class Population:
             >>> print(agree.reliable, abs(agree.value - 0.3571) < 4 * agree.stderr < 0.1)
             True True
         """
-        samples = self._samples()
         if fn is None:
-            return self._measured(_average_states(samples))
+            return self._measured(_average_states(self._samples()))
+        return self._of_function(fn, average)
+
+    @public_function
+    def variance(self, fn: Callable[[jax.Array], Any]) -> Measured:
+        """The variance of each entry of `fn(state)`, with an error bar. `fn` is as in `mean`.
+
+        β² times that of the energy is the heat capacity. A complex entry's real and imaginary
+        parts each get their own.
+        """
+        return self._of_function(fn, average_squared_deviation)
+
+    def _of_function(self, fn: Callable[[jax.Array], Any], measure: Measure) -> Measured:
         if not callable(fn):
             raise ValueError(
                 f"fn is a {type(fn).__name__}, but must be a function of one state, such as "
@@ -89,8 +103,10 @@ class Population:
         flat = flatten_function(fn, state, may_share=True)
         of_rows = Partial(_on_each_row, flat.function)
         least_reach = flat.is_boolean().astype(state.dtype)
-        averaging = static_partial(_average_each, of_rows, least_reach, size=flat.numbers_per_state)
-        vectors = self._measured(to_host(call_compiled(averaging, samples)))
+        averaging = static_partial(
+            _average_each, of_rows, least_reach, measure=measure, size=flat.numbers_per_state
+        )
+        vectors = self._measured(to_host(call_compiled(averaging, self._samples())))
         return Measured(
             flat.unflatten(vectors.value), flat.unflatten(vectors.stderr), vectors.reliable
         )
@@ -184,7 +200,14 @@ def _average_states(samples: Samples) -> Average:
     return averaging(samples) if xp.is_host(samples) else call_compiled(averaging, samples)
 
 
-def _average_each(function: Partial, least_reach: Array, samples: Samples, *, size: int) -> Average:
+def _average_each(
+    function: Partial,
+    least_reach: Array,
+    samples: Samples,
+    *,
+    size: int,
+    measure: Measure = average,
+) -> Average:
     """Averages a function over one distribution's samples after another, on any leading axes."""
     shape = samples.missed_share.shape
     count = math.prod(shape)
@@ -194,7 +217,7 @@ def _average_each(function: Partial, least_reach: Array, samples: Samples, *, si
         return Average(empty, empty, empty[..., 0])
 
     def average_one(_: None, one: Samples) -> tuple[None, Average]:
-        return None, average(function, least_reach, one, size=size)
+        return None, measure(function, least_reach, one, size=size)
 
     _, averages = xp.scan(average_one, None, flat)
     return jax.tree.map(lambda field: field.reshape(shape + field.shape[1:]), averages)

@@ -100,8 +100,26 @@ def integers(seeds: Array, limit: Scalar | int) -> Array:
 
 def uniform(seeds: Array, width: int, dtype: DTypeLike) -> Array:
     """Returns `width` numbers in (0, 1] for each seed, on a grid of 2**-31."""
-    words = _hash(seeds, _counters(seeds, width))
+    return _as_uniform(_hash(seeds, _counters(seeds, width)), dtype)
+
+
+def uniform_table(numbers: Array, words: Array, dtype: DTypeLike) -> Array:
+    """As `uniform`, with a row for each of some distinct `numbers`, and a column for each word.
+
+    The `words` must be random, as those of seeds are. An entry takes half the work of `uniform`.
+    """
+    row_words = _scramble(numbers.astype(np.uint32))
+    return _as_uniform(_scramble(row_words[:, None] + words[None]), dtype)
+
+
+def _as_uniform(words: Array, dtype: DTypeLike) -> Array:
     return ((words >> 1).astype(np.int32).astype(np.dtype(dtype)) + 0.5) * 2.0**-31
+
+
+def bits(seeds: Array, width: int) -> Array:
+    """Returns `width` fair bits for each seed, as uint8."""
+    words = _hash(seeds, _counters(seeds, math.ceil(width / 32)))
+    return xp.unpackbits(words.view(np.uint8), axis=-1, count=width)
 
 
 def normal(seeds: Array, width: int, dtype: DTypeLike) -> Array:

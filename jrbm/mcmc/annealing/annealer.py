@@ -22,7 +22,7 @@ from jrbm.runtime.loops import Progress, run_loop, run_loops_in_threads
 from jrbm.runtime.meshes import RowSplit, run_split_loop
 
 # A run may resample between this many legs. Devices talk only there.
-MAX_LEGS = 64
+_MAX_LEGS = 64
 # Above this fraction of effective chains, resampling would add more noise than it removes.
 _RESAMPLING_THRESHOLD = 0.6
 
@@ -107,7 +107,7 @@ class Annealer:
         particles: Particles,
         num_steps: Scalar | int,
         num_reverse: int,
-        max_legs: Scalar | int = MAX_LEGS,
+        max_legs: Scalar | int = _MAX_LEGS,
     ) -> Particles:
         """Takes particles through a schedule in legs, and resamples before each if need be.
 

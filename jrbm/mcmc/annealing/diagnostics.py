@@ -184,7 +184,7 @@ def is_typical(bounds: Array, end_bounds: Array, shares: Array) -> Array:
 
 def log_total_of_distinct(states: Array, log_weights: Array) -> Array:
     """Returns the log of the summed weight of some discrete states, with each counted once."""
-    multipliers = random.spawn(np.zeros(2, np.uint32), states.shape[1])[:, 0]
+    multipliers = random.spawn(np.ones(2, np.uint32), states.shape[1])[:, 0]
     # Two states that share a hash by chance count as one, which only lowers the total.
     hashes = ((states > 0).astype(np.uint32) * multipliers[None]).sum(1, dtype=np.uint32)
     order = xp.argsort(hashes)
@@ -310,8 +310,8 @@ def _verdict(estimate: Estimate) -> str:
         return "UNRELIABLE: an input was invalid; call it outside jit to see which"
     if _is_rounded(estimate):
         return (
-            f"UNRELIABLE: {estimate.log_z.dtype} cannot resolve such large log weights; use a float64 "
-            "model in JAX's 64-bit mode, or a smaller beta"
+            f"UNRELIABLE: {estimate.log_z.dtype} cannot resolve such large log weights; use a "
+            "float64 model in JAX's 64-bit mode, or a smaller beta"
         )
 
     if _is_below_bound(estimate.log_z, estimate.stderr, estimate.lower_bound):

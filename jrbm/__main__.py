@@ -16,6 +16,7 @@ import numpy as np
 
 import jrbm
 from jrbm.exact.solver import count_terms
+from jrbm.files import load_rbm
 from jrbm.runtime.writing import write_atomically
 from jrbm.tables import encoding, notices, scoring
 from jrbm.tables.csv import CsvOptions, FileRows, read_csv
@@ -114,7 +115,7 @@ def _run_example() -> Report:
 
 
 def _run(options: argparse.Namespace) -> Report:
-    params = _with_useful_connections(jrbm.load(options.model), options.max_units)
+    params = _with_useful_connections(load_rbm(options.model), options.max_units)
     if options.encoded:
         params = params.replace(schema=None)
     if options.data is None:

@@ -3,9 +3,9 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jrbm.ising.model import Ising, check_ising
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.layers.mixed import describe, from_description
@@ -27,7 +28,10 @@ FilePath = str | os.PathLike[str]
 
 _VERSION_KEY = "jrbm_format_version"
 _SCHEMA_KEY = "jrbm_schema"
-_NEWEST_VERSION = 4
+_ISING_KEY = "jrbm_ising"
+_ISING_TENSORS = ("couplings", "fields", "offset", "edges")
+_ISING_VERSION = 5
+_NEWEST_VERSION = 5
 # What stands before the name of a layer's leaf, in the name of its tensor.
 _TENSOR_PREFIXES = {"visible": "", "hidden": "hidden_"}
 
@@ -49,15 +53,16 @@ class Contents(NamedTuple):
         write_atomically(path, safetensors.numpy.save(tensors, self.metadata))
 
 
-def save(path: FilePath, params: RBM, *, schema: Schema | None = None) -> None:
-    """Writes a model as a safetensors file, atomically, with its connections and its schema.
+def save(path: FilePath, params: RBM | Ising, *, schema: Schema | None = None) -> None:
+    """Writes an RBM or an Ising model as a safetensors file, atomically.
 
-    Each array keeps its dtype.
+    Each array keeps its dtype. An RBM keeps its connections and its schema, and an Ising model its
+    labels, which may be texts, numbers, or tuples of them.
 
     Args:
         path: The file to write.
         params: The model.
-        schema: The schema of a model that holds none. If it holds another, that is an error.
+        schema: The schema of an RBM that holds none. If it holds another, that is an error.
 
     Examples:
         >>> import tempfile, jrbm
@@ -67,17 +72,22 @@ def save(path: FilePath, params: RBM, *, schema: Schema | None = None) -> None:
         ...     jrbm.load(f"{folder}/model.safetensors")
         RBM(2 visible × 2 hidden, float32, weights from -2 to 3)
     """
-    if isinstance(path, RBM):
+    if isinstance(path, RBM | Ising):
         raise ValueError("The path comes first: call save(path, params).")
+    if isinstance(params, Ising):
+        if schema is not None:
+            raise ValueError("An Ising model has no schema. Leave it out: labels name the spins.")
+        _contents_of_ising(params).write(path)
+        return
     if schema is not None:
         params = params.replace(schema=check_schema_of(check_shapes(params), schema))
     contents_of(params).write(path)
 
 
-def load(path: FilePath) -> RBM:
+def load(path: FilePath) -> RBM | Ising:
     """Reads a model from `save`, or any safetensors file with the three arrays of a binary `RBM`.
 
-    The model has the file's connections and schema, if there are any. With 64-bit mode off, float64
+    An RBM has the file's connections and schema, if there are any. With 64-bit mode off, float64
     arrays stay in NumPy, so they keep their digits although JAX computes in float32.
 
     Raises:
@@ -85,12 +95,18 @@ def load(path: FilePath) -> RBM:
         ValueError: It is damaged, holds no valid model, or comes from a newer jrbm.
     """
     with open_model_file(path) as file:
+        return file.read_ising() if _ISING_KEY in file.metadata else file.read_model()
+
+
+def load_rbm(path: FilePath) -> RBM:
+    """As `load`, for a caller that cannot use an Ising model."""
+    with open_model_file(path) as file:
         return file.read_model()
 
 
 def load_schema(path: FilePath) -> Schema | None:
     """Returns `load(path).schema`, which is None if the model was saved with none."""
-    return cast(Schema | None, load(path).schema)
+    return cast(Schema | None, load_rbm(path).schema)
 
 
 # Writing.
@@ -116,6 +132,29 @@ def contents_of(params: RBM) -> Contents:
     if params.schema is not None:
         metadata[_SCHEMA_KEY] = _schema_to_json(check_schema(params.schema, params.layer))
     return Contents(tensors, metadata)
+
+
+def _contents_of_ising(model: Ising) -> Contents:
+    model = check_ising(model)
+    labels = None if model.labels is None else _label_to_json(model.labels)
+    description = json.dumps({"binary": model.binary, "labels": labels})
+    return Contents(
+        tensors={name: np.asarray(getattr(model, name)) for name in _ISING_TENSORS},
+        metadata={_VERSION_KEY: str(_ISING_VERSION), _ISING_KEY: description},
+    )
+
+
+def _label_to_json(label: Hashable) -> object:
+    if isinstance(label, tuple):
+        return [_label_to_json(part) for part in label]
+    if isinstance(label, np.generic) and label.dtype.kind in "biufU":
+        return label.item()
+    if not (label is None or isinstance(label, str | int | float)):
+        raise ValueError(
+            f"A spin has the label {label!r}, which a file cannot hold. Convert the labels to "
+            "text, as with model.replace(labels=map(str, model.labels))."
+        )
+    return label
 
 
 def _oldest_version_for(params: RBM) -> int:
@@ -184,6 +223,8 @@ class ModelFile:
     def read_model(self) -> RBM:
         """Returns the checked model, on the device as far as JAX can hold its dtypes."""
         version = self._read_version()
+        if _ISING_KEY in self.metadata:
+            raise ValueError("it holds an Ising model, and no RBM. Open it with jrbm.load.")
         params = RBM(
             weights=self.read_tensor("weights"),
             visible_bias=self.read_tensor("visible_bias"),
@@ -200,6 +241,19 @@ class ModelFile:
         if _SCHEMA_KEY in self.metadata:
             params = params.replace(schema=check_schema(self._read_schema(), params.layer))
         return jax.tree.map(_to_device_unless_rounded, params)
+
+    def read_ising(self) -> Ising:
+        self._read_version()
+        try:
+            description = json.loads(self.metadata[_ISING_KEY])
+            labels = _label_from_json(description["labels"])
+            arrays = {name: self.read_tensor(name) for name in _ISING_TENSORS}
+            return Ising(**arrays, labels=labels, binary=description["binary"])
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(
+                f"its {_ISING_KEY} does not describe an Ising model ({error!r}). Upgrade jrbm, or "
+                "write it again with jrbm.save."
+            ) from None
 
     def _read_version(self) -> int:
         version = self.metadata.get(_VERSION_KEY, "1")
@@ -252,6 +306,10 @@ def open_model_file(path: FilePath) -> Iterator[ModelFile]:
         ) from error
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
+
+
+def _label_from_json(label: Any) -> Any:
+    return tuple(map(_label_from_json, label)) if isinstance(label, list) else label
 
 
 def _to_device_unless_rounded(array: np.ndarray) -> Array:

@@ -18,6 +18,13 @@ from jrbm.runtime.machine import check_memory
 
 # A state is held about this many times over while it is being drawn.
 _WORKING_COPIES = 3
+_FOR_AN_ISING_MODEL = (
+    "This function takes a jrbm.RBM, but got an Ising model, which has functions of its own. Exact "
+    "ones: jrbm.ising.log_partition, ising.log_prob, ising.energy, ising.means, ising.covariance, "
+    "ising.entropy, ising.sample, and for the most probable states ising.lowest. At any size: "
+    "ising.anneal for log Z, samples and means, and ising.estimate_lowest. To learn one, use "
+    "ising.fit, and for an RBM with its distribution, jrbm.from_ising."
+)
 
 
 def check_params(params: RBM) -> RBM:
@@ -43,6 +50,8 @@ def check_params(params: RBM) -> RBM:
 
 def check_shapes(params: RBM) -> RBM:
     """Returns the model with leaves that are arrays, and raises unless their shapes agree."""
+    if hasattr(params, "couplings") and hasattr(params, "edges"):
+        raise ValueError(_FOR_AN_ISING_MODEL)
     if not isinstance(params, RBM):
         raise ValueError(
             f"params must be a jrbm.RBM, but is a {type(params).__name__}. Build one with "

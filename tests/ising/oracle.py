@@ -69,3 +69,24 @@ def glass(rng, rows, columns, *, scale=1.0, field=0.0):
 def each_method(model):
     """Options for enumeration, which any small model gets, and options that rule it out."""
     return [{}, {"max_units": len(model.fields) - 1}]
+
+
+def assignment(rng, size, penalty, cost=1.0):
+    """A QUBO whose feasible states are permutations, and the energy of each of those."""
+    ones, eye = np.ones(size), np.eye(size)
+    rules = np.vstack([np.kron(eye, ones), np.kron(ones, eye)])
+    costs = cost * rng.random((size, size))
+    model = ising.from_qubo(
+        penalty * (rules.T @ rules - 4 * np.eye(size**2)) + np.diag(costs.ravel())
+    )
+    columns = np.array(list(itertools.permutations(range(size))))
+    return model, costs[np.arange(size), columns].sum(1) - 2 * size * penalty
+
+
+def with_hub(rng, count, *, scale=1.0, field=0.0):
+    """A ring, and a last spin that is joined to all of it."""
+    ring = np.arange(count - 1)
+    rim = np.column_stack([ring, np.roll(ring, 1)])
+    edges = np.vstack([rim, np.column_stack([ring, np.full_like(ring, count - 1)])])
+    couplings = scale * rng.normal(size=len(edges))
+    return ising.Ising(couplings, scale * field * rng.normal(size=count), edges=edges)

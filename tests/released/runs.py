@@ -298,6 +298,17 @@ def complete_table():
     return bounded_table(pd.DataFrame).drop(columns="rain").dropna()
 
 
+def labelled_qubo():
+    labels = ["a", 7, ("t", 1), None]
+    edges = [(0, 1), (3, 1)]
+    return jrbm.ising.Ising([0.1, -2], 1 / 3, edges=edges, offset=1e-9, labels=labels, binary=True)
+
+
+def write_ising():
+    """Run at the commit that added version 5."""
+    jrbm.save(FILES / "model-5-ising.safetensors", labelled_qubo())
+
+
 def write_sixth():
     """Run at commit fbfdff2: an estimator with an estimate, runs with holes, and Ising models."""
     from jrbm.sklearn import RBMDensity

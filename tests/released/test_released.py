@@ -27,6 +27,7 @@ from tests.released.runs import (
     bounded_table,
     checkpointed,
     ising_models,
+    labelled_qubo,
     mixed_model,
     rectified_model,
     ring_model,
@@ -294,6 +295,12 @@ def test_a_mixed_model_with_connections_opens(latest_classes):
     chex.assert_trees_all_equal(jrbm.load(FILES / "model-4-mixed.safetensors"), model)
     chex.assert_trees_all_equal(latest_classes["connected"], model)
     oracle.assert_close(jrbm.log_partition(latest_classes["connected"]), jrbm.log_partition(model))
+
+
+def test_a_saved_ising_model_opens():
+    model = jrbm.load(FILES / "model-5-ising.safetensors")
+    chex.assert_trees_all_equal(model, labelled_qubo(), strict=True)
+    assert (model.labels, model.binary) == (("a", 7, ("t", 1), None), True)
 
 
 def test_pickled_ising_models_and_their_answers_open(latest_classes):

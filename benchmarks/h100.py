@@ -19,7 +19,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jrbm
 from benchmarks import baseline
 from benchmarks.harness import random_model
+from benchmarks.ising_models import five_graphs
 from benchmarks.traffic import traffic_of
+from jrbm.ising.annealing.path import SpinPath
+from jrbm.ising.sweeps.form import SpinForm
+from jrbm.mcmc.annealing.path import Step
 
 # The published specification of an H100 SXM, under the names that XLA gives its entries.
 _MULTIPROCESSOR = {
@@ -224,4 +228,32 @@ def chains():
     yield from _rows(training)
 
 
-SECTIONS = (binary, curvature, categorical, quadratic, elimination, chains)
+def ising_sweeps():
+    """Annealing steps of 1,024 chains of Ising models, compiled for an H100 and not run."""
+    num_chains = 1024
+    seeds = np.zeros((num_chains, 2), np.uint32)
+    betas = np.zeros(num_chains, np.float32)
+    step = Step(np.int32(0), seeds, betas, betas)
+
+    for name, model in five_graphs().items():
+        model = jax.tree.map(np.float32, model)
+        # The tables are made once for a run, so they are arguments here.
+        path = jax.eval_shape(_spin_path, model)
+        spins = np.ones((path.sweep.num_rows, num_chains), np.int8)
+        compiled = compile_for_h100(SpinPath.move, path, step, spins)
+        traffic = traffic_of(compiled.as_text())
+        yield {
+            "graph": name,
+            "kernels launched": traffic.launches,
+            "bytes for an update": traffic.moved / (num_chains * model.num_spins),
+            "scratch MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+            "open loops": traffic.open_loops,
+        }
+
+
+def _spin_path(model):
+    form = SpinForm(model.couplings, model.fields, model.edges)
+    return SpinPath.of(form, reference=np.ones(model.num_spins, np.int8))
+
+
+SECTIONS = (binary, curvature, categorical, quadratic, elimination, chains, ising_sweeps)

@@ -245,20 +245,6 @@ def dense_questions():
         yield {"query": name, "ms": 1e3 * timing.seconds, "ratio": timing.over(unit), "most": most}
 
 
-def maximum_entropy():
-    """An exact fit to 100,000 samples of 24 spins: means and correlations within 0.002."""
-    spins = np.float64(ising.sample(KEY, dense(24), 100_000))
-    data = np.uint8(spins > 0)
-    start = jrbm.init(KEY, 24, jrbm.Gaussian(24), data=data)
-    for steps in (500, 1000):
-        result = jrbm.fit(KEY, start, data, num_steps=steps, method="exact", batch_size=None)
-        couplings, fields, _ = jrbm.to_ising(result.params)
-        fitted = ising.Ising(couplings, fields)
-        mean_gaps = np.float64(ising.means(fitted)) - spins.mean(0)
-        pair_gaps = np.float64(ising.covariance(fitted)) - np.cov(spins.T, ddof=0)
-        yield {"steps": steps, "means": abs(mean_gaps).max(), "pairs": abs(pair_gaps).max()}
-
-
 if __name__ == "__main__":
     # The sections that report the process's peak memory come first.
     harness.main(
@@ -272,5 +258,4 @@ if __name__ == "__main__":
         as_rbm,
         dense_peers,
         dense_questions,
-        maximum_entropy,
     )

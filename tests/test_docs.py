@@ -49,7 +49,12 @@ def test_notebooks_run_and_keep_their_pictures(path, quick_children):
 
 def test_the_reference_lists_every_public_name():
     page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    expected = {*jrbm.__all__, "sklearn.RBMDensity", "dimod.ExactSolver"} - {"ising"}
+    expected = {
+        *jrbm.__all__,
+        "sklearn.RBMDensity",
+        "dimod.ExactSolver",
+        "dimod.AnnealingSampler",
+    } - {"ising"}
     expected |= {f"ising.{name}" for name in jrbm.ising.__all__}
     assert sorted(re.findall(r"^::: jrbm\.([\w.]+)", page, re.M)) == sorted(expected)
 

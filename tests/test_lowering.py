@@ -36,6 +36,11 @@ CALLS = {
     "spin glass": jax.grad(
         lambda p, v: ising.log_partition(ising.Ising(p.weights[:24] + p.weights[:24].T))
     ),
+    "annealed spins": jax.grad(
+        lambda p, v: (
+            ising.anneal(KEY, ising.Ising(p.weights[:6, :6] + p.weights[:6, :6].T)).log_z.value
+        )
+    ),
     "couplings": jrbm.couplings,
     "local": jrbm.conditionals,
     "covariance": lambda p, v: jrbm.covariance(p),

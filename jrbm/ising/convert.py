@@ -106,7 +106,7 @@ def from_ising(
 ) -> tuple[RBM, Array]:
     """The RBM whose visible layer has an Ising model's distribution, with Gaussian hidden units.
 
-    It is the way to estimates, chains and training. For exact answers, use `jrbm.ising`.
+    Its Gibbs chains freeze. For answers about the Ising model, at any size, use `jrbm.ising`.
 
     Args:
         couplings: A `jrbm.ising.Ising`, or else the couplings to make one from. For a symmetric

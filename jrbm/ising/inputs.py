@@ -129,9 +129,9 @@ def pair_up(rows: np.ndarray, columns: np.ndarray, values: Array, size: int) -> 
     first = np.minimum(rows, columns).astype(np.int64)
     second = np.maximum(rows, columns)
     keys, pair_of_entry = np.unique(first * size + second, return_inverse=True)
-    upper = _sum_by_place(xp.where(rows < columns, values, 0), pair_of_entry, len(keys))
-    lower = _sum_by_place(xp.where(rows > columns, values, 0), pair_of_entry, len(keys))
-    diagonal = _sum_by_place(xp.where(rows == columns, values, 0), rows, size)
+    upper = sum_by_place(xp.where(rows < columns, values, 0), pair_of_entry, len(keys))
+    lower = sum_by_place(xp.where(rows > columns, values, 0), pair_of_entry, len(keys))
+    diagonal = sum_by_place(xp.where(rows == columns, values, 0), rows, size)
     edges = np.column_stack(np.divmod(keys, size))
     is_edge = edges[:, 0] != edges[:, 1]
     if isinstance(values, np.ndarray):
@@ -139,7 +139,8 @@ def pair_up(rows: np.ndarray, columns: np.ndarray, values: Array, size: int) -> 
     return Pairs(edges[is_edge], upper[is_edge], lower[is_edge], diagonal)
 
 
-def _sum_by_place(values: Array, places: np.ndarray, count: int) -> Array:
+def sum_by_place(values: Array, places: np.ndarray, count: int) -> Array:
+    """Returns `count` sums, each of the `values` whose place is its number."""
     if isinstance(values, np.ndarray):
         return np.bincount(places, values, count).astype(values.dtype)
     return jax.ops.segment_sum(values, places, count)

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from jrbm.exact.options import Options
+from jrbm.ising import inputs, remedies
 from jrbm.ising.model import Ising, check_ising
 from jrbm.ising.solvers import IsingSolver, choose_solver
 from jrbm.ising.states import check_states
@@ -101,7 +102,7 @@ def log_partition(
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     log_weight, constant = at_temperature(check_ising(model), beta)
-    solver = choose_solver(log_weight, options)
+    solver = choose_solver(log_weight, options, remedies.LOG_PARTITION)
     log_z = constant + solver.log_z()
     find_size = Partial(type(solver).largest_term, xp.stop_gradient(solver))
     return _as_result(precision.with_resolved_gradient(find_size, log_z), log_weight)
@@ -113,13 +114,16 @@ def log_prob(
     states: ArrayLike,
     *,
     beta: ArrayLike = 1.0,
+    log_z: ArrayLike | None = None,
     max_units: int = 32,
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> jax.Array:
     """The exact `log p(s) = -β·E(s) - log Z`. The options are those of `log_partition`.
 
-    States shaped `(..., spins)` give a result shaped `(...)`.
+    States shaped `(..., spins)` give a result shaped `(...)`. If you pass the model's `log_z` at
+    this β, as from `anneal`, nothing is summed and the model may have any size. The result then has
+    the error of that log Z, and its gradient lacks that of log Z unless `log_z` carries it.
 
     Examples:
         >>> from jrbm import ising
@@ -128,7 +132,9 @@ def log_prob(
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     rows, shape = check_states(check_ising(model), states)
-    solver = _solver_for_probabilities(model, beta, options)
+    if log_z is not None:
+        return _log_prob_given_log_z(check_ising(model), beta, rows, log_z).reshape(shape)
+    solver = _solver_for_probabilities(model, beta, options, remedies.LOG_PROB)
     log_z, log_weights = solver.log_z_and_log_weights(rows)
     log_p = -_log_z_less(log_z.astype(log_weights.dtype), log_weights)
     return _as_result(log_p.reshape(shape), solver.log_weight)
@@ -151,7 +157,7 @@ def means(
         0.5800
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
-    solver = _solver_for_probabilities(model, beta, options)
+    solver = _solver_for_probabilities(model, beta, options, remedies.MEANS)
     return _as_result(solver.means(), solver.log_weight)
 
 
@@ -175,7 +181,7 @@ def covariance(
         0.7616
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
-    solver = _solver_for_probabilities(model, beta, options)
+    solver = _solver_for_probabilities(model, beta, options, remedies.COVARIANCE)
     size = model.num_spins
     check_memory(32 * size**2, f"A {size}×{size} covariance", "Use draws from sample.")
     matrix = solver.covariance()
@@ -200,7 +206,7 @@ def entropy(
         1.3863
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
-    solver = _solver_for_probabilities(model, beta, options)
+    solver = _solver_for_probabilities(model, beta, options, remedies.ENTROPY)
     log_z, mean_log_weight = solver.log_z_and_mean_log_weight()
     return _as_result(_log_z_less(log_z, mean_log_weight), solver.log_weight)
 
@@ -230,7 +236,7 @@ def sample(
     seed = random.seed_from(key)
     count = checks.check_count(num_samples, "num_samples", minimum=0)
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
-    solver = _solver_for_probabilities(model, beta, options, beside=seed)
+    solver = _solver_for_probabilities(model, beta, options, remedies.SAMPLE, beside=seed)
     check_memory(16 * count * model.num_spins, f"num_samples={count:,}", "Draw fewer at a time.")
     draws = _as_result(solver.draw(random.spawn(seed, count)), solver.log_weight)
     return meshes.from_first_host(mesh, seed, xp.stop_gradient(draws))
@@ -257,7 +263,7 @@ def lowest(
     """
     k = checks.check_count(k, "k")
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
-    solver = _solver_for_ground_states(model, options, "lowest")
+    solver = _solver_for_ground_states(model, options, "lowest", remedies.LOWEST)
     k = min(k, 2**model.num_spins)
     check_memory(32 * k * model.num_spins, f"k={k:,}", "Ask for fewer states.")
     states = np.asarray(solver.best_states(k), solver.log_weight.result_dtype)
@@ -281,27 +287,50 @@ def degeneracy(
         6
     """
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
-    solver = _solver_for_ground_states(model, options, "degeneracy")
+    solver = _solver_for_ground_states(model, options, "degeneracy", remedies.DEGENERACY)
     coefficients = solver.log_weight.coefficients
     tolerance = _ROUNDINGS_PER_TIE * np.finfo(np.float64).eps * xp.abs(coefficients).sum()
     return solver.count_best(float(tolerance))
 
 
 def _solver_for_probabilities(
-    model: Ising, beta: ArrayLike, options: Options, beside: Array | None = None
+    model: Ising, beta: ArrayLike, options: Options, remedy: str, beside: Array | None = None
 ) -> IsingSolver:
     """Refuses a model whose probabilities its dtype cannot resolve. A traced one gives NaN.
 
     `beside` is any other input of the call. If it is traced, the sum cannot be in NumPy's float64.
     """
     log_weight, _ = at_temperature(check_ising(model), beta)
-    solver = choose_solver(log_weight, options)
+    solver = choose_solver(log_weight, options, remedy)
     largest_term = xp.stop_gradient(solver.largest_term())
     if xp.has_tracers(beside):
         largest_term = largest_term.astype(log_weight.result_dtype)
     is_resolved = precision.check_resolved(largest_term, _TOO_COLD, _WARM_IT)
     log_weight = dataclasses.replace(log_weight, fields=nan_unless(is_resolved, log_weight.fields))
     return solver._replace(log_weight=log_weight)
+
+
+def _log_prob_given_log_z(
+    model: Ising, beta: ArrayLike, rows: Array, log_z: ArrayLike
+) -> jax.Array:
+    log_weight, constant = at_temperature(model, beta)
+    log_z = _check_log_z(log_z)
+    dtype = np.dtype(np.float64) if xp.is_host(log_weight, rows, log_z) else log_weight.result_dtype
+    # A log Z in float32 has lost its last digits, even if the rest is in float64.
+    size = xp.stop_gradient(log_z).astype(min(log_z.dtype, dtype))
+    is_resolved = precision.check_resolved(size, "log_z is", "lower the model's offset or beta")
+    log_weight, rows = log_weight.in_one_dtype_with(rows)
+    gap = nan_unless(is_resolved, (constant.astype(dtype) - log_z.astype(dtype)))
+    return _as_result(log_weight.of_states(rows).astype(dtype) + gap, log_weight)
+
+
+def _check_log_z(log_z: ArrayLike) -> Array:
+    if hasattr(log_z, "reliable"):
+        raise ValueError("log_z must be a number. From a Population, pass population.log_z.value.")
+    value = inputs.as_floats(log_z, "log_z")
+    if value.ndim:
+        raise ValueError(f"log_z has shape {value.shape}, but must be one number, for one β.")
+    return value
 
 
 def _log_z_less(log_z: Array, log_weights: Array) -> Array:
@@ -315,7 +344,9 @@ def _log_z_less(log_z: Array, log_weights: Array) -> Array:
     )
 
 
-def _solver_for_ground_states(model: Ising, options: Options, caller: str) -> IsingSolver:
+def _solver_for_ground_states(
+    model: Ising, options: Options, caller: str, remedy: str
+) -> IsingSolver:
     log_weight, _ = at_temperature(check_ising(model), 1.0)
     if not xp.is_host(log_weight):
         raise ValueError(
@@ -326,7 +357,7 @@ def _solver_for_ground_states(model: Ising, options: Options, caller: str) -> Is
     largest = xp.abs(log_weight.coefficients).max()
     _, exponent = np.frexp(largest)
     near_one = jax.tree.map(lambda leaf: np.ldexp(leaf, -exponent), log_weight)
-    return choose_solver(near_one, options)
+    return choose_solver(near_one, options, remedy)
 
 
 def _as_result(value: Array, log_weight: LogWeight) -> jax.Array:

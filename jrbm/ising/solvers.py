@@ -44,6 +44,9 @@ _MOST_ROUNDING = 1e-3
 # A coupling is rounded in every sum that it enters, and so counts up to about this many times.
 _ROUNDINGS_IN_ENUMERATION = 8
 _ROUNDINGS_IN_ELIMINATION = 32
+# A sum is quick if it lists the states of so many spins, or takes the time of so many entries.
+_MAX_QUICK_SPINS = 24
+_QUICK_ENTRIES = 2**22
 
 
 class Enumeration(NamedTuple):
@@ -116,6 +119,17 @@ class Enumeration(NamedTuple):
 
     def covariance(self) -> Array:
         _, _, gradient = self._moments()
+        return self._covariance_from(gradient)
+
+    def log_z_and_means(self) -> tuple[Array, Array, Array]:
+        """Returns log Z, the mean of `s·s'` on each edge, and the mean of each spin."""
+        log_z, _, gradient = self._moments()
+        means = self._states_of(gradient.fields[None])[0]
+        first, second = self.log_weight.edges.T
+        products = self._covariance_from(gradient)[first, second] + means[first] * means[second]
+        return _log_weight_of_origin(self.log_weight) + log_z, products, means
+
+    def _covariance_from(self, gradient: QuadraticForm) -> Array:
         of_units = 2 * gradient.couplings - xp.outer(gradient.fields, gradient.fields)
         _, steps = _origin(self.log_weight)
         return xp.outer(steps, steps) * of_units
@@ -248,6 +262,15 @@ class Elimination(NamedTuple):
         _, marginals = elimination.log_z_and_marginals(self.plan, self._log_factors, progress)
         return self._states_of(marginals[self._higher_entries])
 
+    def log_z_and_means(self) -> tuple[Array, Array, Array]:
+        """Returns log Z, the mean of `s·s'` on each edge, and the mean of each spin."""
+        progress = self.options.progress
+        log_z, marginals = elimination.log_z_and_marginals(self.plan, self._log_factors, progress)
+        values = np.array(self.log_weight.values, marginals.dtype)
+        of_edges = marginals[2 * len(self.log_weight.fields) :].reshape(-1, 4)
+        products = dot(of_edges, np.outer(values, values).ravel())
+        return log_z, products, self._states_of(marginals[self._higher_entries])
+
     def covariance(self) -> Array:
         lower, higher = self.log_weight.values
         entries = self._higher_entries
@@ -292,8 +315,8 @@ def _as_log_factors(log_weight: LogWeight) -> Array:
 IsingSolver: TypeAlias = Enumeration | Elimination
 
 
-def choose_solver(log_weight: LogWeight, options: Options) -> IsingSolver:
-    """Returns the quicker solver, or raises if neither is within `max_units`.
+def choose_solver(log_weight: LogWeight, options: Options, remedy: str) -> IsingSolver:
+    """Returns the quicker solver. If neither is within `max_units` it raises, with the `remedy`.
 
     The choice depends on the graph alone, so that `jit` changes no draw.
     """
@@ -310,8 +333,19 @@ def choose_solver(log_weight: LogWeight, options: Options) -> IsingSolver:
     if costs.should_eliminate(plan, time_to_beat, options.max_units):
         return Elimination(log_weight, options, plan)
     if time_to_list == math.inf:
-        _refuse(log_weight, plan, options.max_units)
+        _refuse(log_weight, plan, options.max_units, remedy)
     return Enumeration(log_weight, options)
+
+
+def is_quick(num_spins: int, edges: np.ndarray, max_units: int) -> bool:
+    """Whether one of the solvers would sum over a graph in a few hundredths of a second."""
+    if num_spins <= min(_MAX_QUICK_SPINS, max_units):
+        return True
+    time_left = _QUICK_ENTRIES - ENTRIES_PER_CONTRACTION * max(num_spins, len(edges))
+    if time_left <= 2 ** _least_width(num_spins, len(edges)):
+        return False
+    plan = _make_plan(num_spins, edges.tobytes(), min(max_units, MAX_WIDTH))
+    return costs.should_eliminate(plan, time_left, max_units)
 
 
 def _least_width(num_spins: int, num_edges: int) -> int:
@@ -330,9 +364,8 @@ def _make_plan(num_spins: int, edges: bytes, max_width: int) -> Plan:
     return plans.make_plan(num_spins, scopes, max_width)
 
 
-def _refuse(log_weight: LogWeight, plan: Plan, max_units: int) -> None:
+def _refuse(log_weight: LogWeight, plan: Plan, max_units: int, remedy: str) -> None:
     num_spins = len(log_weight.fields)
-    remedy = "get an RBM from jrbm.from_ising(model) for jrbm.estimate_log_partition and jrbm.gibbs"
     if num_spins <= MAX_UNITS:
         remedy = f"list all states with max_units={num_spins} (each doubles the time), or {remedy}"
     is_complete = len(log_weight.couplings) == math.comb(num_spins, 2)

@@ -8,16 +8,19 @@ import numpy as np
 from jrbm.ising import inputs
 from jrbm.ising.labels import check_state_labels
 from jrbm.ising.model import Ising, working_dtype
+from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete
 from jrbm.runtime.checks import nan_unless
 
 
-def check_states(model: Ising, states: ArrayLike) -> tuple[Array, tuple[int, ...]]:
+def check_states(
+    model: Ising, states: ArrayLike, name: str = "states"
+) -> tuple[Array, tuple[int, ...]]:
     """Returns the states as rows of floats, and their leading shape. A bad traced value is NaN."""
-    array = as_array(_in_order_of_spins(model, states), "states")
+    array = as_array(_in_order_of_spins(model, states), name)
     if array.shape[-1:] != (model.num_spins,):
         raise ValueError(
-            f"states has shape {array.shape}, but its last axis must have one value for each of "
+            f"{name} has shape {array.shape}, but its last axis must have one value for each of "
             f"{model.num_spins} spins."
         )
     lower, higher = model.values
@@ -30,10 +33,21 @@ def check_states(model: Ising, states: ArrayLike) -> tuple[Array, tuple[int, ...
     if is_bad.any():
         conversion = "(s + 1) / 2" if model.binary else "2 * x - 1"
         raise ValueError(
-            f"states holds {rows[is_bad][0]:g}, but this model's values are {lower} and {higher}. "
+            f"{name} holds {rows[is_bad][0]:g}, but this model's values are {lower} and {higher}. "
             f"Convert them, as with {conversion}."
         )
     return rows, array.shape[:-1]
+
+
+def as_spins(states: Array) -> Array:
+    """Returns states, in any model's values, as spins of ±1, in int8."""
+    return xp.where(states > 0, np.int8(1), np.int8(-1))
+
+
+def in_own_values(model: Ising, spins: Array) -> Array:
+    """Returns spins of ±1 in the model's own values, in int8."""
+    lower, higher = np.array(model.values, np.int8)
+    return xp.where(spins > 0, higher, lower)
 
 
 def _in_order_of_spins(model: Ising, states: ArrayLike) -> ArrayLike:

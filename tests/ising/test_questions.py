@@ -120,7 +120,7 @@ def test_a_glass_with_no_fields_compiles_nothing():
 def test_refusals_give_the_width_and_the_way_to_an_estimate():
     wide = ising.Ising(1, edges=grid_edges(40, 40))
     for question in (ising.log_partition, ising.lowest, ising.degeneracy):
-        with pytest.raises(ValueError, match=r"width of 40.*from_ising.*estimate_log_partition"):
+        with pytest.raises(ValueError, match=r"width of 40.*ising\.(anneal|estimate_lowest)"):
             question(wide)
     with pytest.raises(ValueError, match=r"width of 6, more than max_units=5\. Pass max_units=6"):
         ising.means(ising.Ising(1, edges=grid_edges(6, 20)), max_units=5)

@@ -1,0 +1,1 @@
+"""Annealing an Ising model of any size, for its thermodynamics or for its lowest states."""

@@ -1,0 +1,1 @@
+"""The inverse Ising problem: couplings and fields from rows of spins."""

@@ -24,6 +24,7 @@ from jrbm.tables.npy import read_npy, seems_encoded
 
 # The figures to print, by their names in the JSON output.
 Report = dict[str, Any]
+_MOST_ROWS_LISTED = 10
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,7 +51,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", nargs="?", type=Path, help="a .safetensors file")
     add("data", nargs="?", type=Path, help="a .npy, CSV or TSV file; an empty cell is missing")
-    add("--estimate", action="store_true", help="estimate log Z, for a model too large to sum")
+    add("--estimate", action="store_true", help="anneal what is too large to sum exactly")
     add("--sweeps", type=int, default=1_000_000, metavar="N", help="the estimate's Gibbs sweeps")
     add("--seed", type=int, default=0, metavar="N", help="the estimate's random seed")
     add("--max-units", type=int, default=32, metavar="N", help="enumerate up to 2^N states")
@@ -118,23 +119,31 @@ def _run(options: argparse.Namespace) -> Report:
     params = _with_useful_connections(load_rbm(options.model), options.max_units)
     if options.encoded:
         params = params.replace(schema=None)
+    if options.data is None and options.estimate:
+        return _describe(_estimate_log_z(params, None, options))
     if options.data is None:
-        return _find_log_z(params, None, options)
+        return {"log_z": _sum_log_z(params, options.max_units)}
 
     rows = _read_data(params, options)
-    states = rows.readings
-    if params.schema is not None:
-        states = encoding.encode(params.schema.columns, rows.readings)
-    _check_holes(params, states, rows.numbers, options)
-    # These states are encoded for certain, so no schema need judge them.
-    report = _find_log_z(params.replace(schema=None), states, options)
-    log_z = report["log_z"] if options.estimate else scoring.precise_or_none(report["log_z"])
-    log_p = _score(params, rows.readings, log_z, options.max_units)
+    notes = [*rows.notes, *_notes_on_odd_numbers(params, rows)]
+    if options.estimate:
+        estimate = _estimate_log_z(params, rows.readings, options)
+        scores = _estimate_scores(params, rows.readings, estimate, options)
+        log_p = np.asarray(scores.value)
+        notes += _notes_on_unreliable_rows(scores, rows)
+        report = _describe(estimate) | {
+            "mean_log_p_stderr": float(scores.mean().stderr),
+            "unreliable_rows": int(np.count_nonzero(~scores.reliable)),
+        }
+    else:
+        log_z = _sum_log_z(params, options.max_units)
+        log_p = _score(params, rows.readings, scoring.precise_or_none(log_z), options.max_units)
+        report = {"log_z": log_z}
 
     if options.output is not None:
         lines = [f"{number},{value!s}\n" for number, value in zip(rows.numbers, log_p, strict=True)]
         write_atomically(options.output, "".join(["row,log_p\n", *lines]).encode())
-    for note in [*rows.notes, *_notes_on_odd_numbers(params, rows)]:
+    for note in notes:
         print(f"jrbm: {options.data}: {note}", file=sys.stderr)
     return report | {
         "mean_log_p": float(log_p.mean(dtype=float)),
@@ -193,46 +202,64 @@ def _read_data(params: jrbm.RBM, options: argparse.Namespace) -> FileRows:
     return rows
 
 
-def _check_holes(
-    params: jrbm.RBM, states: np.ndarray, row_numbers: np.ndarray, options: argparse.Namespace
-) -> None:
-    """Refuses a row with too many holes, before a long estimate and by its number in the file."""
-    limit = options.max_units
-    if not options.estimate or count_terms(params, limit) < math.inf:
-        return
-    holes = np.isnan(states)
-    bits = params.layer.layout.missing_bits(~holes)
-    worst = bits.argmax()
-    if bits[worst] > limit:
-        raise ValueError(
-            f"{options.data}: row {row_numbers[worst]} has {holes[worst].sum()} missing units, too "
-            f"many for --max-units {limit}. Fill in some, or raise that limit."
-        )
-
-
-def _find_log_z(params: jrbm.RBM, states: np.ndarray | None, options: argparse.Namespace) -> Report:
-    """Sums or estimates log Z. Any states help the estimate."""
-    if options.estimate:
-        estimate = jrbm.estimate_log_partition(
-            jax.random.key(options.seed),
-            params,
-            data=states,
-            observed=None if states is None else ~np.isnan(states),
-            num_sweeps=options.sweeps,
-        )
-        return {
-            "log_z": float(estimate.log_z),
-            "stderr": float(estimate.stderr),
-            "reliable": bool(estimate.reliable),
-            "verdict": str(estimate),
-        }
-    if count_terms(params, options.max_units) == math.inf:
+def _sum_log_z(params: jrbm.RBM, max_units: int) -> float:
+    if count_terms(params, max_units) == math.inf:
         raise ValueError(
             f"A {params.layer.num_columns}×{params.hidden_layer.num_columns} model is too large to "
-            f"sum exactly with --max-units {options.max_units}. Pass --estimate, or raise that "
-            "limit (each unit doubles the time)."
+            f"sum exactly with --max-units {max_units}. Pass --estimate, or raise that limit (each "
+            "unit doubles the time)."
         )
-    return {"log_z": float(jrbm.log_partition(params, max_units=options.max_units))}
+    # A schema is no part of the sum.
+    return float(jrbm.log_partition(params.replace(schema=None), max_units=max_units))
+
+
+def _estimate_log_z(
+    params: jrbm.RBM, readings: np.ndarray | None, options: argparse.Namespace
+) -> jrbm.Estimate:
+    """Estimates log Z, with the help of any rows."""
+    states = readings
+    if readings is not None and params.schema is not None:
+        states = encoding.encode(params.schema.columns, readings)
+    # These states are encoded for certain, so no schema need judge them.
+    bare = params.replace(schema=None)
+    key = jax.random.key(options.seed)
+    return jrbm.estimate_log_partition(key, bare, data=states, num_sweeps=options.sweeps)
+
+
+def _describe(estimate: jrbm.Estimate) -> Report:
+    return {
+        "log_z": float(estimate.log_z),
+        "stderr": float(estimate.stderr),
+        "reliable": bool(estimate.reliable),
+        "verdict": str(estimate),
+    }
+
+
+def _estimate_scores(
+    params: jrbm.RBM, readings: np.ndarray, estimate: jrbm.Estimate, options: argparse.Namespace
+) -> jrbm.Measured:
+    """As `_score`, with error bars. A row's verdict is about its own holes alone."""
+    key = jax.random.fold_in(jax.random.key(options.seed), 1)
+    settings: dict[str, Any] = {
+        "log_z": jrbm.Measured(estimate.log_z, estimate.stderr, np.True_),
+        "num_sweeps": options.sweeps,
+        "max_units": options.max_units,
+    }
+    if params.schema is not None:
+        return scoring.estimate_score(key, params.schema.columns, params, readings, **settings)
+    observed = encoding.observed_mask(readings)
+    return jrbm.estimate_log_marginal(key, params, readings, observed=observed, **settings)
+
+
+def _notes_on_unreliable_rows(scores: jrbm.Measured, rows: FileRows) -> list[str]:
+    numbers = rows.numbers[~np.asarray(scores.reliable)].tolist()
+    if not numbers:
+        return []
+    first = ", ".join(map(str, numbers[:_MOST_ROWS_LISTED]))
+    return [
+        f"UNRELIABLE scores for {len(numbers)} of the rows with holes, beginning with {first}. "
+        "Raise --sweeps."
+    ]
 
 
 def _score(
@@ -257,7 +284,9 @@ def _as_json(report: Report) -> str:
 def _as_text(report: Report) -> str:
     lines = [report.get("verdict", f"log Z = {report['log_z']:.4f}")]
     if "mean_log_p" in report:
-        lines.append(f"mean log p(v) = {report['mean_log_p']:.4f}")
+        stderr = report.get("mean_log_p_stderr")
+        error_bar = "" if stderr is None else f" ± {stderr:.4f}"
+        lines.append(f"mean log p(v) = {report['mean_log_p']:.4f}{error_bar}")
     if "rows" in report:
         lines.append(f"rows = {report['rows']}, missing cells = {report['missing_cells']}")
     if "total_probability" in report:

@@ -56,7 +56,7 @@ def free_energy(
         return marginal.free_energies(check_params(params), v)
     options = Options(max_units=max_units, mesh=mesh, progress=progress)
     model = prepare(params, mesh)
-    rows = check_evidence(model.params, options, v, observed, remedies.free_energy(v))
+    rows = check_evidence(model.params, options, v, observed, remedies.FREE_ENERGY)
     return -marginal.log_probabilities(model, rows, -model.offset, options)
 
 

@@ -9,6 +9,10 @@ from jrbm.runtime.arrays import ArrayLike
 
 _ESTIMATE_IT = "estimate it with"
 LOG_PARTITION = f"{_ESTIMATE_IT} `jrbm.estimate_log_partition(key, params)`"
+FREE_ENERGY = (
+    f"{_ESTIMATE_IT} "
+    "`-jrbm.estimate_log_marginal(key, params, v, observed=observed, log_z=0).value`"
+)
 
 
 def _population(v: ArrayLike | None = None, params: str = "params") -> str:
@@ -28,10 +32,6 @@ def log_marginal(observed: ArrayLike | None, given: ArrayLike | None) -> str:
     masks = {"observed": observed, "given": given}
     options = "".join(f", {name}={name}" for name, mask in masks.items() if mask is not None)
     return f"{_ESTIMATE_IT} `jrbm.estimate_log_marginal(key, params, v{options})`"
-
-
-def free_energy(v: ArrayLike) -> str:
-    return f"{_ESTIMATE_IT} `-{_population(v)}.log_z.value`"
 
 
 def sample(v: ArrayLike | None) -> str:
@@ -54,7 +54,7 @@ def moments(v: ArrayLike | None) -> str:
 def covariance(v: ArrayLike | None) -> str:
     return (
         f"estimate it from samples, with `x = params.layer.features({_population(v)}.states); "
-        "x -= x.mean(0); jnp.einsum('n...i,n...j->...ij', x, x) / len(x)`"
+        "x -= x.mean(0)[None]; jnp.einsum('n...i,n...j->...ij', x, x) / len(x)`"
     )
 
 

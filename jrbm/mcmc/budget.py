@@ -92,13 +92,22 @@ def check_sweeps(num_sweeps: int) -> int:
     return check_count(num_sweeps, "num_sweeps", minimum=_MIN_SWEEPS, maximum=_MAX_SWEEPS)
 
 
+def least_for(num_samples: int, num_rows: int) -> int:
+    """Returns the least budget for so many samples of each row."""
+    return _MIN_SWEEPS_PER_SAMPLE * num_samples * _count_sharing(num_rows)
+
+
+def ample_for(num_samples: int, num_rows: int, base: int = DEFAULT_SWEEPS) -> int:
+    """Returns a budget that does for those samples what `base` does for an estimate of log Z."""
+    return base + _DEFAULT_SWEEPS_PER_SAMPLE * num_samples * _count_sharing(num_rows)
+
+
 def check_for_samples(num_sweeps: int | None, num_samples: int, num_rows: int) -> int:
     """Returns a budget that suffices for so many samples of each row, or for None the default."""
-    num_shared_samples = num_samples * _count_sharing(num_rows)
     if num_sweeps is None:
-        return DEFAULT_SWEEPS + _DEFAULT_SWEEPS_PER_SAMPLE * num_shared_samples
+        return ample_for(num_samples, num_rows)
     num_sweeps = check_sweeps(num_sweeps)
-    needed = _MIN_SWEEPS_PER_SAMPLE * num_shared_samples
+    needed = least_for(num_samples, num_rows)
     if num_sweeps < needed:
         of_rows = "" if num_rows == 1 else f" for each of {num_rows:,} rows"
         raise ValueError(

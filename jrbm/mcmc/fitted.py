@@ -71,9 +71,13 @@ class FittedPath:
             hidden_input(params, states),
         )
         h = params.hidden_layer.draw(random.fold(seeds, 1), hidden_logits)
-        drawn = params.layer.draw(random.fold(seeds, 2), xp.rows_at(base.visible_logits, component))
-        v = xp.where(is_from_base[:, None], drawn, states)
-        return JointStates(visible=v, hidden=h, visible_input=visible_input(params, h))
+        # A given state may be only near a mode, or even impossible, so it too is drawn again.
+        to_visible = visible_input(params, h)
+        logits = xp.where(
+            is_from_base[:, None], xp.rows_at(base.visible_logits, component), to_visible
+        )
+        v = params.layer.draw(random.fold(seeds, 2), logits)
+        return JointStates(visible=v, hidden=h, visible_input=to_visible)
 
     def move(self, step: Step, state: JointStates) -> tuple[JointStates, Array]:
         """A mixture changes β before the sweep. A product does so in two halves, around its draws.

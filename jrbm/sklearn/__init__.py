@@ -5,13 +5,11 @@ It needs the `sklearn` extra.
 
 import copy
 import math
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from scipy.special import softmax
 
 import jrbm
 from jrbm import files, pickles
@@ -19,7 +17,7 @@ from jrbm.exact.solver import count_terms
 from jrbm.runtime import checks, labels
 from jrbm.runtime.arrays import ArrayLike, as_array, dense, is_sparse
 from jrbm.runtime.checks import import_extra
-from jrbm.sklearn import records
+from jrbm.sklearn import answers, records
 from jrbm.tables import encoding, frames, scoring, weighted
 from jrbm.tables.frames import Table
 from jrbm.tables.inference import MOST_RELATED_COLUMNS, ColumnChoice
@@ -33,12 +31,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["RBMDensity"]
 
 RandomState = int | np.random.RandomState | None
-
-# Where samples cannot be exact, so many chains are annealed to the model, in so many steps. Those
-# that are picked then run so long with the given values.
-_ANNEALED_CHAINS = 256
-_ANNEALING_STEPS = 1000
-_BURN_IN_SWEEPS = 1000
 
 
 class _TrainingRows(NamedTuple):
@@ -80,8 +72,8 @@ class RBMDensity(
         ignore: As in `Schema.infer`.
         real: As in `Schema.infer`.
         warp: As in `Schema.infer`. Scores are in the table's own units either way.
-        max_units: Above 2^max_units states, log Z is estimated and samples come from chains.
-        num_sweeps: The budget of that estimate.
+        max_units: Above 2^max_units states, log Z, samples and sums over holes are annealed.
+        num_sweeps: The budget of each such estimate.
         handle_unknown: What a label that training never saw gets. `"rare"` is a low, finite score,
             `"missing"` scores its cell as a hole, and `"error"` refuses it. With the first two it
             is no evidence about its row, and `impute` leaves it as it is.
@@ -249,22 +241,26 @@ class RBMDensity(
     # Questions.
 
     def score_samples(self, X: Table) -> np.ndarray:
-        """Returns the log-likelihood of each row's known cells. It warns if log Z is in doubt."""
+        """Returns the log-likelihood of each row's known cells.
+
+        Above `max_units` they are estimates, and it warns of any that are unreliable.
+        """
         table = self._check_table(X)
         if self.estimate_ is not None and not self.estimate_.reliable:
-            warnings.warn(
-                f"These scores rest on an unreliable estimate: {self.estimate_}. Raise num_sweeps, "
-                "or lower n_components to max_units.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            answers.warn(f"These scores rest on an unreliable estimate: {self.estimate_}.")
         columns = self.schema_.columns
         log_z = scoring.precise_or_none(self.log_z_) if self.estimate_ is None else self.log_z_
+        options: dict[str, Any] = {"log_z": log_z, "max_units": self.max_units}
         if encoding.are_sparse_states(columns, table):
-            log_p = jrbm.log_marginal(self._model, table, log_z=log_z, max_units=self.max_units)
-            return np.asarray(log_p, float)
+            return np.asarray(jrbm.log_marginal(self._model, table, **options), float)
         readings = self._read(table)
-        return scoring.score(columns, self._model, readings, log_z=log_z, max_units=self.max_units)
+        if self.estimate_ is None:
+            return scoring.score(columns, self._model, readings, **options)
+        scores = scoring.estimate_score(
+            jax.random.key(0), columns, self._model, readings, num_sweeps=self.num_sweeps, **options
+        )
+        answers.warn_of_unreliable_rows(np.asarray(scores.reliable))
+        return scores.value
 
     def score(self, X: Table, y: object = None, sample_weight: ArrayLike | None = None) -> float:
         """Returns the mean of `score_samples`, weighted by any `sample_weight`."""
@@ -279,9 +275,9 @@ class RBMDensity(
         table = self._check_table(X)
         stays_sparse = encoding.are_sparse_states(self.schema_.columns, table)
         states = table if stays_sparse else self._encode(table)
-        observed = encoding.observed_mask(states)
-        means = jrbm.hidden_mean(self._model, states, observed=observed, max_units=self.max_units)
-        return np.asarray(means, float)
+        if encoding.observed_mask(states) is None:
+            return np.asarray(jrbm.hidden_mean(self._model, states), float)
+        return self._answers.hidden_means(states)
 
     def sample(
         self,
@@ -292,7 +288,7 @@ class RBMDensity(
     ) -> Table:
         """Returns new rows, in a table like the one that it was fitted on.
 
-        Where log Z is exact, so are they. Otherwise they are the ends of annealed Gibbs chains.
+        They are exact within `max_units`. Above it they are annealed, with a warning if that fails.
 
         Args:
             n_samples: The number of rows.
@@ -304,28 +300,14 @@ class RBMDensity(
         count = checks.check_count(n_samples, "n_samples")
         columns = self.schema_.columns
         evidence, given_cells = encoding.encode_given(columns, {} if given is None else given)
-        states = self._draw(seed, count, evidence)
+        states = self._answers.sample(jax.random.key(seed), count, evidence)
         cells = encoding.decode(columns, np.asarray(states, float))
         for name, value in given_cells.items():
             cells[name] = cells[name]._replace(values=[value] * count)
         return frames.make_table(self.schema_.library, cells)
 
-    def _draw(self, seed: int, count: int, evidence: np.ndarray) -> jax.Array:
-        """Returns states that agree with one row of evidence, in which NaN is a free column."""
-        key = jax.random.key(seed)
-        model = self._model
-        observed = ~np.isnan(evidence)
-        if self.estimate_ is None and not observed.any():
-            return jrbm.sample(key, model, count, max_units=self.max_units)
-        if self.estimate_ is None:
-            return jrbm.sample(
-                key, model, count, v=evidence, observed=observed, max_units=self.max_units
-            )
-        starts = np.where(observed, evidence, _annealed_states(seed, model, count))
-        return jrbm.gibbs(key, model, starts, num_steps=_BURN_IN_SWEEPS, observed=observed)
-
     def impute(self, X: Table) -> Table:
-        """Returns a copy of `X` with each hole filled by its likeliest label or its exact mean.
+        """Returns a copy of `X` with each hole filled by its likeliest label or its mean.
 
         The mean of a warped column is taken on its warped scale, as a geometric mean is. A column
         takes a value that it often has exactly if that is likelier than not.
@@ -334,7 +316,7 @@ class RBMDensity(
         columns = self.schema_.columns
         layer = self.schema_.layer
         evidence = self._encode(table)
-        states = encoding.check_states_or_means(layer, self._means(evidence))
+        states = encoding.check_states_or_means(layer, self._answers.visible_means(evidence))
 
         # A spike is a value that a column often takes exactly. Such a column has two states: a flag
         # for the spike, and then the number. If a hole is not filled with a spike, its number must
@@ -344,7 +326,8 @@ class RBMDensity(
         rows = np.flatnonzero(np.isnan(evidence[:, flags]).any(axis=1))
         if len(rows):
             evidence[:, flags] = np.nan_to_num(evidence[:, flags])
-            without_spikes = encoding.check_states_or_means(layer, self._means(evidence[rows]))
+            means = self._answers.visible_means(evidence[rows])
+            without_spikes = encoding.check_states_or_means(layer, means)
             states[np.ix_(rows, flags + 1)] = without_spikes[:, flags + 1]
 
         filled = encoding.fill_holes(columns, table, states)
@@ -365,7 +348,7 @@ class RBMDensity(
         columns = self.schema_.columns
         place_in_table = encoding.place_of(columns, column)
         place_in_model = encoding.state_slices(columns)[place_in_table].start
-        means = self._means(self._encode(table, left_out=[column]))
+        means = self._answers.column_means(self._encode(table, left_out=[column]), place_in_model)
         shares = encoding.split_features(self.schema_.layer, means)[place_in_model]
         if shares.shape[1] < len(classes):  # A binary column has only the mean of its second label.
             shares = np.hstack([1 - shares, shares])
@@ -474,24 +457,13 @@ class RBMDensity(
     def _encode(self, table: Table, left_out: Iterable[Hashable] = ()) -> np.ndarray:
         return encoding.encode(self.schema_.columns, self._read(table, left_out))
 
-    def _means(self, states: np.ndarray) -> np.ndarray:
-        """Returns the mean of each feature, given the states that are not NaN."""
-        means = jrbm.impute(self._model, states, ~np.isnan(states), max_units=self.max_units)
-        return np.asarray(means, float)
+    @property
+    def _answers(self) -> answers.Answers:
+        return answers.Answers(self._model, self.max_units, self.num_sweeps)
 
 
 def _draw_seed(random_state: RandomState) -> int:
     return utils.check_random_state(random_state).randint(2**31 - 1)
-
-
-def _annealed_states(seed: int, model: jrbm.RBM, count: int) -> np.ndarray:
-    """Returns states from annealed importance sampling, picked in proportion to their weights."""
-    random = np.random.default_rng(seed)
-    key = jax.random.key(random.integers(2**31))
-    betas = np.linspace(0, 1, _ANNEALING_STEPS + 1)
-    annealed = jrbm.ais(key, model, num_chains=_ANNEALED_CHAINS, betas=betas)
-    shares = softmax(np.asarray(annealed.log_weights, float))
-    return random.choice(np.asarray(annealed.visible), count, p=shares)
 
 
 def _check_weights(X: Table, sample_weight: ArrayLike, num_rows: int) -> np.ndarray:

@@ -7,9 +7,14 @@ import operator
 from collections.abc import Hashable
 from typing import Any, Self, get_args
 
+import jax
 import numpy as np
 
 from jrbm.layers.base import Layer
+from jrbm.mcmc.annealing.diagnostics import Estimate
+from jrbm.mcmc.annealing.measured import Measured
+from jrbm.mcmc.budget import DEFAULT_SWEEPS
+from jrbm.mcmc.estimate import estimate_log_partition
 from jrbm.model.checks import check_shapes
 from jrbm.model.raw_rows import ColumnRanges
 from jrbm.model.rbm import RBM
@@ -155,6 +160,30 @@ class Schema:
         check_schema_of(check_shapes(params), self)
         readings = encoding.read(self.columns, frame, handle_unknown)
         return scoring.score(self.columns, params, readings, **options)
+
+    def estimate_log_marginal(
+        self,
+        key: jax.Array,
+        params: RBM,
+        frame: Table,
+        *,
+        log_z: Estimate | Measured | float | None = None,
+        num_sweeps: int = DEFAULT_SWEEPS,
+        handle_unknown: str = "rare",
+        **options: Any,
+    ) -> Measured:
+        """Estimates what `Schema.log_marginal` computes, at any size and with any holes.
+
+        The arguments are those of that method, and of `jrbm.estimate_log_marginal`.
+        """
+        check_schema_of(check_shapes(params), self)
+        readings = encoding.read(self.columns, frame, handle_unknown)
+        if log_z is None:
+            shared = {name: options.get(name) for name in ("data", "mesh", "progress")}
+            log_z = estimate_log_partition(key, params, num_sweeps=num_sweeps, **shared)
+        return scoring.estimate_score(
+            key, self.columns, params, readings, log_z=log_z, num_sweeps=num_sweeps, **options
+        )
 
     def __getstate__(self) -> Description:
         """A pickle holds the schema's description, as a file does."""

@@ -143,7 +143,7 @@ def test_discrete_holes_among_any_number_of_hidden_units(kinds, holes):
 
 
 def test_a_real_hole_needs_the_hidden_sum():
-    with pytest.raises(ValueError, match=r"2\^40 states.*gibbs"):
+    with pytest.raises(ValueError, match=r"2\^40 states.*observed=observed"):
         jrbm.impute(Truth("gb", 40).params, [0, 0], [False, True])
     with pytest.raises(ValueError, match="max_units=40"):
         jrbm.log_partition(Truth("g", 40).params)

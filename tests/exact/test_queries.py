@@ -182,7 +182,7 @@ def test_bad_traced_rows_are_nan():
 def test_a_row_past_the_limit_is_named():
     params, observed = oracle.random_model(60, 50), np.ones((5, 60), bool)
     observed[3, :40] = False
-    with pytest.raises(ValueError, match=r"row 3 .*gibbs\(observed=\.\.\.\)"):
+    with pytest.raises(ValueError, match=r"row 3 .*observed=observed"):
         jrbm.impute(params, np.zeros(60), observed)
     with pytest.raises(ValueError, match="traced mask"):
         jax.jit(jrbm.impute)(params, np.zeros(60), observed)

@@ -195,7 +195,7 @@ def test_refusals_name_the_width_and_the_remedy(monkeypatch):
     dense = oracle.random_model(70, 60)
     with pytest.raises(ValueError, match=r"connections=params\.weights != 0"):
         jrbm.log_partition(ring)
-    with pytest.raises(ValueError, match=r"estimate_log_partition\.$"):
+    with pytest.raises(ValueError, match=r"estimate_log_partition\(key, params\)`\.$"):
         jrbm.log_partition(dense)
     with pytest.raises(ValueError, match=r"width of 6, more than max_units=3\. Pass max_units=6"):
         jrbm.moments(connected(ring), max_units=3)

@@ -9,6 +9,7 @@ import pytest
 
 import jrbm
 from jrbm.__main__ import main
+from jrbm.mcmc.annealing import diagnostics
 from tests import oracle
 from tests.joint import Truth
 from tests.oracle import assert_close
@@ -131,7 +132,20 @@ def test_bad_files(run, tmp_path):
 
 def test_a_large_model_needs_the_estimate_flag(run):
     assert_refused(run("model.safetensors", "data.npy", "--max-units", 1), "--estimate")
-    assert_refused(run("--estimate", "--max-units", 1, text="1,0,1\n1,,\n"), "row 2 has 2 missing")
+
+
+def test_an_estimate_scores_rows_with_any_holes(run, monkeypatch):
+    flags = ("--estimate", "--max-units", 1, "--sweeps", 20_000)
+    report = json.loads(run(*flags, "--json", text="1,0,1\n1,,\n")[1])
+    expected = (LOG_P[0] + np.logaddexp.reduce(oracle.log_p(PARAMS)[4:])) / 2
+    assert abs(report["mean_log_p"] - expected) < 4 * report["mean_log_p_stderr"] < 0.1
+    assert report["unreliable_rows"] == 0
+
+    monkeypatch.setattr(diagnostics, "MIN_EFFECTIVE_CHAINS", 10**6)
+    status, out, err = run(*flags, text="1,0,1\n1,,\n")
+    assert status == 0
+    assert out.count("±") == 2
+    assert "UNRELIABLE scores for 1 of the rows with holes, beginning with 2" in err
 
 
 @pytest.mark.optimised

@@ -148,13 +148,13 @@ def test_no_training_row_is_kept(tmp_path):
     assert not any(np.isin(array, rows).any() for array in arrays)
 
 
-def test_samples_from_chains_give_each_mode_its_share(tmp_path):
+def test_annealed_samples_give_each_mode_its_share(tmp_path):
     """Sweeps never cross between all off and all on, which have about 20% and 80% of the mass."""
     schema = jrbm.Schema.infer(np.eye(8))
     params = jrbm.RBM(np.full((8, 2), 6.0), np.full(8, -6.0), np.full(2, -23.3))
     jrbm.save(tmp_path / "m", params, schema=schema)
     model = RBMDensity.load(tmp_path / "m")
-    model.estimate_ = jrbm.Estimate(*np.zeros(9))
+    model.set_params(max_units=1, num_sweeps=10_000)
     are_all_on = model.sample(500, random_state=0).all(axis=1)
     assert_close(are_all_on.mean(), np.exp(oracle.log_p(params)[-1]), atol=0.1)
     assert model.sample(500, random_state=0, given={0: 1})[:, 0].all()

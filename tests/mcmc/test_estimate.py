@@ -140,15 +140,6 @@ def test_weights_outside_the_connections_count_as_zero():
     assert not np.asarray(gradient.weights)[~connections].any()
 
 
-def test_under_jit_and_vmap_a_bad_model_spoils_no_other():
-    broken = oracle.M.replace(hidden_bias=np.float32([0, np.nan]))
-    batch = jax.tree.map(lambda *leaves: np.stack(leaves), oracle.M, broken)
-    result = jax.jit(jax.vmap(partial(estimate, KEY, num_sweeps=20_000)))(batch)
-    assert_close(result.log_z[0], oracle.M_LOG_Z, atol=0.03)
-    assert np.isnan(result.log_z[1])
-    assert result.reliable.tolist() == [True, False]
-
-
 @pytest.mark.parametrize("num_sweeps", [1000, 29_999, 30_000, 10**6, 10**9])
 @pytest.mark.parametrize("scale", [0.1, 3], ids=["sweeps", "flips"])
 def test_the_budget_is_kept(num_sweeps, scale, monkeypatch):

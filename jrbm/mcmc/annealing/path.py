@@ -40,7 +40,7 @@ class Path(Protocol):
     chain_axis: ClassVar[int]
 
     def start(self, seeds: Array, states: Array, is_from_base: Array) -> State:
-        """Starts a chain at each row of `states`, or at a draw from the base where flagged."""
+        """Starts a chain near each row of `states`, or at a draw from the base where flagged."""
 
     def move(self, step: Step, state: State) -> tuple[State, Array]:
         """Changes each chain's β, and then moves it in a way that keeps the new distribution.

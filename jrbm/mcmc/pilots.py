@@ -27,10 +27,23 @@ from jrbm.runtime.compiling import host_or_jit
 # A short run may take so many times the usual work in NumPy. Often only one pilot anneals from a
 # mixture, and would otherwise compile a program for itself alone.
 _SHORT_RUN_LEEWAY = 4
-# The effective fraction that a mixture needs, and its lead over the product. Both are tuned on
-# the models in `benchmarks/`.
-_MIXTURE_MIN_FRACTION = 0.17
-_MIXTURE_MIN_LEAD = 0.14
+# The routes, in the order of their pilots.
+_PRODUCT, _MIXTURE, _UNIFORM = range(3)
+# The rest are tuned on the models in `benchmarks/`. A mixture is taken for its effective fraction
+# if that is so large, and so far ahead of the product's.
+_MIXTURE_MIN_FRACTION = 0.2
+_MIXTURE_MIN_LEAD = 0.17
+# Or for an estimate that is so many nats above both others, unless its log weights are spread so
+# many times more widely than the product's.
+_MIXTURE_MIN_EXCESS = 4
+_MIXTURE_MAX_SPREAD = 3
+# The uniform base's log weights may be spread so many times more widely than the product's. That
+# is more if the product misses a noticeable share.
+_UNIFORM_MAX_SPREAD = 1.1
+_UNIFORM_MAX_SPREAD_IF_MISSED = 2.5
+_NOTICEABLE_SHARE = 0.05
+# Its estimate may fall short of the product's by so much of that spread.
+_UNIFORM_MAX_SHORTFALL = 0.25
 
 
 class Route(NamedTuple):
@@ -47,7 +60,7 @@ class Choice(NamedTuple):
         route: The best route.
         is_fitted: Whether its base was fitted to the search, and so shares the search's luck.
         survey: The survey, with what the pilots have added.
-        ends: The mean fields around the last states of the pilot that took that route.
+        end_bounds: The mean-field bound at each last state of the pilot that took that route.
         end_shares: How much each of those counts.
         lower_bound: A value that log Z exceeds, by the pilots' weights.
     """
@@ -61,13 +74,21 @@ class Choice(NamedTuple):
 
 
 class _Pilot(NamedTuple):
+    """What one pilot has shown.
+
+    Attributes:
+        ends: The mean fields around the last states of its forward chains.
+        log_weights: Those chains' log weights.
+        log_z: Their estimate.
+        missed_share: The share of Z in the peaks that they are known to miss.
+        better_schedule: Its schedule, adapted to where the log weights spread.
+    """
+
     ends: MeanFields
     log_weights: Array
     log_z: Array
     missed_share: Array
     better_schedule: Array
-    excess: Array
-    start_bounds: Array
 
 
 def run_briefly(
@@ -129,8 +150,6 @@ def _assess(params: RBM, particles: Particles, schedule: Array, peak_bounds: Arr
         log_z=log_z,
         missed_share=missed_mass(log_z, reverse - forward.max(), peak_bounds, np.True_),
         better_schedule=schedules.adapt(schedule, particles.gains[num_reverse:], shares),
-        excess=reverse - forward.max(),
-        start_bounds=peak_bounds,
     )
 
 
@@ -144,7 +163,7 @@ def _choose(routes: list[Route], pilots: list[_Pilot], survey: Survey) -> Choice
     chosen = jax.tree.map(pick, *pilots)
     return Choice(
         route=jax.tree.map(pick, *routes),
-        is_fitted=best != 2,
+        is_fitted=best != _UNIFORM,
         survey=survey,
         end_bounds=chosen.ends.bounds,
         end_shares=importance.flattened_shares(chosen.log_weights),
@@ -153,13 +172,28 @@ def _choose(routes: list[Route], pilots: list[_Pilot], survey: Survey) -> Choice
 
 
 def _best_pilot(pilots: list[_Pilot]) -> Array:
-    product, mixture, uniform = pilots
+    """Returns the number of the route to take. The product is the least noisy where it works."""
+    product, _, uniform = pilots
+    otherwise = xp.where(_prefers_uniform(product, uniform), _UNIFORM, _PRODUCT)
+    return xp.where(_prefers_mixture(*pilots), _MIXTURE, otherwise).astype(np.int32)
+
+
+def _prefers_mixture(product: _Pilot, mixture: _Pilot, uniform: _Pilot) -> Array:
+    """Whether the mixture's chains are clearly more effective, or find far more mass."""
     product_fraction = importance.effective_fraction(product.log_weights)
     mixture_fraction = importance.effective_fraction(mixture.log_weights)
     lead = (mixture_fraction - mixture.missed_share) - (product_fraction - product.missed_share)
-    prefers_mixture = (mixture_fraction > _MIXTURE_MIN_FRACTION) & (lead > _MIXTURE_MIN_LEAD)
+    is_more_effective = (mixture_fraction > _MIXTURE_MIN_FRACTION) & (lead > _MIXTURE_MIN_LEAD)
 
-    uniform_spread = uniform.log_weights.std()
-    is_within_reach = uniform.log_z + 2 * uniform_spread > product.log_z
-    prefers_uniform = (uniform_spread < product.log_weights.std()) & is_within_reach
-    return xp.where(prefers_mixture, 1, xp.where(prefers_uniform, 2, 0)).astype(np.int32)
+    finds_more = mixture.log_z > xp.maximum(product.log_z, uniform.log_z) + _MIXTURE_MIN_EXCESS
+    is_steady = mixture.log_weights.std() < _MIXTURE_MAX_SPREAD * product.log_weights.std()
+    return is_more_effective | (finds_more & is_steady)
+
+
+def _prefers_uniform(product: _Pilot, uniform: _Pilot) -> Array:
+    """Whether the uniform base, which favours no mode, does about as well as the product."""
+    spread = uniform.log_weights.std()
+    product_misses = product.missed_share > _NOTICEABLE_SHARE
+    max_ratio = xp.where(product_misses, _UNIFORM_MAX_SPREAD_IF_MISSED, _UNIFORM_MAX_SPREAD)
+    is_steady = spread < max_ratio * product.log_weights.std()
+    return is_steady & (uniform.log_z + _UNIFORM_MAX_SHORTFALL * spread > product.log_z)

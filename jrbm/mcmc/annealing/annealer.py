@@ -21,7 +21,10 @@ from jrbm.runtime.compiling import for_many_calls, host_or_jit, is_traced, suits
 from jrbm.runtime.loops import Progress, run_loop, run_loops_in_threads
 from jrbm.runtime.meshes import RowSplit, run_split_loop
 
-# A run may resample between this many legs. Devices talk only there.
+# A run may resample only between its legs, and devices talk only there. Legs have so many steps,
+# unless that would make too few or too many.
+_STEPS_PER_LEG = 40
+_MIN_LEGS = 16
 _MAX_LEGS = 64
 # Above this fraction of effective chains, resampling would add more noise than it removes.
 _RESAMPLING_THRESHOLD = 0.6
@@ -117,7 +120,7 @@ class Annealer:
         run = self._place(_Run(path, schedule, num_steps), on_host)
         particles = self._with_new_seeds(particles)
         seed = self.next_seed()
-        num_legs = xp.minimum(num_steps, max_legs)
+        num_legs = xp.minimum(num_steps, xp.clip(num_steps // _STEPS_PER_LEG, _MIN_LEGS, max_legs))
         leg_length, num_longer = xp.divmod(num_steps, num_legs)
 
         def run_leg(leg: Array | int, particles: Particles) -> Particles:

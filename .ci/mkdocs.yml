@@ -11,7 +11,7 @@ nav:
   - Sparse models: sparse.md
   - Ising models: ising.md
   - Training: training.md
-  - Estimates: estimates.md
+  - Large models: estimates.md
   - Devices and hosts: devices.md
   - Command line: command-line.md
   - API reference: api.md

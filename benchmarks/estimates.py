@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jrbm
-from benchmarks import harness, rivals, zoo
+from benchmarks import families, harness, rivals, zoo
 from benchmarks.harness import interleave, reference
 from benchmarks.solvable import Case
 
@@ -78,7 +78,7 @@ def speed():
 
 
 def large():
-    """mnist_784x500_cd25 with its training data, 16 seeds: RMSE at most 0.45 and 0.05."""
+    """mnist_784x500_cd25 with its training data, 16 seeds: RMSE at most 0.24 and 0.07."""
     for num_sweeps in (100_000, 1_000_000):
         yield {"sweeps": num_sweeps} | _trials(_jrbm, _large_case(), num_sweeps, num_seeds=16)
 
@@ -107,7 +107,7 @@ def stiff():
 
 
 def coverage():
-    """The zoo at 100,000 sweeps: 85% of runs trusted, and under 1% of those wrong."""
+    """The zoo at 100,000 sweeps: 390 of 448 runs trusted, and under 1% of those wrong."""
     rows = []
     for with_data in zoo.build():
         for case in (with_data, with_data._replace(data=None)):
@@ -124,5 +124,36 @@ def coverage():
         yield {"model": "all", "easy": is_easy} | totals
 
 
+def untuned():
+    """Hard families that nothing was tuned on, at 100,000 sweeps: at most 1 in 200 badly wrong."""
+    rows = []
+    for family in families.UNTUNED:
+        errors = []
+        is_trusted = []
+        for seed in range(30):
+            case = family(np.random.default_rng(seed))
+            for key in (seed, seed + 1000):
+                result = _jrbm(jax.random.key(key), case.model, case.data, 100_000)
+                errors.append(abs(float(result.log_z) - case.log_z) / float(result.stderr))
+                is_trusted.append(bool(result.reliable))
+        trusted = np.array(errors)[is_trusted]
+        counts = {"runs": len(errors), "trusted": len(trusted)}
+        counts |= {f"off by {size} errors": int((trusted > size).sum()) for size in (3, 4)}
+        rows.append(counts)
+        yield {"family": case.name} | counts
+    yield {"family": "all"} | {name: sum(row[name] for row in rows) for name in rows[0]}
+
+
+def many_chains():
+    """100,000 chains against 10,000, with resampling: at most 12 times the time."""
+    model = families.sparse_code(np.random.default_rng(0)).model
+
+    def anneal(count):
+        return jrbm.anneal(jax.random.key(0), model, count, num_sweeps=60 * count).states
+
+    many, few = interleave(partial(anneal, 100_000), partial(anneal, 10_000), rounds=1)
+    yield {"seconds": many.seconds, "ratio": many.over(few), "peak MB": harness.peak_megabytes()}
+
+
 if __name__ == "__main__":
-    harness.main(__doc__, speed, large, grid, cost, stiff, coverage)
+    harness.main(__doc__, speed, large, grid, cost, stiff, coverage, untuned, many_chains)

@@ -41,8 +41,10 @@ def test_the_cluster_example(tmp_path, quick_children):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 @pytest.mark.runs_long
-def test_notebooks_run_and_keep_their_pictures(path, quick_children):
+def test_notebooks_run_and_keep_their_pictures(path, quick_children, request):
     notebook = nbformat.read(path, as_version=4)
+    if "JRBM_REFERENCE_DIR" in str(notebook):
+        request.getfixturevalue("reference")
     assert "image/png" in str(notebook)
     NotebookClient(notebook, resources={"metadata": {"path": ROOT}}).execute()
 

@@ -10,6 +10,7 @@ from jrbm.mcmc.modes import NUM_PEAKS
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Scalar
+from jrbm.runtime.batches import padded_count
 from jrbm.runtime.checks import check_count
 
 DEFAULT_SWEEPS = 1_000_000
@@ -179,7 +180,8 @@ def _divide(num_sweeps: int, num_samples: int, *, has_data: bool, num_flips: int
     num_chains = _count_chains(num_sweeps, has_data)
     num_peaks = min(num_chains // 32 + 4, NUM_PEAKS)
     num_typical = num_chains // 16 + 4
-    num_final_chains = max(num_chains, num_peaks + num_typical + num_samples)
+    num_sampled_chains = padded_count(num_samples, least=16) if num_samples else 0
+    num_final_chains = max(num_chains, num_peaks + num_typical + num_sampled_chains)
 
     overhead = _OVERHEAD_PER_CHAIN * num_chains + count_data_rows(num_sweeps, has_data)
     sweeps_per_step = _SWEEPS_PER_STEP_WITH_FLIPS if num_flips else 1

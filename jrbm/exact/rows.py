@@ -50,10 +50,11 @@ _NEGLIGIBLE_TERMS = 2**14
 _NEGLIGIBLE_TERMS_FOR_DRAWS = 2**22
 # Spare columns may waste about as many terms as take the time of one more compilation.
 _MOST_WASTE = 2**26
-# A batch of annealed rows takes seconds to compile, and about one to run so many terms.
+# The program for annealed rows takes as long to compile as so many take to plan in NumPy.
 _MOST_ANNEALED_ROWS_ONE_BY_ONE = 48
-_MOST_ANNEALED_ROWS_AT_ONCE = 32
-_ANNEALED_TERMS_AT_ONCE = 2**32
+# These bound the time of a batch on an accelerator.
+_MOST_ANNEALED_ROWS_AT_ONCE = 128
+_ANNEALED_TERMS_AT_ONCE = 2**37
 
 
 @jax.tree_util.register_dataclass
@@ -313,6 +314,9 @@ def _batch_size(call: _Call, capacity: Capacity) -> int:
     if not capacity.is_annealed:
         fitting = _TERMS_AT_ONCE // max(capacity.terms, question.size)
         return int(min(max(fitting, 1), _MOST_ROWS_AT_ONCE))
+    if default_device().platform == "cpu":
+        # One row's chains already fill a CPU, and under `vmap` every branch would run.
+        return 1
     assert question.annealing is not None
     num_hidden = len(call.model.params.hidden_bias)
     num_visible = capacity.layer.num_features

@@ -20,7 +20,7 @@ _MAX_SWEEPS = 10**12
 _DEFAULT_SWEEPS_PER_SAMPLE = 500
 _MIN_SWEEPS_PER_SAMPLE = 20
 # So many rows share one budget. Each further row takes as much as one of them.
-_ROWS_PER_BUDGET = 40
+_ROWS_PER_BUDGET = 32
 # A step holds about so many arrays the size of its chains' states.
 COPIES_OF_CHAINS = 10
 NUM_SEARCHES = 2
@@ -123,6 +123,11 @@ def for_each_row(num_sweeps: int, num_rows: int) -> int:
     return max(num_sweeps // _count_sharing(num_rows), _MIN_SWEEPS)
 
 
+def for_log_z(num_sweeps: int, num_annealed_rows: int) -> int:
+    """Returns the budget for log Z. Beside the errors of annealed rows, half of it does as well."""
+    return max(num_sweeps // 2, _MIN_SWEEPS) if num_annealed_rows else num_sweeps
+
+
 def _count_sharing(num_rows: int) -> int:
     return min(max(num_rows, 1), _ROWS_PER_BUDGET)
 
@@ -158,7 +163,7 @@ def divide_budget(num_sweeps: int, params: RBM, has_data: bool, num_samples: int
     may_flip = (
         params.hidden_layer.layout.is_binary
         and num_hidden <= _MAX_HIDDEN_FOR_FLIPS
-        and flipping.final_steps * num_flips >= _MIN_VISITS * num_hidden
+        and int(flipping.final_steps) * num_flips >= _MIN_VISITS * num_hidden
     )
     if not may_flip:
         return plain

@@ -10,7 +10,6 @@ a Gibbs sweep moves it.
 """
 
 import dataclasses
-from functools import partial
 from typing import ClassVar
 
 import jax
@@ -24,9 +23,10 @@ from jrbm.mcmc.tempered import HalfSweep, JointStates, Temperature
 from jrbm.model.energies import hidden_input, terms_per_row, visible_input
 from jrbm.model.rbm import RBM
 from jrbm.runtime import random, xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime.arrays import Array, Scalar
 from jrbm.runtime.maths import dot, log_softmax, logsumexp
 from jrbm.runtime.trees import static_if_known
+from jrbm.runtime.vmap_rules import for_every_model
 
 # A step's seeds are folded with a number for each use.
 _FOR_COMPONENT = 2
@@ -56,7 +56,7 @@ class FittedPath:
     num_flips: Array | int
 
     @classmethod
-    def of(cls, params: RBM, base: Base, num_flips: Array | int) -> "FittedPath":
+    def of(cls, params: RBM, base: Base, num_flips: Scalar | int) -> "FittedPath":
         """Returns the path from a base, which may be a single product or a mixture."""
         is_product = static_if_known(base.log_shares[0] == 0)
         return cls(params, base, is_product, static_if_known(num_flips))
@@ -87,16 +87,18 @@ class FittedPath:
         zeros = xp.zeros_like(step.after)
         is_known_product = xp.is_host(self.is_product) and self.is_product
         only_component = _FIRST_COMPONENT if is_known_product else zeros.astype(np.int32)
-        from_mixture = partial(self._reweigh_mixture, step, state)
         component, gain = xp.switch(
-            self.is_product, [from_mixture, lambda: (only_component, zeros)]
+            for_every_model(self.is_product),
+            [lambda: self._reweigh_mixture(step, state), lambda: (only_component, zeros)],
         )
 
         middle = (step.before + step.after) / 2
         hidden_betas = xp.switch(self.is_product, [lambda: step.after, lambda: middle])
         half = self._move_hidden(step, state.visible, self._temperature(component, hidden_betas))
-        from_product = partial(self._reweigh_product, step, state.visible, half)
-        gain = xp.switch(self.is_product, [lambda: gain, from_product])
+        gain = xp.switch(
+            self.is_product,
+            [lambda: gain, lambda: self._reweigh_product(step, state.visible, half)],
+        )
 
         last = self._temperature(component, step.after)
         return tempered.draw_visible(step.seeds, self.params, half, last), gain

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jrbm.exact.capacity import Annealing
 from jrbm.exact.conditioning import ConditionedModel
+from jrbm.exact.enumeration.solver import EnumerationSolver
 from jrbm.mcmc import budget, leads
 from jrbm.mcmc.annealing.diagnostics import Run
 from jrbm.mcmc.driver import Draws, Effort, anneal_centred
@@ -40,6 +41,7 @@ def anneal_row(
 ) -> RowOutcome:
     """Anneals to what is left of a model, given one row."""
     assert conditioned.seed is not None
+    assert isinstance(conditioned.solver, EnumerationSolver)
     # The known columns may have made a hidden bias huge.
     rest = recentre(conditioned.solver.params)
     # Devices share either the rows, or each row's chains. The solver's options say which.

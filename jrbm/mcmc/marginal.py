@@ -61,8 +61,9 @@ def estimate_log_marginal(
             the modes. NaN marks a hole in them.
         log_z: An `Estimate` or a `Measured` to use again, or a number that is exact. With None,
             log Z is estimated.
-        num_sweeps: The Gibbs sweeps for log Z, of all chains together. Up to 40 rows share as
-            many again, and each further row takes a 40th more.
+        num_sweeps: The Gibbs sweeps of all chains together. Up to 32 annealed rows share them,
+            and each further row takes a 32nd more. log Z takes half as many again, or with no
+            such rows all of them.
         max_units: A row is summed if that takes at most `2**max_units` states.
         mesh: Devices to share the chains and the rows among, on one host or many.
         progress: As in `log_partition`.
@@ -94,6 +95,7 @@ def estimate_log_marginal(
         total = _log_weights(total_seed, model, examples, condition, options, num_sweeps)
         return _difference(of_known, total, marginal.log_ratio(of_known.value, total.value))
     if total is None:
+        num_sweeps = budget.for_log_z(num_sweeps, _count_annealed(model, rows, max_units))
         effort = Effort(num_sweeps=num_sweeps, mesh=mesh, progress=progress)
         total = _estimate_log_z(total_seed, model, examples, effort)
     return _difference(of_known, total, to_host(of_known.value) - total.value)
@@ -120,6 +122,13 @@ def _estimate_log_z(
     return _measured(diagnose(run, no_offset, float(effort.num_sweeps), examples is not None))
 
 
+def _count_annealed(model: CentredModel, rows: CheckedRows, max_units: int) -> int:
+    if rows.mask is None:
+        return 0
+    is_annealed = are_too_large(model.params, rows.mask, max_units)
+    return int(np.broadcast_to(is_annealed, rows.shape).sum())
+
+
 def _log_weights(
     seed: Array,
     model: CentredModel,
@@ -129,11 +138,10 @@ def _log_weights(
     num_sweeps: int,
 ) -> Measured:
     """Returns the log weight of each row's known columns, in the centred model."""
-    zero = np.zeros((), model.offset.dtype)
+    zero: Array = np.zeros((), model.offset.dtype)
     if rows.mask is None:
         return _exact(marginal.log_probabilities(model, rows, zero, options))
-    is_annealed = are_too_large(model.params, rows.mask, options.max_units)
-    num_rows = int(np.broadcast_to(is_annealed, rows.shape).sum())
+    num_rows = _count_annealed(model, rows, options.max_units)
     effort = Effort(num_sweeps=budget.for_each_row(num_sweeps, num_rows))
     zero = checks.nan_unless(precision.check_row_precision(model), zero)
     question = Question(

@@ -117,12 +117,19 @@ def choose_route(annealer: Annealer, params: RBM, budget: Budget, survey: Survey
     uniform = _run_pilot(annealer, params, budget, route, survey.peaks)
     survey = survey._replace(log_z=xp.maximum(survey.log_z, uniform.log_z))
 
-    routes = [
-        Route(bases.product_base(params, survey), product.better_schedule),
-        Route(bases.mixture_base(annealer.next_seed(), params, survey), mixture.better_schedule),
-        Route(uniform_base, uniform.better_schedule),
-    ]
-    return _choose(routes, [product, mixture, uniform], survey)
+    pilots = [product, mixture, uniform]
+    best = _best_pilot(pilots)
+    # The first two bases are fitted again, to all that the pilots have shown.
+    seed = annealer.next_seed()
+    base = xp.switch(
+        best,
+        [
+            lambda: bases.product_base(params, survey),
+            lambda: bases.mixture_base(seed, params, survey),
+            lambda: uniform_base,
+        ],
+    )
+    return _choose(best, base, pilots, survey)
 
 
 def _run_pilot(
@@ -154,15 +161,11 @@ def _assess(params: RBM, particles: Particles, schedule: Array, peak_bounds: Arr
 
 
 @host_or_jit
-def _choose(routes: list[Route], pilots: list[_Pilot], survey: Survey) -> Choice:
-    best = _best_pilot(pilots)
-
-    def pick(*options: Array) -> Array:
-        return xp.rows_at(xp.stack(options), best)
-
-    chosen = jax.tree.map(pick, *pilots)
+def _choose(best: Array, base: Base, pilots: list[_Pilot], survey: Survey) -> Choice:
+    """Returns the route from `base`, which pilot number `best` has tried."""
+    chosen = jax.tree.map(lambda *fields: xp.rows_at(xp.stack(fields), best), *pilots)
     return Choice(
-        route=jax.tree.map(pick, *routes),
+        route=Route(base, chosen.better_schedule),
         is_fitted=best != _UNIFORM,
         survey=survey,
         end_bounds=chosen.ends.bounds,
@@ -171,6 +174,7 @@ def _choose(routes: list[Route], pilots: list[_Pilot], survey: Survey) -> Choice
     )
 
 
+@host_or_jit
 def _best_pilot(pilots: list[_Pilot]) -> Array:
     """Returns the number of the route to take. The product is the least noisy where it works."""
     product, _, uniform = pilots

@@ -64,8 +64,8 @@ def anneal(
             the modes, and are no evidence. NaN marks a hole in them.
         v: With `observed`, as in `log_marginal`. The samples are then completions of each row, and
             each row has its own verdict.
-        num_sweeps: The Gibbs sweeps of all chains together, at least 20 for each sample. Up to 40
-            rows share them, and each further row takes a 40th more. The default is a million, and
+        num_sweeps: The Gibbs sweeps of all chains together, at least 20 for each sample. Up to 32
+            rows share them, and each further row takes a 32nd more. The default is a million, and
             500 more for each sample of each row.
         mesh: Devices to share the chains or the rows among, on one host or many.
         progress: As in `log_partition`.
@@ -177,6 +177,7 @@ def _anneal_one_row(
     effort: Effort,
     num_sweeps: int,
 ) -> Population:
+    assert conditioned.seed is not None
     run, offset, draws = anneal_row(conditioned, examples, effort)
     assert draws is not None
     log_weight_of_known = offset + logmeanexp(run.forward)

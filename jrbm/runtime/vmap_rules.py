@@ -15,9 +15,10 @@ from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 
 Result = TypeVar("Result")
+Flag = TypeVar("Flag")
 
 
-def for_every_model(condition: Array) -> Array:
+def for_every_model(condition: Flag) -> Flag:
     """Returns `condition`, or under `vmap` whether it holds for the whole batch.
 
     The result is not batched, so a `cond` on it runs one branch. The branch for False must be

@@ -27,7 +27,7 @@ from jrbm.tables.encoding import Columns
 # Below this, float32 keeps enough decimals of log Z to subtract it from a free energy.
 _LARGEST_PRECISE_LOG_Z = 1e5
 # A row's nodes share its budget, but each keeps enough for a verdict.
-_LEAST_SHARED_SWEEPS = 200_000
+_LEAST_SHARED_SWEEPS = 160_000
 # Its nodes are nearly the same problem, so a real fault shows in many, and bad luck in few.
 _LEAST_RELIABLE_SHARE = 0.75
 

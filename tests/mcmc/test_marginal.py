@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -66,6 +67,13 @@ def test_many_rows_share_one_program_and_their_error_bars_are_honest(annealed, m
     errors = (log_p.value - TRUTH.log_p(ROWS)) / log_p.stderr
     assert 0.6 < np.sqrt(np.mean(errors**2)) < 1.4
     assert_covers(log_p.mean(), TRUTH.log_p(ROWS).mean(), log_p.stderr.mean() / 4)
+
+
+def test_an_accelerator_anneals_rows_side_by_side(monkeypatch):
+    monkeypatch.setattr(exact_rows, "default_device", lambda: SimpleNamespace(platform="gpu"))
+    score = partial(estimate, TRUTH.params, observed=OBSERVED, max_units=0, log_z=0.0)
+    # Each of the 40 rows has 32 chains, of 16 units.
+    assert "f32[40,32,16]" in str(jax.make_jaxpr(score)(ROWS))
 
 
 @pytest.mark.parametrize("name", MODELS)

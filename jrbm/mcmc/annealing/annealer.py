@@ -59,7 +59,7 @@ class _Run(NamedTuple):
 
     path: Path
     schedule: Array
-    num_steps: Scalar | int
+    num_steps: Array
 
 
 @dataclasses.dataclass
@@ -100,7 +100,7 @@ class Annealer:
     ) -> Particles:
         """Takes independent chains through a schedule. `leeway` is as in `suits_host`."""
         on_host = _suits_host(path, particles, num_steps, leeway)
-        run = self._place(_Run(path, schedule, num_steps), on_host)
+        run = self._place(path, schedule, num_steps, on_host)
         return self._advance(run, self._with_new_seeds(particles), 0, num_steps, on_host)
 
     def run_with_resampling(
@@ -117,10 +117,11 @@ class Annealer:
         The first `num_reverse` chains run in reverse, and are never resampled.
         """
         on_host = _suits_host(path, particles, num_steps, leeway=1)
-        run = self._place(_Run(path, schedule, num_steps), on_host)
+        run = self._place(path, schedule, num_steps, on_host)
         particles = self._with_new_seeds(particles)
         seed = self.next_seed()
-        num_legs = xp.minimum(num_steps, xp.clip(num_steps // _STEPS_PER_LEG, _MIN_LEGS, max_legs))
+        usual_legs = xp.clip(xp.floor_divide(num_steps, _STEPS_PER_LEG), _MIN_LEGS, max_legs)
+        num_legs = xp.minimum(num_steps, usual_legs)
         leg_length, num_longer = xp.divmod(num_steps, num_legs)
 
         def run_leg(leg: Array | int, particles: Particles) -> Particles:
@@ -145,9 +146,9 @@ class Annealer:
         """Each run counts its steps from 0, so particles that go on to another need new seeds."""
         return particles._replace(seeds=random.spawn(self.next_seed(), len(particles.seeds)))
 
-    def _place(self, run: _Run, on_host: bool) -> _Run:
-        """Puts a run's large arrays where its steps will use them."""
-        run = run._replace(num_steps=xp.asarray(run.num_steps).astype(np.int32))
+    def _place(self, path: Path, schedule: Array, num_steps: Scalar | int, on_host: bool) -> _Run:
+        """Returns a run whose large arrays are where its steps will use them."""
+        run = _Run(path, schedule, xp.asarray(num_steps).astype(np.int32))
         return for_many_calls(run) if self.mesh is None and not on_host else run
 
     def _advance(

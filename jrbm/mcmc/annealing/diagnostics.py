@@ -25,7 +25,7 @@ from jrbm.mcmc.annealing.measured import (
 )
 from jrbm.mcmc.annealing.particles import Particles, sum_by_family
 from jrbm.runtime import random, xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime.arrays import Array, Scalar
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot, logsumexp, sigmoid, softmax
 
@@ -239,13 +239,14 @@ def diagnose(run: Run, offset: Array, num_sweeps: float, used_data: bool) -> Est
     )
 
 
-def missed_mass(log_z: Array, excess: Array, start_bounds: Array, is_peak: Array) -> Array:
+def missed_mass(log_z: Array, excess: Array, start_bounds: Array, is_peak: Scalar) -> Array:
     """Returns the least share of Z that lies in the modes that reverse chains show to be missed.
 
     Args:
         log_z: The estimate of the forward chains, which leaves those modes out.
         excess: How far each reverse chain's log weight is above every forward one.
         start_bounds: The least log weight of the mode in which each began.
+        is_peak: Whether each began at a peak.
     """
     missed_bounds = xp.where(excess > _PEAK_EXCESS, start_bounds, -np.inf)
     # The masses of different peaks add up. Any other starts may share a mode.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, concrete
+from jrbm.runtime.arrays import Array, Scalar, concrete
 from jrbm.runtime.compiling import host_or_jit, to_device
 
 # With fewer, the spread of some chains says little about their mean.
@@ -35,7 +35,7 @@ class Measured:
 
     value: Any
     stderr: Any
-    reliable: Array
+    reliable: Scalar
     shared_stderr: Any = None
 
     def mean(self) -> "Measured":
@@ -93,7 +93,7 @@ def is_one_number(value: object) -> bool:
 
 def _with_error_bar(value: Array, stderr: Array) -> str:
     """Writes the error to two significant digits, and the value to as many decimals."""
-    error = float(abs(stderr))
+    error = float(np.abs(stderr))
     if not 0 < error < math.inf:
         return f"{value:g} ± {error:g}"
     decimals = max(0, 1 - math.floor(math.log10(error)))

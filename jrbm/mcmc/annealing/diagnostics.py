@@ -208,7 +208,8 @@ def diagnose(run: Run, offset: Array, num_sweeps: float, used_data: bool) -> Est
     offset = xp.stop_gradient(offset)
 
     num_effective = effective_sample_size(run.family_shares)
-    excess = run.reverse - run.lineage_gains.max()
+    # Where the forward weights spread, chance alone puts some reverse ones a little above them all.
+    excess = run.reverse - (run.lineage_gains.max() + run.lineage_gains.std())
     missed_share = xp.maximum(
         _missed_typical_share(run, excess),
         missed_mass(logmeanexp(run.forward), excess, run.start_bounds, run.is_peak),

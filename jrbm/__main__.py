@@ -20,6 +20,7 @@ from jrbm.files import load_rbm
 from jrbm.runtime.writing import write_atomically
 from jrbm.tables import encoding, notices, scoring
 from jrbm.tables.csv import CsvOptions, FileRows, read_csv
+from jrbm.tables.estimated_scores import estimate_score
 from jrbm.tables.npy import read_npy, seems_encoded
 
 # The figures to print, by their names in the JSON output.
@@ -246,7 +247,7 @@ def _estimate_scores(
         "max_units": options.max_units,
     }
     if params.schema is not None:
-        return scoring.estimate_score(key, params.schema.columns, params, readings, **settings)
+        return estimate_score(key, params.schema.columns, params, readings, **settings)
     observed = encoding.observed_mask(readings)
     return jrbm.estimate_log_marginal(key, params, readings, observed=observed, **settings)
 

@@ -31,6 +31,9 @@ from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.public import public_function
 from jrbm.runtime.trees import static_partial
 
+# A sum over 2 to this power states takes about as long as annealing a row.
+MAX_SUMMED_UNITS = 20
+
 
 @public_function
 def estimate_log_marginal(
@@ -43,7 +46,7 @@ def estimate_log_marginal(
     data: ArrayLike | None = None,
     log_z: Estimate | Measured | ArrayLike | None = None,
     num_sweeps: int = budget.DEFAULT_SWEEPS,
-    max_units: int = 20,
+    max_units: int = MAX_SUMMED_UNITS,
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Measured:
@@ -85,7 +88,7 @@ def estimate_log_marginal(
     model = prepare(params, mesh)
     rows = check_rows(model.params, v, observed)
     condition = None if given is None else marginal.check_given(v, rows, given, log_z)
-    total = None if log_z is None else _check_log_z(model, log_z)
+    total = None if log_z is None else _check_log_z(model, as_measured(log_z))
     dataset = leads.check_data(model.params, data)
 
     examples = leads.draw_examples(data_seed, dataset, model, budget.count_data_rows(num_sweeps))
@@ -101,15 +104,19 @@ def estimate_log_marginal(
     return _difference(of_known, total, to_host(of_known.value) - total.value)
 
 
-def _check_log_z(model: CentredModel, log_z: Estimate | Measured | ArrayLike) -> Measured:
-    """Returns the log Z of the centred model, for one that a user passed."""
+def as_measured(log_z: Estimate | Measured | ArrayLike) -> Measured:
+    """Returns any log Z that a user may pass as a `Measured`. A plain number is exact."""
     if isinstance(log_z, Estimate):
-        log_z = Measured(log_z.log_z, log_z.stderr, log_z.reliable)
-    if not isinstance(log_z, Measured):
-        return _exact(marginal.centred_log_z(model, log_z))
+        return Measured(log_z.log_z, log_z.stderr, log_z.reliable)
+    return log_z if isinstance(log_z, Measured) else Measured(log_z, 0.0, np.True_)
+
+
+def _check_log_z(model: CentredModel, log_z: Measured) -> Measured:
+    """Returns the log Z of the centred model, for one that a user passed."""
+    log_z = to_host(log_z)
     value = marginal.centred_log_z(model, log_z.value)
-    stderr = xp.asarray(to_host(log_z.stderr)).astype(value.dtype)
-    return Measured(value, stderr, to_host(log_z.reliable), stderr)
+    stderr = xp.asarray(log_z.stderr).astype(value.dtype)
+    return Measured(value, stderr, xp.asarray(log_z.reliable), stderr)
 
 
 def _estimate_log_z(

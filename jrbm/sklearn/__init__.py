@@ -19,6 +19,7 @@ from jrbm.runtime.arrays import ArrayLike, as_array, dense, is_sparse
 from jrbm.runtime.checks import import_extra
 from jrbm.sklearn import answers, records
 from jrbm.tables import encoding, frames, scoring, weighted
+from jrbm.tables.estimated_scores import estimate_score
 from jrbm.tables.frames import Table
 from jrbm.tables.inference import MOST_RELATED_COLUMNS, ColumnChoice
 from jrbm.train.held_out import fit_with_held_out, hold_out, weight_decay_for
@@ -256,9 +257,10 @@ class RBMDensity(
         readings = self._read(table)
         if self.estimate_ is None:
             return scoring.score(columns, self._model, readings, **options)
-        scores = scoring.estimate_score(
-            jax.random.key(0), columns, self._model, readings, num_sweeps=self.num_sweeps, **options
-        )
+        # The verdict on log Z has had its warning.
+        options["log_z"] = jrbm.Measured(self.log_z_, self.estimate_.stderr, np.True_)
+        options["num_sweeps"] = self.num_sweeps
+        scores = estimate_score(jax.random.key(0), columns, self._model, readings, **options)
         answers.warn_of_unreliable_rows(np.asarray(scores.reliable))
         return scores.value
 

@@ -15,6 +15,7 @@ from jrbm.mcmc.annealing.diagnostics import Estimate
 from jrbm.mcmc.annealing.measured import Measured
 from jrbm.mcmc.budget import DEFAULT_SWEEPS
 from jrbm.mcmc.estimate import estimate_log_partition
+from jrbm.mcmc.marginal import MAX_SUMMED_UNITS, as_measured
 from jrbm.model.checks import check_shapes
 from jrbm.model.raw_rows import ColumnRanges
 from jrbm.model.rbm import RBM
@@ -22,6 +23,7 @@ from jrbm.runtime.arrays import ArrayLike, is_sparse
 from jrbm.tables import encoding, frames, scoring
 from jrbm.tables.columns import Column
 from jrbm.tables.descriptions import Description, column_from, describe_column, encode_alike
+from jrbm.tables.estimated_scores import estimate_score
 from jrbm.tables.extents import column_ranges
 from jrbm.tables.frames import Library, Table, TableReader
 from jrbm.tables.inference import ColumnChoice, InferenceOptions, infer_columns
@@ -169,20 +171,22 @@ class Schema:
         *,
         log_z: Estimate | Measured | float | None = None,
         num_sweeps: int = DEFAULT_SWEEPS,
+        max_units: int = MAX_SUMMED_UNITS,
         handle_unknown: str = "rare",
         **options: Any,
     ) -> Measured:
         """Estimates what `Schema.log_marginal` computes, at any size and with any holes.
 
-        The arguments are those of that method, and of `jrbm.estimate_log_marginal`.
+        The arguments are those of that method, and of `jrbm.estimate_log_marginal`. The other
+        options are `data`, `mesh` and `progress`.
         """
         check_schema_of(check_shapes(params), self)
         readings = encoding.read(self.columns, frame, handle_unknown)
         if log_z is None:
-            shared = {name: options.get(name) for name in ("data", "mesh", "progress")}
-            log_z = estimate_log_partition(key, params, num_sweeps=num_sweeps, **shared)
-        return scoring.estimate_score(
-            key, self.columns, params, readings, log_z=log_z, num_sweeps=num_sweeps, **options
+            log_z = estimate_log_partition(key, params, num_sweeps=num_sweeps, **options)
+        limits = {"num_sweeps": num_sweeps, "max_units": max_units}
+        return estimate_score(
+            key, self.columns, params, readings, log_z=as_measured(log_z), **limits, **options
         )
 
     def __getstate__(self) -> Description:

@@ -42,7 +42,7 @@ def annealed(exact, tmp_path_factory):
     """The same model, with a limit that no sum over its hidden units meets."""
     path = tmp_path_factory.mktemp("estimator") / "file"
     exact.save(path)
-    estimator = RBMDensity.load(path).set_params(max_units=2, num_sweeps=20_000)
+    estimator = RBMDensity.load(path).set_params(max_units=2, num_sweeps=30_000)
     estimator._find_log_z(seed=0)
     return estimator
 

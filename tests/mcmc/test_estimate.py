@@ -175,6 +175,12 @@ def test_each_diagnostic_names_its_cause(change, cause):
     assert 2e5 < result.suggested_sweeps <= 1e7
 
 
+def test_a_tiny_shortfall_from_the_lower_bound_only_widens_the_error_bar():
+    result = diagnose(SOUND._replace(lower_bound=0.01), 0.0, 1e5, False)
+    assert result.reliable
+    assert_close(result.stderr, 0.01)
+
+
 def test_a_barrier_is_no_matter_of_budget():
     result = diagnose(SOUND._replace(reverse=50 * FIRST_OF_TEN), 0.0, 1e5, True)
     assert result.suggested_sweeps == np.inf

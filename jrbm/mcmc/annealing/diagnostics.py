@@ -37,6 +37,9 @@ _MIN_SPREAD = 0.5
 _MAX_MISSED_SHARE = 0.2
 # In nats. If log weights are rounded by more, the modes have the wrong shares.
 _MAX_ROUNDING = 0.25
+# Where a few states hold the mass, the lower bound is all but exact. A precise estimate may fall
+# this many nats short of it for want of one rare state, which also only widens the error bar.
+_MAX_SHORTFALL = 0.02
 # The excess, in nats, at which a reverse chain shows a miss. One that began at a peak, or that
 # condemns a run alone, needs more than a typical one, as chance puts it higher.
 _TYPICAL_EXCESS = 0.5
@@ -274,11 +277,12 @@ def _reverse_log_z(run: Run) -> Array:
 
 
 def _standard_error(run: Run, offset: Array, num_effective: Array, missed_share: Array) -> Array:
-    """Adds three errors in quadrature: that of sampling, the missed mass, and rounding."""
+    """Adds in quadrature the sampling error, the missed mass, rounding, and any small shortfall."""
     shares = run.family_shares
     variance = len(shares) * shares.var(ddof=1) * small_sample_factor(num_effective)
     rounding = xp.maximum(rounding_error(run.forward.max() + offset), run.rounding)
-    return xp.sqrt(variance + xp.square(missed_share) + xp.square(rounding))
+    shortfall = xp.clip(run.lower_bound - logmeanexp(run.forward), 0, _MAX_SHORTFALL)
+    return xp.sqrt(variance + xp.square(missed_share) + xp.square(rounding) + xp.square(shortfall))
 
 
 def _is_below_bound(log_z: Array, stderr: Array, lower_bound: Array) -> Array:

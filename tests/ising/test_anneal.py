@@ -117,6 +117,13 @@ def test_costs_that_float32_loses_are_unreliable():
         assert_covers(population.log_z, logsumexp(-energies), 0.2)
 
 
+def test_the_default_budget_grows_only_where_it_is_needed():
+    model = glass(np.random.default_rng(0), 6, 6)
+    warm, cold = (ising.anneal(KEY, model, beta=beta) for beta in (0.5, 20))
+    assert_covers(cold.log_z, ising.log_partition(model, beta=20), 0.15)
+    assert cold.estimate.suggested_sweeps > 1.1 * warm.estimate.suggested_sweeps
+
+
 def test_too_short_a_run_is_unreliable_and_suggests_a_budget():
     population = anneal(glass(np.random.default_rng(0), 8, 8), beta=5.0, num_sweeps=5000)
     assert not population.reliable
@@ -156,7 +163,7 @@ def test_under_jit_and_vmap():
     @jax.jit
     def log_z(model, betas):
         with jax.numpy_dtype_promotion("strict"):
-            return ising.anneal(KEY, model, 128, beta=betas, num_sweeps=20_000).log_z
+            return ising.anneal(KEY, model, 128, beta=betas).log_z
 
     # The second is not rising, and the third has a coupling that is not finite.
     betas = np.float32([[0.5, 1.5], [1, 0.5], [0.5, 1.5]])

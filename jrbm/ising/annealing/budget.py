@@ -3,23 +3,33 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from jrbm.ising.annealing import chains
 from jrbm.ising.annealing.pilot import PilotSize
 from jrbm.ising.sweeps.form import SpinForm
+from jrbm.runtime import xp
+from jrbm.runtime.arrays import Array, Scalar
 from jrbm.runtime.checks import check_count
 
-# The default budget has so many sweeps for each spin, within a limit on the work of all.
-_SWEEPS_PER_SPIN = 25_000
-_MAX_DEFAULT_WORK = 8e9
+# The default budget starts from so many sweeps for each spin, within a limit on the work of all.
+_SWEEPS_PER_SPIN = 10_000
+_MAX_STARTING_WORK = 3e9
 # It is never less than so many sweeps, nor than so many for each sample and each β.
 _MIN_DEFAULT_SWEEPS = 50_000
 _DEFAULT_SWEEPS_PER_SAMPLE = 50
+# A trial with this share of its steps shows how many would leave so many effective chains, for an
+# error of 0.07 in log Z. The steps then grow by at most this factor, and up to this much work.
+_TRIAL_SHARE = 0.25
+_WANTED_EFFECTIVE_CHAINS = 200
+_MAX_GROWTH = 16
+_MAX_GROWN_WORK = 3e10
 # A β takes one step to reach it, and one to part the copies. So many more go to the pilot and to
 # the chains that are padding.
 _MIN_STEPS_PER_BETA = 2
 _SPARE_STEPS = 2
 # Times the root of the budget. Long chains cross barriers, and many chains keep frozen modes.
-_CHAINS_FACTOR = 1.4
+_CHAINS_FACTOR = 0.8
 # A small model gains little from long chains. It gets up to so many, with so many steps.
 _MAX_SHORT_CHAINS = 8192
 _STEPS_PER_SPIN = 4
@@ -34,18 +44,39 @@ class Budget(NamedTuple):
     """How the sweeps are spent.
 
     Attributes:
-        num_sweeps: The whole budget.
         pilot: The size of the pilot.
         num_chains: The chains of the long run.
-        num_steps: Its steps, from β = 0 to the last β.
+        num_steps: Its steps, from β = 0 to the last β. After a trial they may be traced.
         parting_steps: The steps at each β that was asked for, before its samples are taken.
+        trial_steps: Those of a trial of the long run, or 0 if the user has set the budget.
+        max_steps: The most that `num_steps` may grow to.
     """
 
-    num_sweeps: int
     pilot: PilotSize
     num_chains: int
-    num_steps: int
+    num_steps: Scalar | int
     parting_steps: int
+    trial_steps: int
+    max_steps: int
+
+    @property
+    def preparing_sweeps(self) -> int:
+        return self.pilot.num_sweeps + self.num_chains * self.trial_steps
+
+    def long_run_sweeps(self, num_betas: int) -> Array:
+        steps = xp.asarray(self.num_steps + num_betas * self.parting_steps)
+        return float(self.num_chains) * steps.astype(np.float32)
+
+    def after_trial(self, num_effective: Array) -> "Budget":
+        """Returns the budget that suits a model whose trial left so many effective chains.
+
+        The chains that it takes to make an effective one, less 1, fall in step with their length.
+        """
+        waste = self.num_chains / num_effective - 1
+        wanted_waste = max(self.num_chains / _WANTED_EFFECTIVE_CHAINS - 1, 1)
+        needed = xp.nan_to_num(self.trial_steps * waste / wanted_waste)
+        steps = xp.clip(needed, int(self.num_steps), self.max_steps)
+        return self._replace(num_steps=xp.asarray(steps).astype(np.int32))
 
 
 def divide_budget(
@@ -54,8 +85,9 @@ def divide_budget(
     """Checks a budget, or chooses one, and divides it."""
     min_steps = _MIN_STEPS_PER_BETA * num_betas + _SPARE_STEPS
     min_chains = max(num_samples, chains.FULL_GROUP)
-    if num_sweeps is None:
-        affordable = _MAX_DEFAULT_WORK / chains.work_of_sweep(form)
+    is_default = num_sweeps is None
+    if is_default:
+        affordable = _MAX_STARTING_WORK / chains.work_of_sweep(form)
         least = max(_MIN_DEFAULT_SWEEPS, min_chains * (_DEFAULT_SWEEPS_PER_SAMPLE + 4 * min_steps))
         num_sweeps = int(max(min(_SWEEPS_PER_SPIN * form.num_spins, affordable), least))
     num_sweeps = check_count(num_sweeps, "num_sweeps", maximum=chains.MAX_SWEEPS)
@@ -79,4 +111,7 @@ def divide_budget(
     parting_steps = max(1, int(_PARTING_SHARE * steps / num_betas))
     num_steps = max(1, steps - num_betas * parting_steps)
     check_count(num_steps, "The number of steps that num_sweeps gives a chain")
-    return Budget(num_sweeps, pilot, num_chains, num_steps, parting_steps)
+    trial_steps = math.ceil(_TRIAL_SHARE * num_steps) if is_default else 0
+    affordable_steps = int(_MAX_GROWN_WORK / (num_chains * chains.work_of_sweep(form)))
+    max_steps = max(num_steps, min(_MAX_GROWTH * num_steps, affordable_steps))
+    return Budget(pilot, num_chains, num_steps, parting_steps, trial_steps, max_steps)

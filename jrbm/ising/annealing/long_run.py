@@ -13,15 +13,17 @@ import numpy as np
 from jrbm.ising.annealing import bounds
 from jrbm.ising.annealing.budget import Budget
 from jrbm.ising.annealing.path import start_at_random, weigh
-from jrbm.ising.annealing.pilot import Pilot, run_pilot
+from jrbm.ising.annealing.pilot import Pilot
 from jrbm.ising.sweeps.form import SpinForm
 from jrbm.mcmc.annealing import diagnostics, schedules
 from jrbm.mcmc.annealing.annealer import Annealer
 from jrbm.mcmc.annealing.diagnostics import Run
-from jrbm.mcmc.annealing.particles import Particles
+from jrbm.mcmc.annealing.importance import effective_sample_size
+from jrbm.mcmc.annealing.particles import Particles, sum_by_family
 from jrbm.mcmc.annealing.population import draw_samples
 from jrbm.runtime import random, xp
-from jrbm.runtime.arrays import Array
+from jrbm.runtime.arrays import Array, Scalar
+from jrbm.runtime.maths import softmax
 
 # The whole run may resample so many times. One that needed more would have too few families.
 _NUM_LEGS = 32
@@ -52,18 +54,31 @@ class _Context(NamedTuple):
     num_samples: int
 
 
+def run_trial(annealer: Annealer, pilot: Pilot, budget: Budget) -> Array:
+    """Returns the effective chains that a shorter run leaves at the last β.
+
+    It only sets the length of the long run, so no estimate is chosen by its own luck.
+    """
+    path, schedule = pilot.path, pilot.schedule
+    particles = start_at_random(annealer, path, budget.num_chains, schedule.dtype)
+    particles = annealer.run_with_resampling(
+        path, schedule, particles, budget.trial_steps, num_reverse=0, max_legs=_NUM_LEGS
+    )
+    shares = softmax(particles.log_weights)
+    return effective_sample_size(sum_by_family(particles.families, shares, budget.num_chains))
+
+
 def make_long_run(
-    annealer: Annealer, form: SpinForm, betas: Array, budget: Budget, num_samples: int
-) -> tuple[Array, Stop]:
-    """Returns the reference state, and the stops at some rising `betas`, on a leading axis."""
-    pilot = run_pilot(annealer, form, budget.pilot)
+    annealer: Annealer, form: SpinForm, pilot: Pilot, budget: Budget, betas: Array, num_samples: int
+) -> Stop:
+    """Returns the stops at some rising `betas`, on a leading axis."""
     pilot_log_weights = weigh(pilot.path.weight, pilot.ends)
     context = _Context(annealer, form, pilot, pilot_log_weights, budget, num_samples)
     particles = start_at_random(annealer, pilot.path, budget.num_chains, betas.dtype)
     seeds = random.spawn(annealer.next_seed(), len(betas))
     ranges = xp.stack([xp.pad(betas[:-1], (1, 0)), betas], axis=1)
     _, stops = xp.scan(partial(_go_to_next_stop, context), particles, (seeds, ranges))
-    return pilot.reference, stops
+    return stops
 
 
 def _go_to_next_stop(
@@ -78,8 +93,9 @@ def _go_to_next_stop(
     # Rounding must leave no gap between two ranges.
     schedule = xp.concatenate([beta_range[:1], schedule[1:-1], beta_range[1:]])
 
-    def share_of(count: int) -> Array:
-        return xp.maximum(xp.round(count * (stop - start)).astype(np.int32), 1)
+    def share_of(count: Scalar | int) -> Array:
+        share = xp.asarray(count).astype(start.dtype) * (stop - start)
+        return xp.maximum(xp.round(share).astype(np.int32), 1)
 
     num_steps = share_of(context.budget.num_steps)
     particles = annealer.run_with_resampling(

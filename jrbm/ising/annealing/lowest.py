@@ -21,7 +21,7 @@ from jrbm.runtime.machine import check_memory
 # The default budget has so many sweeps for each spin, within a limit on the work of all, but no
 # fewer than a full group of chains needs to cool.
 _SWEEPS_PER_SPIN = 4000
-_MAX_DEFAULT_WORK = 2e9
+_MAX_DEFAULT_WORK = 1.5e9
 _MIN_DEFAULT_SWEEPS = 64_000
 # A chain gets about so many steps for each spin. The rest of the budget goes into more chains.
 _STEPS_PER_SPIN = 4

@@ -12,7 +12,8 @@ import numpy as np
 from jrbm.ising import inputs
 from jrbm.ising.annealing import chains
 from jrbm.ising.annealing.budget import Budget, divide_budget
-from jrbm.ising.annealing.long_run import Stop, make_long_run
+from jrbm.ising.annealing.long_run import Stop, make_long_run, run_trial
+from jrbm.ising.annealing.pilot import run_pilot
 from jrbm.ising.model import Ising, check_ising
 from jrbm.ising.states import in_own_values
 from jrbm.ising.sweeps.form import SpinForm
@@ -55,8 +56,9 @@ def anneal(
         model: The model.
         num_samples: How many to draw, at each β.
         beta: The inverse temperature, or a rising vector of them. One run then serves them all.
-        num_sweeps: The sweeps of all chains together. The default grows with the model, up to the
-            work of about ten seconds on two cores. Four times as many halve the error of log Z.
+        num_sweeps: The sweeps of all chains together. Four times as many halve the error of log Z.
+            By default a trial run chooses enough for an error of 0.07 or less, up to the work of
+            about half a minute on two cores.
         progress: As in `log_partition`.
 
     Returns:
@@ -81,14 +83,23 @@ def anneal(
     budget = divide_budget(num_sweeps, form, num_samples, len(fractions))
     _check_room(budget, form, num_samples, len(fractions))
 
-    with Progress("Annealing", budget.num_sweeps, progress) as bar:
+    with Progress("Tuning", budget.preparing_sweeps, progress) as bar:
         annealer = chains.make_annealer(seed, bar, budget.num_chains, budget.pilot.num_chains)
+        pilot = run_pilot(annealer, form, budget.pilot)
+        if budget.trial_steps:
+            budget = budget.after_trial(run_trial(annealer, pilot, budget))
+
+    long_run_sweeps = budget.long_run_sweeps(len(fractions))
+    bar_length = 0 if xp.has_tracers(long_run_sweeps) else int(long_run_sweeps)
+    with Progress("Annealing", bar_length, progress) as bar:
+        annealer = dataclasses.replace(annealer, bar=bar)
         betas = xp.stop_gradient(fractions).astype(dtype)
-        reference, stops = make_long_run(annealer, form, betas, budget, num_samples)
-        bar.reach(budget.num_sweeps)
+        stops = make_long_run(annealer, form, pilot, budget, betas, num_samples)
+        bar.reach(bar_length)
 
     far_spins = random.bits(random.spawn(far_seed, _NUM_FAR_STATES), model.num_spins)
-    shared = _Shared(model, log_weight, constant, reference, far_spins, budget.num_sweeps)
+    spent = (long_run_sweeps + float(budget.pilot.num_sweeps)).astype(dtype)
+    shared = _Shared(model, log_weight, constant, pilot.reference, far_spins, spent)
     _, population = xp.scan(partial(_population_at, shared), None, (fractions, stops))
     return population if np.ndim(beta) else jax.tree.map(lambda field: field[0], population)
 
@@ -141,7 +152,7 @@ class _Shared(NamedTuple):
     constant: Array
     reference: Array
     far_spins: Array
-    num_sweeps: int
+    num_sweeps: Array
 
 
 def _population_at(
@@ -168,7 +179,7 @@ def _population_at(
         log_probs += changes - logmeanexp(changes)
 
     # No data could help, so the verdict is not to suggest any.
-    estimate = diagnose(stop.run, offset.astype(dtype), float(shared.num_sweeps), True)
+    estimate = diagnose(stop.run, offset.astype(dtype), shared.num_sweeps, True)
     is_valid = ~xp.isnan(estimate.log_z)
     return None, Population(
         states=nan_unless(is_valid, states),

@@ -166,7 +166,7 @@ class _Problem:
         of_score = np.append(gradient.couplings - through_fields, gradient.fields)
         parameters = point / self._scales
         of_penalty = self._penalties * parameters
-        return of_penalty @ parameters / 2 - value, (of_penalty - of_score) / self._scales
+        return (of_penalty * parameters).sum() / 2 - value, (of_penalty - of_score) / self._scales
 
 
 def _as_model(form: SpinForm, graph: Ising, binary: bool) -> Ising:

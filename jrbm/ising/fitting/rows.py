@@ -14,8 +14,9 @@ from jrbm.runtime import labels as frame_labels
 from jrbm.runtime.arrays import ArrayLike, as_array, concrete
 from jrbm.runtime.checks import check_sample_weight
 from jrbm.runtime.machine import check_memory
+from jrbm.runtime.maths import dot
 
-_CELLS_AT_ONCE = 2**17
+_CELLS_AT_ONCE = 2**14
 _MIN_ROWS_AT_ONCE = 128
 # The optimiser keeps a few dozen vectors with an entry for each edge.
 _BYTES_PER_EDGE = 512
@@ -41,7 +42,7 @@ class Rows:
 
     @functools.cached_property
     def means(self) -> np.ndarray:
-        return np.sum([spins @ shares for spins, shares in self.batches()], axis=0)
+        return np.sum([dot(spins, shares) for spins, shares in self.batches()], axis=0)
 
     def batches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields spins in float64, shaped `(spins, rows of a batch)`, and those rows' shares."""

@@ -197,7 +197,7 @@ def log_total_of_distinct(states: Array, log_weights: Array) -> Array:
 
 
 @host_or_jit
-def diagnose(run: Run, offset: Array, num_sweeps: float, used_data: bool) -> Estimate:
+def diagnose(run: Run, offset: Array, num_sweeps: Array | float, used_data: bool) -> Estimate:
     """Returns the estimate that a run gives, with its error bar and its verdict.
 
     Args:

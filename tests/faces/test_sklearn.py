@@ -23,6 +23,8 @@ from tests import oracle
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.slow
+# test_notices.py tests that warning.
+with_odd_cells = pytest.mark.filterwarnings("ignore:Some cells are not among")
 ROWS = np.array([[1, 1, 0, 0], [0, 0, 1, 0]] * 10)
 
 
@@ -43,11 +45,13 @@ def model(frame):
     return RBMDensity(3, random_state=0, num_steps=600, ignore=["id"]).fit(frame)
 
 
+@with_odd_cells
 def test_scikit_learns_own_checks():
     results = check_estimator(RBMDensity(2, num_steps=2), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
+@with_odd_cells
 def test_scores_are_a_normalised_density(model):
     mass = np.sinh(np.linspace(-9, 9, 2001))
     assert "warped" in repr(model.schema_)
@@ -214,6 +218,7 @@ def test_a_bare_model_takes_the_table_that_it_was_fitted_on(ignored, tmp_path):
                 loaded.score_samples(other)
 
 
+@with_odd_cells
 def test_a_search_weighs_its_scores_and_survives_a_label_that_a_fold_lacks():
     table = pd.DataFrame({"kind": ["a", "b"] * 10 + ["c"], "wet": [True, False, False] * 7})
     weights = np.arange(21) % 3

@@ -109,16 +109,13 @@ def cutting(name, seed=0):
 
 
 def cuts():
-    """Published best cuts at the defaults: found for 9 keys in 10."""
+    """Published best cuts at the defaults: found for 9 keys in 10, and within 10 s."""
     for name, best in BEST_CUTS.items():
-        found = [cutting(name, seed)() for seed in range(10)]
-        yield {"instance": name, "found of 10": found.count(best), "worst": int(min(found))}
-
-
-def first_cuts():
-    """The same as first calls: within 10 s."""
-    for name in BEST_CUTS:
-        yield {"instance": name, "seconds": in_fresh_process(f"cutting({name!r})")[0]}
+        found = []
+        times = [harness.seconds(_keeping(found, cutting(name, seed))) for seed in range(10)]
+        first, _ = in_fresh_process(f"cutting({name!r})")
+        row = {"instance": name, "found of 10": found.count(best)}
+        yield row | {"seconds": np.median(times), "first call": first}
 
 
 def _solved_at_scale():
@@ -164,29 +161,33 @@ def growth():
         yield {"side": side, "seconds": seconds, "peak MB": peak}
 
 
-def coverage(num_models=12, first_seed=100):
-    """How often log Z is reliable, and then within 3 and 4 standard errors, on hard models."""
+def _scores(measured, truth):
+    """Returns the errors of the reliable entries, in standard errors."""
+    found = jax.tree.map(np.asarray, measured)
+    return np.abs((found.value - np.array(truth)) / found.stderr)[found.reliable]
+
+
+def _entropy(log_z, beta):
+    return log_z(beta) - (log_z(beta * (1 + 1e-5)) - log_z(beta * (1 - 1e-5))) / 2e-5
+
+
+def coverage():
+    """Ten hard models of each family, with so few sweeps that many runs are near their limit."""
     for family in ising_models.FAMILIES:
-        scores, verdicts, errors = [], [], []
-        for seed in range(first_seed, first_seed + num_models):
+        of_log_z, of_entropy = [], []
+        count = 0
+        for seed in range(100, 110):
             model, betas, exact = family(np.random.default_rng(seed))
-            # A tenth of the default budget or less, so that more runs are near the limit.
             population = ising.anneal(jax.random.key(seed), model, beta=betas, num_sweeps=200_000)
-            found = jax.tree.map(np.asarray, population.log_z)
-            gaps = np.float64(found.value) - [exact(beta) for beta in betas]
-            scores.extend(gaps / found.stderr)
-            verdicts.extend(found.reliable)
-            errors.extend(found.stderr)
-        trusted = np.abs(scores)[verdicts]
-        yield {
-            "family": family.__name__,
-            "estimates": len(scores),
-            "reliable": len(trusted),
-            "median stderr": float(np.median(errors)),
-            "RMS in stderrs": float(np.sqrt(np.mean(trusted**2))),
-            "beyond 3": (trusted > 3).sum(),
-            "beyond 4": (trusted > 4).sum(),
-        }
+            of_log_z.extend(_scores(population.log_z, [exact(beta) for beta in betas]))
+            of_entropy.extend(_scores(population.entropy(), [_entropy(exact, x) for x in betas]))
+            count += len(betas)
+        row = {"family": family.__name__, "estimates": count, "reliable": len(of_log_z)}
+        for name, scores in [("log Z", np.array(of_log_z)), ("entropy", np.array(of_entropy))]:
+            row[f"{name}: RMS in stderrs"] = float(np.sqrt(np.mean(scores**2)))
+            row[f"{name}: beyond 3"] = (scores > 3).sum()
+            row[f"{name}: worst"] = float(scores.max())
+        yield row
 
 
 def _fit_row(truth, data, **options):
@@ -222,4 +223,4 @@ def fits():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, sweeps, few_reads, cuts, first_cuts, log_z, growth, coverage, fits)
+    harness.main(__doc__, sweeps, few_reads, cuts, log_z, growth, coverage, fits)

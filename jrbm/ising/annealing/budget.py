@@ -9,7 +9,7 @@ from jrbm.ising.annealing import chains
 from jrbm.ising.annealing.pilot import PilotSize
 from jrbm.ising.sweeps.form import SpinForm
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.checks import check_count
 
 # The default budget starts from so many sweeps for each spin, within a limit on the work of all.
@@ -22,8 +22,8 @@ _DEFAULT_SWEEPS_PER_SAMPLE = 50
 # error of 0.07 in log Z. The steps then grow by at most this factor, and up to this much work.
 _TRIAL_SHARE = 0.25
 _WANTED_EFFECTIVE_CHAINS = 200
-_MAX_GROWTH = 16
-_MAX_GROWN_WORK = 3e10
+_MAX_GROWTH = 32
+_MAX_GROWN_WORK = 5e10
 # A β takes one step to reach it, and one to part the copies. So many more go to the pilot and to
 # the chains that are padding.
 _MIN_STEPS_PER_BETA = 2
@@ -54,7 +54,7 @@ class Budget(NamedTuple):
 
     pilot: PilotSize
     num_chains: int
-    num_steps: Scalar | int
+    num_steps: Array | int
     parting_steps: int
     trial_steps: int
     max_steps: int

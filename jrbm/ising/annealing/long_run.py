@@ -134,7 +134,7 @@ def _stop_at(
         num_peaks=0,
         end_bounds=log_weights,
         lower_bound=xp.maximum(*lower_bounds) - base_log_z,
-        is_fitted=np.False_,
+        is_fitted=np.array(False),
     )
     # A log weight is rounded at the size of its terms, and an estimate at that of its parts.
     terms = beta * weigh(pilot.path.weight.magnitudes(), equalised.state).mean()

@@ -46,6 +46,7 @@ _MIN_TABU_SHARE = 1 / 16
 # Neighbours are tried for so many rounds after there are enough states.
 _NUM_ROUNDS = 16
 _BYTES_PER_RESULT_SPIN = 64
+_SPINS_AT_ONCE = 2**21
 
 
 def estimate_lowest(
@@ -89,7 +90,8 @@ def estimate_lowest(
             "estimate_lowest cannot be traced, since it works in NumPy's float64. Call it outside "
             "jit, vmap and grad."
         )
-    check_memory(_BYTES_PER_RESULT_SPIN * k * model.num_spins, f"k={k:,}", "Ask for fewer states.")
+    num_bytes = _BYTES_PER_RESULT_SPIN * max(k, _NUM_WALKERS) * model.num_spins
+    check_memory(num_bytes, f"A search for k={k:,}", "Ask for fewer states, or use fewer spins.")
     form = _at_last_beta(SpinForm.of(at_temperature(model, 1.0)[0]))
     if num_sweeps is None:
         affordable = _MAX_DEFAULT_WORK / chains.work_of_sweep(form)
@@ -106,7 +108,7 @@ def estimate_lowest(
     walked = _walk(np.random.default_rng(np.asarray(seed)), form, starts, k, num_sweeps)
     found = _with_neighbours(form, np.vstack([starts, walked, -walked]), k)
 
-    states = in_own_values(model, found).astype(working_dtype(model))
+    states = np.asarray(in_own_values(model, found), working_dtype(model))
     energies = np.asarray(energy(model, states))
     order = np.argsort(energies, stable=True)
     return LowestStates(states[order], energies[order])
@@ -203,5 +205,6 @@ def _first_new(states: np.ndarray, rows: np.ndarray, spins: np.ndarray, count: i
 def _best_distinct(form: SpinForm, states: np.ndarray, count: int) -> np.ndarray:
     """Returns up to so many of the best rows, each once, with the best first."""
     _, rows = np.unique(tabu.hashes_of(states), return_index=True)
-    log_weights, _ = tabu.flip_losses(form, states[rows])
+    batches = np.array_split(rows, 1 + len(rows) * form.num_spins // _SPINS_AT_ONCE)
+    log_weights = np.concatenate([tabu.flip_losses(form, states[batch])[0] for batch in batches])
     return states[rows[np.argsort(-log_weights, stable=True)[:count]]]

@@ -58,7 +58,7 @@ def anneal(
         beta: The inverse temperature, or a rising vector of them. One run then serves them all.
         num_sweeps: The sweeps of all chains together. Four times as many halve the error of log Z.
             By default a trial run chooses enough for an error of 0.07 or less, up to the work of
-            about half a minute on two cores.
+            about a minute on two cores.
         progress: As in `log_partition`.
 
     Returns:

@@ -31,7 +31,7 @@ def _edge_sums(edges: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.nda
     """Returns `left[i]·right[j] + left[j]·right[i]` for each edge `(i, j)`, summed along rows."""
     first, second = edges.T
     if _is_dense(edges, len(left)):
-        products = dot(left, right.T)
+        products = np.asarray(dot(left, right.T))
         return products[first, second] + products[second, first]
     one_way = np.einsum("er,er->e", left[first], right[second])
     return one_way + np.einsum("er,er->e", left[second], right[first])

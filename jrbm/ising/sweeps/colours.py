@@ -106,7 +106,7 @@ def _cut_into_blocks(spins: np.ndarray, colours: np.ndarray, padding: int) -> np
 def _fill_tables(form: SpinForm, adjacency: Adjacency, rows: np.ndarray) -> Blocks:
     degrees = take_or_zero(adjacency.degrees, rows)[..., None]
     first_entries = take_or_zero(np.cumsum(adjacency.degrees) - adjacency.degrees, rows)
-    ranks = np.arange(degrees.max())
+    ranks = np.arange(int(degrees.max()))
     entries = np.where(ranks < degrees, first_entries[..., None] + ranks, len(adjacency.spins))
     edge_numbers = np.append(adjacency.edge_numbers, len(form.edges))[entries]
     return Blocks(

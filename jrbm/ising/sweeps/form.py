@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jrbm.ising.inputs import sum_by_place
 from jrbm.ising.weights import LogWeight
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.trees import register_leaves
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class SpinForm:
     def num_spins(self) -> int:
         return len(self.fields)
 
-    def times(self, factor: Scalar | float) -> "SpinForm":
+    def times(self, factor: Array) -> "SpinForm":
         return SpinForm(factor * self.couplings, factor * self.fields, self.edges)
 
     def astype(self, dtype: DTypeLike) -> "SpinForm":

@@ -15,7 +15,7 @@ from jax import lax
 from jrbm.ising.sweeps.form import SpinForm
 from jrbm.ising.sweeps.rows import entry
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.batches import padded_count
 
 # A CPU adds the terms of a chunk at once. A long running sum would round much, so it adds up the
@@ -38,7 +38,7 @@ class Terms(NamedTuple):
     factors: Array
     coefficients: Array
     origins: Array
-    num_chunks: Scalar
+    num_chunks: Array
 
     @classmethod
     def of(cls, factors: np.ndarray, coefficients: Array, reference: Array) -> "Terms":
@@ -100,14 +100,14 @@ class RelativeWeight(NamedTuple):
 
     edges: Terms
     fields: Terms
-    reference_field_sum: Scalar
+    reference_field_sum: Array
 
     @classmethod
     def of(cls, form: SpinForm, reference: Array) -> "RelativeWeight":
         return cls(
             edges=Terms.of(form.edges, form.couplings, reference),
             fields=Terms.of(np.arange(form.num_spins)[:, None], form.fields, reference),
-            reference_field_sum=(form.fields * reference.astype(form.fields.dtype)).sum(),
+            reference_field_sum=xp.sum(form.fields * reference.astype(form.fields.dtype)),
         )
 
     def magnitudes(self) -> "RelativeWeight":

@@ -10,7 +10,7 @@ A run is also cut into `NUM_STAGES` stages with equal numbers of steps, and reco
 import numpy as np
 
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar
+from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import dot
 
@@ -68,7 +68,7 @@ def cooling(input_spread: Array, start: float, stop: float) -> Array:
     return xp.where(time < 1, xp.expm1(time * growth_rate) / xp.expm1(growth_rate), 1)
 
 
-def part(schedule: Array, start: Scalar | float, stop: Scalar | float) -> Array:
+def part(schedule: Array, start: Array | float, stop: Array | float) -> Array:
     """Returns the schedule that follows another between two times, which count from 0 to 1."""
     ramp = np.linspace(0, 1, len(schedule), dtype=schedule.dtype)
     return xp.interp(start + (stop - start) * ramp, ramp, schedule).astype(schedule.dtype)

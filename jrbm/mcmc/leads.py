@@ -10,7 +10,7 @@ from jrbm.model.data import Dataset, check_optional_dataset, column_means
 from jrbm.model.energies import hidden_means, visible_input
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, ArrayLike, as_array, concrete, is_sparse
+from jrbm.runtime.arrays import Array, ArrayLike, concrete
 from jrbm.runtime.compiling import host_or_jit
 
 
@@ -51,10 +51,10 @@ def check_data(
     sample_weight: ArrayLike | None = None,
     observed: ArrayLike | None = None,
 ) -> Dataset | None:
-    """Checks any data that a user passed. With no mask, NaN in a concrete table marks a hole."""
-    if data is not None and observed is None and not is_sparse(data):
-        values = concrete(as_array(data, "data"))
-        if values is not None and values.dtype.kind == "f" and np.isnan(values).any():
+    """Checks any data that a user passed. With no mask, NaN in a concrete array marks a hole."""
+    if observed is None and isinstance(data, Array) and data.dtype.kind == "f":
+        values = concrete(data)
+        if values is not None and np.isnan(values).any():
             observed = ~np.isnan(values)
     return check_optional_dataset(params, data, sample_weight, observed)
 

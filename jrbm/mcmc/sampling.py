@@ -11,6 +11,7 @@ from jrbm.exact.conditioning import ConditionedModel, RowFiller
 from jrbm.exact.evidence import ask_rows, has_evidence
 from jrbm.exact.marginal import log_p_of_whole_rows
 from jrbm.exact.options import Options
+from jrbm.exact.preparation import prepare
 from jrbm.exact.rows import Question
 from jrbm.layers.base import Layer
 from jrbm.layers.standardisation import CastStates, to_features
@@ -20,8 +21,8 @@ from jrbm.mcmc.annealing.importance import logmeanexp
 from jrbm.mcmc.annealing.population import Population
 from jrbm.mcmc.driver import Effort, anneal_centred
 from jrbm.mcmc.holes import anneal_row, describe_annealing
-from jrbm.model.centring import CentredLayer, CentredModel, recentre
-from jrbm.model.checks import check_params, check_room, with_resolved_units
+from jrbm.model.centring import CentredLayer, CentredModel
+from jrbm.model.checks import check_room
 from jrbm.model.rbm import RBM
 from jrbm.model.rows import CheckedRows, check_rows
 from jrbm.runtime import checks, meshes, random, xp
@@ -86,7 +87,8 @@ def anneal(
     """
     meshes.check_mesh(mesh)
     data_seed, seed = random.spawn(random.seed_from(key), 2)
-    params = with_resolved_units(check_params(params), "visible")
+    model = prepare(params, mesh, results=("visible",))
+    params = model.params
     num_samples = checks.check_count(num_samples, "num_samples")
     check_room(params, num_samples, "num_samples", budget.COPIES_OF_CHAINS)
     rows = check_rows(params, v, observed) if has_evidence(v, observed) else None
@@ -95,7 +97,6 @@ def anneal(
     num_sweeps = budget.check_for_samples(num_sweeps, num_samples, num_rows)
     dataset = leads.check_data(params, data)
 
-    model = meshes.from_first_host(mesh, (seed, params, dataset), recentre(params))
     effort = Effort(
         num_sweeps=budget.for_each_row(num_sweeps, num_rows),
         num_samples=num_samples,
@@ -105,6 +106,7 @@ def anneal(
     examples = leads.draw_examples(
         data_seed, dataset, model, budget.count_data_rows(effort.num_sweeps)
     )
+    examples = meshes.from_first_host(mesh, (seed, dataset), examples)
     if rows is None:
         return _anneal_whole_model(seed, model, examples, effort)
     return _anneal_rows(seed, model, examples, rows, effort, num_sweeps)

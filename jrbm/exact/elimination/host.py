@@ -130,7 +130,7 @@ class _Passes:
         check_memory(
             self.factors.itemsize * len(self.factors) * num_entries,
             f"The graph has a width of {self.plan.width}, so the sum",
-            "Use a sparser graph, or estimate_log_partition.",
+            "Use a sparser graph, or estimate it with jrbm.anneal or jrbm.ising.anneal.",
         )
 
 

@@ -223,7 +223,7 @@ def _blocks_of(schedule: Schedule, segment: Array) -> tuple[Array, Array]:
 
 def _check_memory(schedule: Schedule, dtype: np.dtype, num_arenas: int) -> None:
     subject = f"The graph has a width of {schedule.plan.width}, so the sum"
-    remedy = "Use a sparser graph, or estimate_log_partition."
+    remedy = "Use a sparser graph, or estimate it with jrbm.anneal or jrbm.ising.anneal."
     size = schedule.arena_size
     check_memory(num_arenas * size * dtype.itemsize, subject, remedy)
     if size > np.iinfo(np.int32).max:

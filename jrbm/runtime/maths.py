@@ -33,6 +33,11 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def sum_of_rows(weights: Array, rows: Array) -> Array:
+    """Returns `weights @ rows` for a vector. As a product, XLA takes four times as long on CPUs."""
+    return (weights[:, None] * rows).sum(0)
+
+
 def _dot_in_numpy(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Returns `a @ b`, on one thread unless it is long."""
     if b.ndim == 1:

@@ -15,7 +15,7 @@ from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.model.rbm import RBM
 from jrbm.runtime.arrays import Array
-from jrbm.runtime.maths import dot
+from jrbm.runtime.maths import sum_of_rows
 from jrbm.train.state import FitState
 
 
@@ -59,6 +59,6 @@ class Centring(NamedTuple):
 
 def _shift_biases(params: RBM, visible_offset: Array, hidden_offset: Array) -> RBM:
     return params.replace(
-        visible_bias=params.visible_bias + dot(params.weights, hidden_offset),
-        hidden_bias=params.hidden_bias + dot(visible_offset, params.weights),
+        visible_bias=params.visible_bias + (params.weights * hidden_offset[None]).sum(1),
+        hidden_bias=params.hidden_bias + sum_of_rows(visible_offset, params.weights),
     )

@@ -16,7 +16,7 @@ from jax.tree_util import Partial
 from jrbm.exact.moments import mean_features
 from jrbm.layers.standardisation import CastStates, to_features
 from jrbm.model.data import Dataset
-from jrbm.model.energies import hidden_input, hidden_means, terms_per_row
+from jrbm.model.energies import hidden_means, terms_per_row
 from jrbm.model.rbm import RBM
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
@@ -134,8 +134,7 @@ def _sweep_and_count(
     if len(v) > _NUM_CHAINS:
         # The scouts mark the modes, with the plain chains in turn.
         in_turn = (index * _NUM_ANCHORS + np.arange(_NUM_ANCHORS, dtype=np.int32)) % _NUM_CHAINS
-        anchors = hidden_input(params, xp.concatenate([v[in_turn], v[scouts]]))
-        jump = jumps.Jump(anchors, jumping)
+        jump = jumps.Jump(xp.concatenate([v[in_turn], v[scouts]]), jumping)
     v, h = jumps.sweep(random.fold(seeds, index), params, v, jump)
 
     frequencies = xp.stack(

@@ -3,7 +3,8 @@
 Jumps. If a model fits its data, the hidden states that rows of data lead to are about as frequent
 as the model's own. So they make good proposals, in every mode that the data has, and resampling by
 importance gives each mode the model's own share of the chains. The rows that the proposals are
-drawn around are called anchors.
+drawn around are called anchors. Where the hidden states are very many and all differ, no proposal
+is ever taken, so a large model first makes a cheap test of whether its chains are within reach.
 
 Scouts. The gradient is blind to a mode that no chain visits, so one can grow far from the data
 until it outweighs the data by hundreds of nats. Scouts are spare chains that start from corrupted
@@ -14,6 +15,7 @@ Here `v` and `h` hold the features of `N` chains, shaped `(N, V)` and `(N, H)`, 
 seed for each, shaped `(N, 2)`. `to_visible` holds the visible inputs `b + W·h`, shaped `(N, V)`.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +24,7 @@ import numpy as np
 
 from jrbm.mcmc import tempered
 from jrbm.mcmc.tempered import HalfSweep
-from jrbm.model.energies import log_density, visible_input
+from jrbm.model.energies import hidden_input, log_density, visible_input
 from jrbm.model.rbm import RBM
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
@@ -35,6 +37,12 @@ _SHRINKAGE = 0.5
 # The largest share of the chains that moves in one jump. If all did, they would crowd onto its few
 # best proposals.
 _JUMPING_SHARE = 0.3
+# So many chains and rows are compared to tell whether a jump is worth trying. It is, if this share
+# of the chains has a row under which its hidden state is at most so many nats less likely than
+# under its own visible state.
+_NUM_COMPARED = 32
+_MIN_SHARE_IN_REACH = 0.25
+_REACH = 25.0
 # The nats by which a scout must outweigh every chain, which chance seldom gives.
 _SCOUT_LEAD = 2.0
 # Noise of this size picks at random among categories that are equally far from a row's own.
@@ -48,12 +56,15 @@ class Jump(NamedTuple):
     """Where chains may jump to, and which of them.
 
     Attributes:
-        anchors: The hidden inputs of some states that mark the modes, shaped `(anchors, H)`.
+        anchors: The features of some states that mark the modes, shaped `(anchors, V)`.
         chains: The rows of `v` that may jump. None of them may be among the anchors.
+        is_worth_trying: Says from the chains' new hidden states whether to go on. With None, the
+            jump is always tried.
     """
 
     anchors: Array
     chains: slice
+    is_worth_trying: Callable[[HalfSweep], Array] | None = None
 
 
 def sweep(
@@ -65,8 +76,26 @@ def sweep(
     """
     half = tempered.draw_hidden(seeds, params, v)
     if jump is not None:
+        if jump.is_worth_trying is not None:
+            is_due = is_due & jump.is_worth_trying(half)
         half = xp.switch(is_due, [lambda: half, partial(_jump, seeds, params, half, jump)])
     return tempered.draw_visible(seeds, params, half).visible, half.hidden
+
+
+def are_within_reach(params: RBM, half: HalfSweep, row_inputs: Array) -> Array:
+    """Returns whether rows of data could have led to the hidden states of many chains.
+
+    `row_inputs` holds the hidden inputs of some rows, shaped `(rows, H)`.
+    """
+    layer = params.hidden_layer
+    h = half.hidden[:_NUM_COMPARED]
+    own_inputs = half.hidden_input[:_NUM_COMPARED]
+    row_inputs = row_inputs[:_NUM_COMPARED]
+    # These are log p(h | v), less the term that depends on `h` alone.
+    given_own_state = (h * own_inputs).sum(1) - layer.total_normaliser(own_inputs)
+    given_rows = dot(h, row_inputs.T) - layer.total_normaliser(row_inputs)[None]
+    is_in_reach = given_rows.max(1) > given_own_state - _REACH
+    return is_in_reach.mean(dtype=h.dtype) >= _MIN_SHARE_IN_REACH
 
 
 def _jump(seeds: Array, params: RBM, half: HalfSweep, jump: Jump) -> HalfSweep:
@@ -81,7 +110,7 @@ def _jump(seeds: Array, params: RBM, half: HalfSweep, jump: Jump) -> HalfSweep:
     h, to_visible = half.hidden, half.visible_input
 
     # q is a mixture, with a component of independent units for each of these rows of inputs.
-    components = _proposal_components(params, jump.anchors)
+    components = _proposal_components(params, hidden_input(params, jump.anchors))
     pool_seeds = random.spawn(random.fold(seeds[0], _FOR_PROPOSALS), _NUM_PROPOSALS)
     chosen_components = components[random.integers(pool_seeds, len(components))]
     proposals = hidden_layer.draw(random.fold(pool_seeds, 0), chosen_components)

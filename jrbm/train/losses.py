@@ -16,13 +16,13 @@ from jrbm.layers.standardisation import CastStates, to_features
 from jrbm.layers.states import cast_states
 from jrbm.model.centring import recentre
 from jrbm.model.checks import check_params
-from jrbm.model.energies import hidden_input, log_density
+from jrbm.model.energies import log_density
 from jrbm.model.rbm import RBM
 from jrbm.model.rows import check_rows
 from jrbm.runtime import checks, labels, meshes, xp
 from jrbm.runtime.arrays import Array, ArrayLike, dense
 from jrbm.runtime.compiling import host_or_jit
-from jrbm.runtime.maths import dot
+from jrbm.runtime.maths import dot, sum_of_rows
 from jrbm.runtime.public import public_function
 from jrbm.train.batches import Batch
 
@@ -103,29 +103,26 @@ def _free_energy_gap(
     return xp.mean(negative_terms) - weighted_sum(data_terms, shares)
 
 
-def contrastive_gradient(params: RBM, batch: Batch, negatives: Array) -> tuple[RBM, Array]:
-    """Computes the loss's gradient in two matrix products, where autodiff would take four.
+def contrastive_gradient(params: RBM, batch: Batch, negatives: Array, to_hidden: Array) -> RBM:
+    """Computes the loss's gradient in one matrix product, where autodiff would take four.
 
     For the weights it is `mean over negatives of v·hᵀ - mean over data of v·hᵀ`, where `h` is the
-    hidden mean given `v`. Both sets of rows share each product, with weights of opposite sign.
+    hidden mean given `v`. Both sets of rows share the product, with weights of opposite sign.
 
     Args:
         params: The model.
         batch: The `B` rows of data, with weights that add up to 1.
         negatives: The features of `N` chains, shaped `(N, V)`.
-
-    Returns:
-        The gradient, and the hidden inputs of the rows and then the chains, shaped `(B + N, H)`.
+        to_hidden: The hidden inputs of the rows and then the chains, shaped `(B + N, H)`.
     """
     v = xp.concatenate([batch.features, negatives])
     chain_weights = np.full(len(negatives), 1 / len(negatives), v.dtype)
     signed_weights = xp.concatenate([-batch.weights, chain_weights])
-    to_hidden = hidden_input(params, v)
     h = params.hidden_layer.mean(to_hidden)
     gradient = params.replace(
         weights=_sum_of_outer_products(v, signed_weights[:, None] * h),
-        visible_bias=dot(signed_weights, v),
-        hidden_bias=dot(signed_weights, h),
+        visible_bias=sum_of_rows(signed_weights, v),
+        hidden_bias=sum_of_rows(signed_weights, h),
     )
 
     # A layer's own parameters, such as a Gaussian column's scale, are few and are left to autodiff.
@@ -141,7 +138,7 @@ def contrastive_gradient(params: RBM, batch: Batch, negatives: Array) -> tuple[R
         gradient = gradient.replace(visible=jax.grad(loss_in_visible_layer)(params.visible))
     if jax.tree.leaves(params.hidden):
         gradient = gradient.replace(hidden=jax.grad(loss_in_hidden_layer)(params.hidden))
-    return gradient, to_hidden
+    return gradient
 
 
 def _sum_of_outer_products(v: Array, h: Array) -> Array:

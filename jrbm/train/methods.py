@@ -16,6 +16,8 @@ import numpy as np
 from jax import lax
 
 from jrbm.exact.marginal import log_likelihoods
+from jrbm.mcmc import tempered
+from jrbm.mcmc.tempered import HalfSweep
 from jrbm.mcmc.tempering import run_ladder, tune_ladder
 from jrbm.mcmc.textbook import TextbookPath
 from jrbm.model.checks import check_room
@@ -37,6 +39,9 @@ _MIN_SWEEPS = 2
 _MAX_SWEEPS = 30
 # What a sweep at all temperatures costs, in sweeps at one.
 _COST_OF_TEMPERED_SWEEP = 8
+
+# From this many weights on, matrix products take most of a step, which then avoids all that it can.
+_WEIGHTS_OF_LARGE_MODEL = 2**16
 
 _NUM_SCOUTS = 8
 # With fewer chains, a scout would outweigh them all by chance, and bias the gradient.
@@ -112,13 +117,24 @@ def _run_chains(
     return xp.loop(0, num_sweeps, sweep, (v, h))
 
 
-def _estimate_from_chains(params: RBM, batch: Batch, v: Array, h: Array) -> GradientEstimate:
-    """Contrasts the batch with chains whose last sweep drew `h`, and then `v`."""
-    gradient, hidden_inputs = contrastive_gradient(params, batch, v)
+def _estimate_from_chains(
+    params: RBM, batch: Batch, v: Array, h: Array, hidden_inputs: Array | None = None
+) -> GradientEstimate:
+    """Contrasts the batch with chains whose last sweep drew `h`, and then `v`.
+
+    `hidden_inputs` are those of the batch's rows and then of `v`, if the caller has them.
+    """
+    if hidden_inputs is None:
+        hidden_inputs = hidden_input(params, jnp.concatenate([batch.features, v]))
+    gradient = contrastive_gradient(params, batch, v, hidden_inputs)
     num_rows = len(batch.features)
     next_h = params.hidden_layer.mean(hidden_inputs)[num_rows:]
     figures: dict[str, Array] = {"flip_rate": jnp.abs(next_h - h).mean()}
     return GradientEstimate(gradient, hidden_inputs[:num_rows], figures)
+
+
+def _is_large(params: RBM) -> bool:
+    return params.weights.size >= _WEIGHTS_OF_LARGE_MODEL
 
 
 class ContrastiveDivergence(Method):
@@ -155,18 +171,34 @@ class PersistentChains(Method):
         v = state.chains
         if len(v) > self.num_chains:
             v = self._relieve_scouts(random.fold(seed, 0), params, v, batch, state.step)
+        row_inputs = hidden_input(params, batch.features)
         scouts = v[self.num_chains :]
-        jump = self._plan_jump(random.fold(seed, 2), params, data, state, scouts)
-        v, h = _run_chains(random.fold(seed, 1), params, v, self.gibbs_steps, jump)
-        estimate = _estimate_from_chains(params, batch, v[: self.num_chains], h[: self.num_chains])
+        jump = self._plan_jump(random.fold(seed, 2), params, data, state, scouts, row_inputs)
+
+        # The gradient needs the chains' hidden inputs, and so does a sweep. So a large model takes
+        # its last sweep after the gradient, and computes them once for both.
+        is_sweep_left = _is_large(params) and self.gibbs_steps > 1
+        num_sweeps = self.gibbs_steps - is_sweep_left
+        v, h = _run_chains(random.fold(seed, 1), params, v, num_sweeps, jump)
+        last_seeds = random.spawn(random.fold(seed, 3), len(v))
+        half = tempered.draw_hidden(last_seeds, params, v)
+
+        chains = slice(self.num_chains)
+        hidden_inputs = jnp.concatenate([row_inputs, half.hidden_input[chains]])
+        estimate = _estimate_from_chains(params, batch, v[chains], h[chains], hidden_inputs)
+        if is_sweep_left:
+            v = tempered.draw_visible(last_seeds, params, half).visible
         return estimate, dataclasses.replace(state, chains=v)
+
+    @property
+    def _steps_per_trip(self) -> int:
+        return math.ceil(_SWEEPS_PER_TRIP / self.gibbs_steps)
 
     def _relieve_scouts(
         self, seed: Array, params: RBM, v: Array, batch: Batch, step: Array
     ) -> Array:
         """If the scouts' trip ends at this step, admits the best, and restarts all from a row."""
-        steps_per_trip = math.ceil(_SWEEPS_PER_TRIP / self.gibbs_steps)
-        trip, steps_into_trip = jnp.divmod(step, steps_per_trip)
+        trip, steps_into_trip = jnp.divmod(step, self._steps_per_trip)
 
         def start_next_trip() -> Array:
             chains = jumps.admit_best_scout(params, v, self.num_chains, trip)
@@ -177,9 +209,18 @@ class PersistentChains(Method):
         return lax.cond(steps_into_trip == 0, start_next_trip, lambda: v)
 
     def _plan_jump(
-        self, seed: Array, params: RBM, data: Dataset, state: FitState, scouts: Array
+        self,
+        seed: Array,
+        params: RBM,
+        data: Dataset,
+        state: FitState,
+        scouts: Array,
+        row_inputs: Array,
     ) -> jumps.Jump | None:
-        """Returns this step's jump between modes. Plain persistent chains take none."""
+        """Returns this step's jump between modes. Plain persistent chains take none.
+
+        `row_inputs` holds the hidden inputs of the batch.
+        """
         return None
 
 
@@ -187,11 +228,25 @@ class JumpingChains(PersistentChains):
     """Persistent chains that also jump between the modes that rows of data and scouts mark."""
 
     def _plan_jump(
-        self, seed: Array, params: RBM, data: Dataset, state: FitState, scouts: Array
+        self,
+        seed: Array,
+        params: RBM,
+        data: Dataset,
+        state: FitState,
+        scouts: Array,
+        row_inputs: Array,
     ) -> jumps.Jump:
         rows = data.draw(seed, _NUM_ANCHORS, params.layer, state.visible_offset)
-        anchors = hidden_input(params, jnp.concatenate([rows, scouts]))
-        return jumps.Jump(anchors, chains=slice(self.num_chains))
+        jump = jumps.Jump(jnp.concatenate([rows, scouts]), chains=slice(self.num_chains))
+        if not _is_large(params):
+            return jump
+
+        def is_worth_trying(half: HalfSweep) -> Array:
+            # Chains may also be in a light mode far from the data, or a scout in a heavy one.
+            ends_trip = (state.step + 1) % self._steps_per_trip == 0
+            return ends_trip | jumps.are_within_reach(params, half, row_inputs)
+
+        return jump._replace(is_worth_trying=is_worth_trying)
 
 
 class ParallelTempering(Method):

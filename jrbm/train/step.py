@@ -23,14 +23,14 @@ from jrbm.model.rbm import RBM
 from jrbm.runtime import random
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
-from jrbm.runtime.maths import dot
+from jrbm.runtime.maths import sum_of_rows
 from jrbm.train import early_stopping
 from jrbm.train.batches import Batching, draw_batch, fill_holes, initial_guesses
 from jrbm.train.centring import Centring
 from jrbm.train.early_stopping import Validation
 from jrbm.train.losses import weighted_sum
 from jrbm.train.methods import GradientEstimate, Method
-from jrbm.train.optimizers import Objective, Optimizer
+from jrbm.train.optimizers import Objective, Optimizer, UserOptimizer
 from jrbm.train.state import FitState, LoopState, OptimizerState, tree_where
 
 # The hidden offset follows the mean over about a hundred batches.
@@ -145,14 +145,17 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
     # A line search needs its coordinates to stay put, and so does a copy of the model.
     hidden_offset = state.hidden_offset
     if estimate.loss_function is None and not config.optimizer.holds_model:
-        batch_mean = dot(batch.weights, params.hidden_layer.mean(estimate.hidden_inputs))
+        batch_mean = sum_of_rows(batch.weights, params.hidden_layer.mean(estimate.hidden_inputs))
         hidden_offset = hidden_offset + _OFFSET_RATE * (batch_mean - hidden_offset)
 
     # A traced loop cannot end early. So a run that has stopped or diverged stands still.
     is_running = ~(loop_state.diverged | early_stopping.has_stopped(config.validation, state))
     is_taken = is_running & _is_finite(new_params)
     params = tree_where(is_taken, new_params, params)
-    optimizer_state = tree_where(is_taken, optimizer_state, state.optimizer)
+    # A run may go on from here with a lower rate. The default optimizer has none to lower, and is
+    # spared these passes over the weights.
+    if isinstance(config.optimizer, UserOptimizer):
+        optimizer_state = tree_where(is_taken, optimizer_state, state.optimizer)
     hidden_offset = tree_where(is_taken, hidden_offset, state.hidden_offset)
     state = dataclasses.replace(
         state,

@@ -35,7 +35,7 @@ from jrbm.tables.columns import Column
 from jrbm.tables.schema import describe_schema
 from jrbm.tables.support import Support
 from jrbm.tables.transforms import Warp
-from jrbm.train.state import EarlyStoppingState
+from jrbm.train.state import EarlyStoppingState, Iterate
 
 # An object's attributes, by name.
 State = dict[str, Any]
@@ -46,11 +46,12 @@ def _public_classes(module: types.ModuleType, prefix: str = "") -> dict[str, typ
     return {name: member for name, member in members.items() if isinstance(member, type)}
 
 
-# The classes by their names in new pickles. The last is private, but a `FitState` holds one.
+# The classes by their names in new pickles. The last two are private parts of a `FitState`.
 CLASSES: dict[str, type] = {
     **_public_classes(jrbm),
     **_public_classes(jrbm.ising, prefix="ising."),
     "EarlyStoppingState": EarlyStoppingState,
+    "Iterate": Iterate,
 }
 _NAMES = {cls: name for name, cls in CLASSES.items()}
 

@@ -95,12 +95,12 @@ def check_sweeps(num_sweeps: int) -> int:
 
 def least_for(num_samples: int, num_rows: int) -> int:
     """Returns the least budget for so many samples of each row."""
-    return _MIN_SWEEPS_PER_SAMPLE * num_samples * _count_sharing(num_rows)
+    return _MIN_SWEEPS_PER_SAMPLE * num_samples * count_sharing(num_rows)
 
 
 def ample_for(num_samples: int, num_rows: int, base: int = DEFAULT_SWEEPS) -> int:
     """Returns a budget that does for those samples what `base` does for an estimate of log Z."""
-    return base + _DEFAULT_SWEEPS_PER_SAMPLE * num_samples * _count_sharing(num_rows)
+    return base + _DEFAULT_SWEEPS_PER_SAMPLE * num_samples * count_sharing(num_rows)
 
 
 def check_for_samples(num_sweeps: int | None, num_samples: int, num_rows: int) -> int:
@@ -120,7 +120,7 @@ def check_for_samples(num_sweeps: int | None, num_samples: int, num_rows: int) -
 
 def for_each_row(num_sweeps: int, num_rows: int) -> int:
     """Returns the part of a budget that each of so many rows gets."""
-    return max(num_sweeps // _count_sharing(num_rows), _MIN_SWEEPS)
+    return max(num_sweeps // count_sharing(num_rows), _MIN_SWEEPS)
 
 
 def for_log_z(num_sweeps: int, num_annealed_rows: int) -> int:
@@ -128,7 +128,8 @@ def for_log_z(num_sweeps: int, num_annealed_rows: int) -> int:
     return max(num_sweeps // 2, _MIN_SWEEPS) if num_annealed_rows else num_sweeps
 
 
-def _count_sharing(num_rows: int) -> int:
+def count_sharing(num_rows: int) -> int:
+    """Returns how many of so many rows share one budget."""
     return min(max(num_rows, 1), _ROWS_PER_BUDGET)
 
 

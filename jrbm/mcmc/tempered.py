@@ -102,7 +102,13 @@ def draw_hidden(
     seeds: Array, params: RBM, v: Array, temperature: Temperature = UNTEMPERED
 ) -> HalfSweep:
     """Draws `h` given `v`. This is the first half of a block Gibbs sweep."""
-    to_hidden = hidden_input(params, v)
+    return draw_hidden_from(seeds, params, hidden_input(params, v), temperature)
+
+
+def draw_hidden_from(
+    seeds: Array, params: RBM, to_hidden: Array, temperature: Temperature = UNTEMPERED
+) -> HalfSweep:
+    """Does the same for a caller that already has the inputs of `v`."""
     h = params.hidden_layer.draw(random.fold(seeds, 0), temperature.hidden(to_hidden))
     return HalfSweep(hidden=h, visible_input=visible_input(params, h), hidden_input=to_hidden)
 

@@ -31,8 +31,10 @@ from jrbm.train.optimizers import Optimizer, update_on_toy_loss
 from jrbm.train.state import LoopState, OptimizerState, restore_leaf
 from jrbm.train.step import FitConfig, initial_state
 
-_VERSION = "1.1"
-# Its files have no digest, and a shorter probe.
+_VERSION = "1.2"
+# Its files lack the last two fields of `LoopState`.
+_SECOND_VERSION = "1.1"
+# Its files also have no digest, and a shorter probe.
 _FIRST_VERSION = "1"
 _VERSION_KEY = "jrbm_checkpoint_version"
 _CALL_KEY = "jrbm_call"
@@ -113,6 +115,8 @@ class Checkpoint:
     def load(self) -> LoopState | None:
         """Returns the saved point of the run, or None if there is no file yet.
 
+        If the file is of an earlier version, its `lag` is 0 and its `verdicts` are None.
+
         Raises:
             ValueError: The file is damaged, or belongs to another call.
         """
@@ -125,13 +129,19 @@ class Checkpoint:
         if not self._has_same_optimizer(contents):
             raise self._refusal("belongs to a run with another optimizer")
 
-        start_leaves, structure = jax.tree.flatten(self._start)
+        if contents.version == _VERSION:
+            return self._restore(contents, like=self._start)
+        saved = self._restore(contents, like=self._start._replace(lag=None, verdicts=None))
+        return saved._replace(lag=jax.tree.map(np.zeros_like, self._start.lag))
+
+    def _restore(self, contents: _Contents, like: LoopState) -> LoopState:
+        start_leaves, structure = jax.tree.flatten(like)
         leaves = []
-        for index, like in enumerate(start_leaves):
+        for index, start_leaf in enumerate(start_leaves):
             saved = contents.tensors.get(str(index))
-            if saved is None or saved.shape != np.shape(key_words(like)):
+            if saved is None or saved.shape != np.shape(key_words(start_leaf)):
                 raise self._refusal("belongs to a run with another kind of state")
-            leaves.append(restore_leaf(saved, like))
+            leaves.append(restore_leaf(saved, start_leaf))
         return jax.tree.unflatten(structure, leaves)
 
     def _read(self) -> _Contents:
@@ -148,14 +158,15 @@ class Checkpoint:
         version = metadata.get(_VERSION_KEY)
         if version is None:
             raise self._refusal("is damaged, or is not a checkpoint")
-        if version not in (_VERSION, _FIRST_VERSION):
+        if version not in (_VERSION, _SECOND_VERSION, _FIRST_VERSION):
             raise self._refusal(
                 f"has checkpoint version {version}, so it is damaged or needs a newer jrbm"
             )
 
         damaged = self._refusal("is damaged: its contents are not those that were written")
         call_text = metadata.get(_CALL_KEY, "")
-        if version == _VERSION and metadata.get(_DIGEST_KEY) != _digest_of_file(call_text, tensors):
+        has_digest = version != _FIRST_VERSION
+        if has_digest and metadata.get(_DIGEST_KEY) != _digest_of_file(call_text, tensors):
             raise damaged
         try:
             call = json.loads(call_text)
@@ -167,7 +178,7 @@ class Checkpoint:
 
     def _has_same_optimizer(self, contents: _Contents) -> bool:
         saved = contents.tensors[_PROBE_KEY].ravel()
-        if contents.version == _VERSION:
+        if contents.version != _FIRST_VERSION:
             return _is_same_probe(saved, self._probe.ravel())
 
         # The first version probed only the first scale of loss.

@@ -1,6 +1,7 @@
 """`fit`, which trains a model by maximum likelihood.
 
-This file checks the call and sets up the run. step.py holds one step, and loop.py repeats it.
+This file checks the call and sets up the run. step.py holds one step, checks.py scores held-out
+rows between steps, and loop.py repeats the two.
 """
 
 import dataclasses
@@ -24,16 +25,17 @@ from jrbm.runtime.arrays import Array, ArrayLike, concrete, to_host
 from jrbm.runtime.checks import nan_unless
 from jrbm.runtime.compiling import is_traced
 from jrbm.runtime.public import public_function
-from jrbm.train import collapse, loop
+from jrbm.train import averaging, collapse, early_stopping, loop
 from jrbm.train.batches import Batching, count_holes
 from jrbm.train.checkpoints import CallArguments, Checkpoint
-from jrbm.train.early_stopping import Validation
 from jrbm.train.methods import Method, make_method
 from jrbm.train.optimizers import Optimizer, check_optimizer, default_optimizer
 from jrbm.train.redaction import lacks_chains
 from jrbm.train.results import FitResult
-from jrbm.train.state import FitState, StaticFields, restore_leaf
+from jrbm.train.state import FitState, Iterate, StaticFields, restore_leaf
 from jrbm.train.step import FitConfig, initial_state
+from jrbm.train.validation import Validation
+from jrbm.train.validation_budget import plan_estimates
 
 if TYPE_CHECKING:
     import optax
@@ -88,6 +90,7 @@ def fit(
         optimizer: Any optax optimizer. The default is Adam, with a rate that falls along a cosine
             to 0 at the last step. On resuming, the rate is that of one run of all the steps so far
             and to come. So an interrupted run goes on unchanged, and a finished one warms up again.
+            Until its last step, the run hands out and scores an average of its latest parameters.
         weight_decay: The strength of the default optimizer's penalty on `abs(W) + W²/2`. With None
             it is slight, to keep chains moving, or 0 with `"exact"`.
         batch_size: The rows for each step, drawn with replacement. `None` takes all rows. With
@@ -98,11 +101,12 @@ def fit(
             sees the plain ones, as it must in order to freeze some.
         sample_weight: A weight for each row. Rows are drawn in proportion to it.
         observed: A mask that is False at the holes of `data`, which are summed or sampled out.
-        validation: Held-out rows, scored at each entry of the history. The result's `best_params`
-            is the model that scored best.
+        validation: Held-out rows. Their mean log p is summed at each entry of the history, or where
+            that is too dear, estimated at fewer entries. The result's `best_params` is the model
+            with the best reliable score.
         validation_observed: A mask that is False at the holes of `validation`.
-        patience: After this many entries with no better score, the rate falls to 0 over half as
-            many steps again as were taken, and the run stops.
+        patience: After this many scores with no gain, the run goes back to its best model. It
+            finishes from there at a low rate, in half as many steps as led to that model.
         checkpoint: A file that holds the run as it goes. The same call resumes from it.
         state: `result.state` from an earlier call, to resume it. Pass `result.params` too.
         callback: Called with the result so far. If it returns True, training stops.
@@ -145,7 +149,7 @@ def fit(
 
     dataset = check_dataset(params, data, sample_weight, observed)
     labels.check_columns(data=data, validation=validation)
-    held_out = _check_validation(params, validation, validation_observed, patience, log_z_terms)
+    held_out = _check_validation(params, validation, validation_observed, patience)
 
     gradient_method = make_method(
         method,
@@ -183,7 +187,9 @@ def fit(
     params = _nan_unless_data_is_valid(config, params.replace(schema=None))
     first_state = _first_state(config, seed, params, state)
     config = dataclasses.replace(config, first_step=first_state.step)
-    start = loop.initial_loop_state(config, params, first_state)
+    if held_out is not None and not _is_cheap_to_score(held_out.data, log_z_terms):
+        config = _with_estimates(config, params, is_unfinished=first_state.iterate is not None)
+    start = loop.initial_loop_state(config, *averaging.take_back(params, first_state))
 
     if traced:
         result = loop.run_traced(config, start, model_fields)
@@ -208,21 +214,15 @@ def fit(
         result = _check_for_collapse(result, config.data, is_check_exact)
     if not traced:
         _warn_of_collapse(result, method)
-        _warn_of_outliers(result, config)
+        _warn_of_outliers(result)
+        _warn_of_unreliable_score(result)
     return result
 
 
 def _check_validation(
-    params: RBM,
-    rows: ArrayLike | None,
-    observed: ArrayLike | None,
-    patience: int | None,
-    log_z_terms: float,
+    params: RBM, rows: ArrayLike | None, observed: ArrayLike | None, patience: int | None
 ) -> Validation | None:
-    """Checks the held-out rows, if there are any, and chooses their score by its cost.
-
-    `log_z_terms` is the number of terms in the model's exact log Z.
-    """
+    """Checks the held-out rows, if there are any. So far they are to be scored at every entry."""
     if rows is None:
         if patience is not None or observed is not None:
             raise ValueError(
@@ -232,9 +232,42 @@ def _check_validation(
     if patience is not None:
         patience = checks.check_count(patience, "patience")
     data = check_dataset(params, rows, observed=observed, name="validation")
+    return Validation(data, first_check=0, entries_per_check=1, budget=None, patience=patience)
+
+
+def _is_cheap_to_score(data: Dataset, log_z_terms: float) -> bool:
+    """`log_z_terms` is the number of terms in the model's exact log Z."""
     num_sums = 1 if data.observed is None else len(data.rows)
-    is_exact = num_sums * log_z_terms <= _TERMS_WORTH_A_CHECK
-    return Validation(data, is_exact, patience)
+    return num_sums * log_z_terms <= _TERMS_WORTH_A_CHECK
+
+
+def _with_estimates(config: FitConfig, params: RBM, is_unfinished: bool) -> FitConfig:
+    """Returns the call with its held-out rows estimated, at as many entries as it can afford.
+
+    The checks are counted back from the last entry, so a resumed run has those of an unbroken one.
+    """
+    assert config.validation is not None
+    earlier_steps = int(config.first_step) if xp.is_host(config.first_step) else 0
+    last_step = earlier_steps + config.num_steps
+    num_rows = config.batching.size or len(config.data.rows)
+    plan = plan_estimates(
+        params,
+        config.validation.data,
+        config.method.sweeps_per_step(params, num_rows),
+        num_steps=last_step,
+        paying_steps=last_step if is_unfinished else config.num_steps,
+    )
+    entries_per_check = math.ceil(plan.steps_per_check / config.steps_per_entry)
+    first_check = (config.num_entries - 1) % entries_per_check
+    if earlier_steps + (first_check + 1) * config.steps_per_entry < plan.steps_per_check:
+        first_check = min(first_check + entries_per_check, config.num_entries - 1)
+    validation = dataclasses.replace(
+        config.validation,
+        first_check=first_check,
+        entries_per_check=entries_per_check,
+        budget=plan.budget,
+    )
+    return dataclasses.replace(config, validation=validation)
 
 
 def _make_optimizer(
@@ -287,6 +320,8 @@ def _first_state(config: FitConfig, seed: Array, params: RBM, given: FitState | 
     # Validation may also start or end at any call.
     if blank.watch is None or state.watch is None:
         state = dataclasses.replace(state, watch=blank.watch)
+    if state.iterate is not None:
+        blank = dataclasses.replace(blank, iterate=Iterate(params, params))
     _check_same_shapes(state, blank)
     state = to_host(jax.tree.map(restore_leaf, state, blank))
     if xp.is_host(state.step):
@@ -320,7 +355,7 @@ def _check_for_collapse(result: FitResult, data: Dataset, is_exact: bool) -> Fit
     """Returns the result with its field `collapsed` filled in."""
     # What the check does not read would only make it compile more often.
     params = result.params.replace(schema=None)
-    state = dataclasses.replace(result.state, optimizer=None, watch=None)
+    state = dataclasses.replace(result.state, optimizer=None, watch=None, iterate=None)
     collapsed = collapse.has_collapsed(params, state, data, is_exact)
     return dataclasses.replace(result, collapsed=collapsed)
 
@@ -336,17 +371,35 @@ def _warn_of_collapse(result: FitResult, method: str | None) -> None:
     )
 
 
-def _warn_of_outliers(result: FitResult, config: FitConfig) -> None:
+def _warn_of_outliers(result: FitResult) -> None:
     """Warns if the validation rows score so low that rounding hides any gain."""
-    steps_taken = int(result.step) - int(config.first_step)
-    was_scored = steps_taken > 0 and steps_taken >= min(config.steps_per_entry, config.num_steps)
-    if result.state.watch is None or not was_scored:
+    history = to_host(result.history)
+    if history.validation is None or history.validation_reliable is None:
         return
-    best_score = np.asarray(result.state.watch.scores)[0]  # Indexing on a device would compile.
-    if not precision.is_resolved(best_score, best_score.dtype):
+    best_score = np.fmax.reduce(history.validation, initial=-np.inf)
+    if history.validation_reliable.any() and not precision.is_resolved(
+        best_score, best_score.dtype
+    ):
         _warn(
             f"The best validation score is {best_score:.3g}, too low to tell models apart, so "
             "best_params means nothing. Look for an outlier among the validation rows."
+        )
+
+
+def _warn_of_unreliable_score(result: FitResult) -> None:
+    """Warns if `best_params` is an earlier model only because the last estimate failed."""
+    history = to_host(result.history)
+    watch = to_host(result.state.watch)
+    if watch is None or history.validation is None or history.validation_reliable is None:
+        return
+    if early_stopping.is_unscored(watch) or len(history.validation) == 0:
+        return
+    last_score = history.validation[-1]
+    if not history.validation_reliable[-1] and last_score > watch.best_score:
+        _warn(
+            f"The last validation score, {last_score:.2f}, is an unreliable estimate, so "
+            f"best_params is an earlier model that scored {watch.best_score:.2f}. To compare it "
+            "with params, call estimate_log_marginal on both."
         )
 
 

@@ -1,7 +1,7 @@
 """How `RBMDensity` trains on a table that comes with no validation rows.
 
 It holds out some of the table's own rows, scores them at intervals, and stops once several checks
-in a row bring no better score. Then it goes back to the best point, and finishes on all rows.
+in a row bring no better score. Then it finishes by the rule in early_stopping.py, but on all rows.
 
 A table here is a set of distinct rows with weights, so what is held out is a part of each weight.
 """
@@ -18,31 +18,34 @@ import numpy as np
 from jrbm.exact.solver import count_terms
 from jrbm.layers import standardisation
 from jrbm.model.checks import check_params
-from jrbm.model.data import check_dataset
+from jrbm.model.data import Dataset, check_dataset
 from jrbm.model.rbm import RBM
 from jrbm.runtime.arrays import ArrayLike, to_host
 from jrbm.runtime.compiling import to_device
 from jrbm.train import early_stopping
-from jrbm.train.early_stopping import Validation
 from jrbm.train.fit import fit
 from jrbm.train.results import FitResult
+from jrbm.train.validation import Score, Validation
+from jrbm.train.validation_budget import plan_estimates
 
 # This share of the rows is held out, up to about the larger count. Fewer than the smaller count
 # would tell nothing, and then none are.
 _HELD_SHARE = 0.15
 _MIN_HELD_ROWS = 4
 _MAX_HELD_ROWS = 200
-# With a dearer log Z, the rows are scored by their pseudo-likelihood.
+# With a dearer log Z, the score is estimated.
 _MAX_TERMS = 2**26
 _MAX_UNITS = 32
+# What a step with the estimator's defaults is worth, in sweeps of one chain.
+_SWEEPS_PER_STEP = 460
 
 # A run is cut into this many entries, and the rows are scored after those listed. Small tables
 # overfit soon, so the first checks are close together.
 _NUM_ENTRIES = 60
 _CHECKED_ENTRIES = (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40)
 _PATIENCE = 4
-# A shorter finish would leave columns with many holes unfitted.
-_MIN_FINISHING_ENTRIES = 4
+# The finish is a whole number of intervals this long.
+_ENTRIES_PER_CHECK = 2
 # A shorter run is not worth stopping.
 _MIN_STEPS = 300
 
@@ -128,7 +131,8 @@ def fit_with_held_out(
     options["callback_every"] = steps_per_entry
     # In NumPy, the small steps that follow compile nothing.
     untrained = to_host(start_for(weights - held))
-    validation = _make_validation(untrained, v, observed, held)
+    validation = _make_validation(untrained, v, observed, held, num_steps)
+    training_data = check_dataset(untrained, v, weights - held, observed)
     watch = early_stopping.initial_watch(_for_scoring(untrained))
     best = None
 
@@ -137,32 +141,42 @@ def fit_with_held_out(
         nonlocal watch, best
         if int(result.step) // steps_per_entry not in _CHECKED_ENTRIES:
             return False
-        score = _score(validation, result.params, result)
-        if early_stopping.is_best(watch, score):
+        value, _, is_reliable = _score(validation, result.params, result, training_data)
+        if early_stopping.is_best(watch, value, is_reliable):
             best = result
-        watch = early_stopping.record_check(watch, _for_scoring(result.params), score[None])
-        is_last_check = int(result.step) == last_checked_step
-        return is_last_check or bool(early_stopping.is_out_of_patience(validation, watch))
+        model = _for_scoring(result.params)
+        watch = early_stopping.record_check(watch, model, value[None], is_reliable)
+        return int(result.step) == last_checked_step or bool(watch.stale >= _PATIENCE)
 
     # Only the finished model is worth a warning.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        train(_off_the_saddle(untrained), weights - held, num_steps=num_steps, callback=check)
-    assert best is not None
-    if watch.best_score <= _score(validation, untrained, best):
+        last = train(
+            _off_the_saddle(untrained), weights - held, num_steps=num_steps, callback=check
+        )
+    # Where estimates fail, nothing may show that the run has passed its best.
+    is_best_known = best is not None and (watch.stale > 0 or best.step == last.step)
+    if best is None or not is_best_known:
+        best = last
+    elif watch.best_score <= _score(validation, untrained, best, training_data).value:
         return train(start_for(weights), weights, num_steps=0)
 
-    best_step = int(best.step)
-    if best_step == last_checked_step:
-        steps_left = num_steps - best_step
-    else:
-        steps_left = max(best_step // 2, _MIN_FINISHING_ENTRIES * steps_per_entry)
-    finished = train(best.params, weights, state=best.state, num_steps=steps_left)
+    steps_left = early_stopping.finishing_steps(
+        int(best.step), _ENTRIES_PER_CHECK * steps_per_entry
+    )
+    if int(best.step) == last_checked_step:
+        steps_left = num_steps - last_checked_step
+    state = dataclasses.replace(best.state, iterate=None)
+    finished = train(best.params, weights, state=state, num_steps=int(steps_left))
     history = jax.tree.map(np.append, best.history, finished.history)
     return dataclasses.replace(finished, history=to_device(history))
 
 
 def _make_validation(
-    params: RBM, v: ArrayLike, observed: np.ndarray | None, held: np.ndarray
+    params: RBM,
+    v: ArrayLike,
+    observed: np.ndarray | None,
+    held: np.ndarray,
+    num_steps: int,
 ) -> Validation:
     """Returns the rows that have weight held out, or as many of them as are worth scoring."""
     row_numbers = np.flatnonzero(held)
@@ -177,8 +191,12 @@ def _make_validation(
 
     mask = None if observed is None else observed[row_numbers]
     data = check_dataset(params, v[row_numbers], held[row_numbers], mask)
-    is_exact = count_terms(params, _MAX_UNITS) <= _MAX_TERMS
-    return Validation(data, is_exact, _PATIENCE)
+    budget = None
+    if count_terms(params, _MAX_UNITS) > _MAX_TERMS:
+        # The checks are fixed, so each gets the budget that the steps before it pay for.
+        steps_per_check = num_steps // len(_CHECKED_ENTRIES)
+        budget = plan_estimates(params, data, _SWEEPS_PER_STEP, num_steps, steps_per_check).budget
+    return Validation(data, 0, _ENTRIES_PER_CHECK, budget, _PATIENCE)
 
 
 def _for_scoring(params: RBM) -> RBM:
@@ -186,10 +204,11 @@ def _for_scoring(params: RBM) -> RBM:
     return check_params(params).replace(schema=None)
 
 
-def _score(validation: Validation, params: RBM, run: FitResult) -> np.ndarray:
+def _score(validation: Validation, params: RBM, run: FitResult, training_data: Dataset) -> Score:
     """Scores a model between the steps of a run. In NumPy a small sum compiles nothing."""
     with np.errstate(all="ignore"):
-        return np.asarray(validation.score(_for_scoring(params), to_host(run.state)))
+        score = validation.score(_for_scoring(params), to_host(run.state.seed), training_data)
+    return Score(*map(np.asarray, score))
 
 
 def _off_the_saddle(params: RBM) -> RBM:

@@ -4,7 +4,7 @@ Jumps. If a model fits its data, the hidden states that rows of data lead to are
 as the model's own. So they make good proposals, in every mode that the data has, and resampling by
 importance gives each mode the model's own share of the chains. The rows that the proposals are
 drawn around are called anchors. Where the hidden states are very many and all differ, no proposal
-is ever taken, so a large model first makes a cheap test of whether its chains are within reach.
+is ever taken, so a large model first makes a cheap test of whether that is so.
 
 Scouts. The gradient is blind to a mode that no chain visits, so one can grow far from the data
 until it outweighs the data by hundreds of nats. Scouts are spare chains that start from corrupted
@@ -15,7 +15,7 @@ Here `v` and `h` hold the features of `N` chains, shaped `(N, V)` and `(N, H)`, 
 seed for each, shaped `(N, 2)`. `to_visible` holds the visible inputs `b + W·h`, shaped `(N, V)`.
 """
 
-from collections.abc import Callable
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -37,12 +37,11 @@ _SHRINKAGE = 0.5
 # The largest share of the chains that moves in one jump. If all did, they would crowd onto its few
 # best proposals.
 _JUMPING_SHARE = 0.3
-# So many chains and rows are compared to tell whether a jump is worth trying. It is, if this share
-# of the chains has a row under which its hidden state is at most so many nats less likely than
-# under its own visible state.
-_NUM_COMPARED = 32
+# A chain is within reach of another if the other's visible state gives its hidden one at most so
+# many nats less than its own does. Jumps can succeed if this share of a few chains is so.
+_REACH = 40.0
 _MIN_SHARE_IN_REACH = 0.25
-_REACH = 25.0
+_NUM_CHAINS_TESTED = 32
 # The nats by which a scout must outweigh every chain, which chance seldom gives.
 _SCOUT_LEAD = 2.0
 # Noise of this size picks at random among categories that are equally far from a row's own.
@@ -58,13 +57,12 @@ class Jump(NamedTuple):
     Attributes:
         anchors: The features of some states that mark the modes, shaped `(anchors, V)`.
         chains: The rows of `v` that may jump. None of them may be among the anchors.
-        is_worth_trying: Says from the chains' new hidden states whether to go on. With None, the
-            jump is always tried.
+        is_forced: If False, the jump is tried only if the chains' hidden states seem to be few.
     """
 
     anchors: Array
     chains: slice
-    is_worth_trying: Callable[[HalfSweep], Array] | None = None
+    is_forced: Array | bool = True
 
 
 def sweep(
@@ -76,26 +74,21 @@ def sweep(
     """
     half = tempered.draw_hidden(seeds, params, v)
     if jump is not None:
-        if jump.is_worth_trying is not None:
-            is_due = is_due & jump.is_worth_trying(half)
+        if jump.is_forced is not True:
+            is_due = is_due & (jump.is_forced | _are_within_reach(params, half))
         half = xp.switch(is_due, [lambda: half, partial(_jump, seeds, params, half, jump)])
     return tempered.draw_visible(seeds, params, half).visible, half.hidden
 
 
-def are_within_reach(params: RBM, half: HalfSweep, row_inputs: Array) -> Array:
-    """Returns whether rows of data could have led to the hidden states of many chains.
-
-    `row_inputs` holds the hidden inputs of some rows, shaped `(rows, H)`.
-    """
-    layer = params.hidden_layer
-    h = half.hidden[:_NUM_COMPARED]
-    own_inputs = half.hidden_input[:_NUM_COMPARED]
-    row_inputs = row_inputs[:_NUM_COMPARED]
-    # These are log p(h | v), less the term that depends on `h` alone.
-    given_own_state = (h * own_inputs).sum(1) - layer.total_normaliser(own_inputs)
-    given_rows = dot(h, row_inputs.T) - layer.total_normaliser(row_inputs)[None]
-    is_in_reach = given_rows.max(1) > given_own_state - _REACH
-    return is_in_reach.mean(dtype=h.dtype) >= _MIN_SHARE_IN_REACH
+def _are_within_reach(params: RBM, half: HalfSweep) -> Array:
+    """Returns whether many chains have a hidden state that another chain could have drawn too."""
+    h = half.hidden[:_NUM_CHAINS_TESTED]
+    inputs = half.hidden_input
+    # Entry (i, j) is log p(h of chain i | v of chain j), less a term that depends on i alone.
+    log_ps = dot(h, inputs.T) - params.hidden_layer.total_normaliser(inputs)[None]
+    is_own = np.eye(*log_ps.shape, dtype=bool)
+    is_near = ~is_own & (log_ps > jnp.diagonal(log_ps)[:, None] - _REACH)
+    return is_near.any(1).sum() >= math.ceil(_MIN_SHARE_IN_REACH * len(h))
 
 
 def _jump(seeds: Array, params: RBM, half: HalfSweep, jump: Jump) -> HalfSweep:

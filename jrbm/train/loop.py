@@ -1,31 +1,34 @@
 """The loop around the training steps, and the result that it gives.
 
 Under `jit` or `vmap` it is one compiled loop. Otherwise it runs in short blocks, between which
-Python shows progress, calls back, writes checkpoints and sees Ctrl-C. Both take the same steps.
+Python shows progress, scores held-out rows, calls back, writes checkpoints and sees Ctrl-C. Both
+take the same steps.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+from jax import lax
 from jax.tree_util import Partial
 
 from jrbm.model.data import Dataset, pad_rows
 from jrbm.model.rbm import RBM, is_heavy
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array, to_host
-from jrbm.runtime.checks import nan_unless
-from jrbm.runtime.compiling import is_traced, to_device
+from jrbm.runtime.compiling import for_many_calls, is_traced, to_device
 from jrbm.runtime.loops import Progress, run_in_blocks, run_traced_loop, traced_loop
 from jrbm.runtime.machine import check_memory
+from jrbm.train import averaging, checks, early_stopping
 from jrbm.train.checkpoints import Checkpoint
-from jrbm.train.early_stopping import Validation, has_stopped, resume_watch
+from jrbm.train.history import make_history
 from jrbm.train.optimizers import UserOptimizer
 from jrbm.train.redaction import without_rows
-from jrbm.train.results import FitResult, History
-from jrbm.train.state import FitState, LoopState, StaticFields
+from jrbm.train.results import FitResult
+from jrbm.train.state import FitState, LoopState, StaticFields, tree_where
 from jrbm.train.step import FitConfig, train_step
+from jrbm.train.validation import Validation
 
 # The history has room for a multiple of this many entries, so that most runs share a compiled loop.
 _ENTRIES_AT_A_TIME = 1024
@@ -40,7 +43,7 @@ _PADDED_WHOLE_TABLE = 256
 _PADDED_TABLE_WITH_HOLES = 32
 
 
-def initial_loop_state(config: FitConfig, params: RBM, state: FitState) -> LoopState:
+def initial_loop_state(config: FitConfig, params: RBM, lag: RBM, state: FitState) -> LoopState:
     """Returns the loop's first carry, with an empty history.
 
     The history has a column for each figure, and one more for the validation score.
@@ -49,22 +52,34 @@ def initial_loop_state(config: FitConfig, params: RBM, state: FitState) -> LoopS
     num_entries = (num_entries // _ENTRIES_AT_A_TIME + 1) * _ENTRIES_AT_A_TIME
     check_memory(_BYTES_PER_ENTRY * num_entries, "The history", "Raise callback_every.")
     history_sums = np.zeros((num_entries, len(config.figure_names) + 1), params.weights.dtype)
-    return LoopState(params, state, np.array(False), history_sums)
+    verdicts = None
+    if config.validation is not None and not config.validation.is_exact:
+        verdicts = np.zeros((num_entries, 2), params.weights.dtype)
+    kept_lag = lag if config.optimizer.is_averaged else None
+    return LoopState(params, state, np.array(False), history_sums, kept_lag, verdicts)
 
 
 def run_traced(config: FitConfig, start: LoopState, model_fields: StaticFields) -> FitResult:
     """Takes all steps in one loop. The models in the result have those `model_fields`."""
-    start = start._replace(state=resume_watch(config.validation, start.params, start.state))
+    start = checks.resume_watch(config, start)
+    if config.num_steps > 0:
+        start = checks.go_back_if_due(config, start)
     config = _settle_centring(config, start.state)
-    on_device = config
+    # The last estimate has a budget of its own, and so follows the loop.
+    ends_with_estimate = start.verdicts is not None and config.num_steps > 0
+    in_loop = config
+    if ends_with_estimate and len(checks.checked_entries(config)) == 1:
+        in_loop = dataclasses.replace(config, validation=None)
     if not is_traced():
         # Under `vmap` alone the loop runs on after this call, so it needs arrays of its own. With
         # jit disabled, too, nothing else would move them where a tracer can index them.
-        on_device, start = to_device((config, start))
+        in_loop, start = to_device((in_loop, start))
     if isinstance(config.optimizer, UserOptimizer):
-        end = _run_uncached(on_device, start)
+        end = _run_uncached(in_loop, start)
     else:
-        end = run_traced_loop(Partial(train_step, on_device), start, config.num_steps)
+        end = run_traced_loop(Partial(_step_and_check, in_loop), start, config.num_steps)
+    if ends_with_estimate:
+        end = checks.run_check(config, end, config.num_entries - 1, is_last=True)
     # The steps taken are traced, so the history has room for all that were planned.
     return _make_result(config, without_rows(end, config.data), config.num_steps, model_fields)
 
@@ -78,10 +93,41 @@ def _run_uncached(config: FitConfig, start: LoopState) -> LoopState:
 
     @jax.jit
     def run(data: Dataset, validation: Validation | None, start: LoopState) -> LoopState:
-        step = Partial(train_step, dataclasses.replace(config, data=data, validation=validation))
-        return traced_loop(step, start, config.num_steps)
+        traced_config = dataclasses.replace(config, data=data, validation=validation)
+        return traced_loop(Partial(_step_and_check, traced_config), start, config.num_steps)
 
     return run(config.data, config.validation, start)
+
+
+def _step_and_check(config: FitConfig, index: Array, loop_state: LoopState) -> LoopState:
+    """Takes a step of a traced run, and any check that follows it, but not its last estimate."""
+    loop_state = train_step(config, index, loop_state)
+    validation = config.validation
+    if validation is None:
+        return loop_state
+    entry, steps_before = xp.divmod(index, config.steps_per_entry)
+    entries_since_first = entry - validation.first_check
+    ends_call = index + 1 == config.num_steps
+    is_due = (
+        (steps_before + 1 == config.steps_per_entry)
+        & (entries_since_first >= 0)
+        & (entries_since_first % validation.entries_per_check == 0)
+    )
+    is_wanted = loop_state.state.step == config.first_step + index.astype(np.int32) + 1
+    if validation.is_exact:
+        is_due = is_due | ends_call
+    else:
+        is_due = is_due & ~ends_call
+        is_wanted = is_wanted & ~early_stopping.has_stopped(loop_state.state)
+
+    def check() -> LoopState:
+        checked = checks.run_check(config, loop_state, entry, is_last=False)
+        return tree_where(ends_call, checked, checks.go_back_if_due(config, checked))
+
+    # The runs of a `vmap` differ only in the inner condition, so only it computes both branches.
+    return lax.cond(
+        is_due, lambda: lax.cond(is_wanted, check, lambda: loop_state), lambda: loop_state
+    )
 
 
 def run_interruptibly(
@@ -102,9 +148,9 @@ def run_interruptibly(
     config = _pad_tables(config)
     saved = None if checkpoint is None else checkpoint.load()
     if saved is None:
-        start = start._replace(state=resume_watch(config.validation, start.params, start.state))
+        start = checks.resume_watch(config, start)
     else:
-        start = saved
+        start = checks.replace_early_scores(config, saved, start)
     latest = _resize_guesses(start, len(config.data.rows))
     is_worth_saving = config.num_steps == 0
 
@@ -118,14 +164,7 @@ def run_interruptibly(
         return _make_result(config, point_to_keep(), steps_taken(), model_fields)
 
     has_pauses = callback is not None or checkpoint is not None
-    blocks = run_in_blocks(
-        Partial(train_step, _settle_centring(config, start.state)),
-        latest,
-        config.num_steps,
-        done=steps_taken(),
-        pause_every=config.steps_per_entry if has_pauses else None,
-        is_heavy=is_heavy(start.params),
-    )
+    blocks = _blocks_and_checks(config, latest, steps_taken(), pauses_at_entries=has_pauses)
     try:
         try:
             with Progress("Training", config.num_steps, progress) as bar:
@@ -142,15 +181,46 @@ def run_interruptibly(
                     ends_entry = steps_done % config.steps_per_entry == 0
                     if callback is not None and ends_entry and callback(result_so_far()):
                         break
-                    if has_stopped(config.validation, latest.state):
-                        break
         finally:
             if checkpoint is not None and is_worth_saving and not latest.diverged:
                 checkpoint.save(point_to_keep())
+        latest, is_best = checks.score_last_entry(config, latest, steps_taken())
     except (FloatingPointError, KeyboardInterrupt, OSError) as error:
         vars(error)["result"] = result_so_far()
         raise
-    return result_so_far()
+    return dataclasses.replace(result_so_far(), is_best=is_best)
+
+
+def _blocks_and_checks(
+    config: FitConfig, latest: LoopState, done: int, *, pauses_at_entries: bool
+) -> Iterator[tuple[int, LoopState]]:
+    """Goes on after `done` steps. After each block, and any check, it yields them and the state."""
+    # Without the held-out rows, the same program serves any of them.
+    step_config = dataclasses.replace(_settle_centring(config, latest.state), validation=None)
+    step = for_many_calls(Partial(train_step, step_config))
+    entry_length = config.steps_per_entry
+    check_ends = ((entry + 1) * entry_length for entry in checks.checked_entries(config))
+    while done < config.num_steps and not early_stopping.has_stopped(latest.state):
+        latest = checks.go_back_if_due(config, latest)
+        stop = min(
+            next((end for end in check_ends if end > done), config.num_steps), config.num_steps
+        )
+        if latest.state.watch is not None:
+            stop = min(stop, int(latest.state.watch.last_step) - int(config.first_step))
+        blocks = run_in_blocks(
+            step,
+            latest,
+            stop,
+            done=done,
+            pause_every=entry_length if pauses_at_entries else None,
+            is_heavy=is_heavy(latest.params),
+        )
+        for done, latest in blocks:
+            if done == stop and config.validation is not None and not latest.diverged:
+                is_last = done == config.num_steps or bool(early_stopping.has_stopped(latest.state))
+                entry = (done - 1) // entry_length
+                latest = checks.run_check(config, latest, entry, is_last=is_last)
+            yield done, latest
 
 
 def _divergence_error(step: int) -> FloatingPointError:
@@ -198,39 +268,18 @@ def _make_result(
     config: FitConfig, loop_state: LoopState, num_steps: int, model_fields: StaticFields
 ) -> FitResult:
     """Returns the result at that point, with a history that covers `num_steps` of this call."""
-    loop_state = model_fields.set_in(loop_state)
-    step = loop_state.state.step
+    params, state = averaging.hand_out(loop_state)
+    if state.watch is not None:
+        # Until some model has a score, the latest counts as the best.
+        watch = to_host(state.watch)
+        best = tree_where(early_stopping.is_unscored(watch), to_host(params), watch.best)
+        state = dataclasses.replace(state, watch=watch._replace(best=best))
     result = FitResult(
-        params=loop_state.params,
-        state=loop_state.state,
-        history=_make_history(config, to_host(loop_state.history_sums), to_host(step), num_steps),
-        step=step,
+        params=params,
+        state=state,
+        history=make_history(config, loop_state, num_steps),
+        step=state.step,
         diverged=loop_state.diverged,
         collapsed=np.array(False),
     )
-    return to_device(result)
-
-
-def _make_history(config: FitConfig, sums: Array, step: Array, num_steps: int) -> History:
-    """Turns each entry's sums into means, for a run that has reached that `step`.
-
-    If a traced run has stopped short of `num_steps`, the entries past its end are NaN.
-    """
-    entry_length = min(config.steps_per_entry, num_steps)
-    starts = np.arange(0, num_steps, config.steps_per_entry, dtype=np.int32)
-    steps_taken = step - config.first_step
-    counts = xp.clip(steps_taken - starts, 0, entry_length)
-    end_steps = xp.minimum(config.first_step + starts + counts, step)
-
-    sums = sums[: len(starts)]
-    means = sums[:, :-1] / counts.astype(sums.dtype)[:, None]
-    figures = dict(zip(config.figure_names, means.T, strict=True))
-    if config.validation is None:
-        return History(end_steps, **figures)
-    # An entry that was cut short has no score, unless the planned end of the call cut it.
-    is_planned_end = (counts > 0) & (end_steps == config.last_step)
-    is_scored = (counts == config.steps_per_entry) | is_planned_end
-    scores = nan_unless(is_scored, sums[:, -1])
-    return History(
-        end_steps, **figures, validation=scores, validation_metric=config.validation.metric
-    )
+    return to_device(model_fields.set_in(result))

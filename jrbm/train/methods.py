@@ -17,7 +17,6 @@ from jax import lax
 
 from jrbm.exact.marginal import log_likelihoods
 from jrbm.mcmc import tempered
-from jrbm.mcmc.tempered import HalfSweep
 from jrbm.mcmc.tempering import run_ladder, tune_ladder
 from jrbm.mcmc.textbook import TextbookPath
 from jrbm.model.checks import check_room
@@ -39,6 +38,8 @@ _MIN_SWEEPS = 2
 _MAX_SWEEPS = 30
 # What a sweep at all temperatures costs, in sweeps at one.
 _COST_OF_TEMPERED_SWEEP = 8
+# What the optimizer's passes over the weights cost, in sweeps of one chain.
+_COST_OF_UPDATE = 60
 
 # From this many weights on, matrix products take most of a step, which then avoids all that it can.
 _WEIGHTS_OF_LARGE_MODEL = 2**16
@@ -92,6 +93,10 @@ class Method(abc.ABC):
     # The fields of `History` that it fills. Checkpoints hold them in this order.
     figure_names: ClassVar[tuple[str, ...]] = ("flip_rate",)
 
+    def sweeps_per_step(self, params: RBM, num_rows: int) -> float:
+        """Returns about what a step on so many rows is worth, in sweeps of one chain."""
+        return self.num_chains * self.gibbs_steps + num_rows + _COST_OF_UPDATE
+
     def init(self, seed: Array, params: RBM, data: Dataset, state: FitState) -> FitState:
         """Returns a run's first `state`, with any chains that the method keeps between steps."""
         return state
@@ -117,20 +122,19 @@ def _run_chains(
     return xp.loop(0, num_sweeps, sweep, (v, h))
 
 
-def _estimate_from_chains(
-    params: RBM, batch: Batch, v: Array, h: Array, hidden_inputs: Array | None = None
-) -> GradientEstimate:
+def _contrast(params: RBM, batch: Batch, v: Array, h: Array) -> tuple[GradientEstimate, Array]:
     """Contrasts the batch with chains whose last sweep drew `h`, and then `v`.
 
-    `hidden_inputs` are those of the batch's rows and then of `v`, if the caller has them.
+    Any rows of `v` past those of `h` are scouts, which do not count. It also returns the hidden
+    inputs of all of `v`.
     """
-    if hidden_inputs is None:
-        hidden_inputs = hidden_input(params, jnp.concatenate([batch.features, v]))
-    gradient = contrastive_gradient(params, batch, v, hidden_inputs)
     num_rows = len(batch.features)
-    next_h = params.hidden_layer.mean(hidden_inputs)[num_rows:]
+    inputs = hidden_input(params, jnp.concatenate([batch.features, v]))
+    counted_inputs = inputs[: num_rows + len(h)]
+    gradient = contrastive_gradient(params, batch, v[: len(h)], counted_inputs)
+    next_h = params.hidden_layer.mean(counted_inputs)[num_rows:]
     figures: dict[str, Array] = {"flip_rate": jnp.abs(next_h - h).mean()}
-    return GradientEstimate(gradient, hidden_inputs[:num_rows], figures)
+    return GradientEstimate(gradient, inputs[:num_rows], figures), inputs[num_rows:]
 
 
 def _is_large(params: RBM) -> bool:
@@ -149,7 +153,8 @@ class ContrastiveDivergence(Method):
             # The rows of a drawn batch already come in proportion to their weights.
             starts = jnp.arange(self.num_chains) % batch.batching.size
         v, h = _run_chains(random.fold(seed, 1), params, batch.features[starts], self.gibbs_steps)
-        return _estimate_from_chains(params, batch, v, h), state
+        estimate, _ = _contrast(params, batch, v, h)
+        return estimate, state
 
 
 class PersistentChains(Method):
@@ -171,23 +176,19 @@ class PersistentChains(Method):
         v = state.chains
         if len(v) > self.num_chains:
             v = self._relieve_scouts(random.fold(seed, 0), params, v, batch, state.step)
-        row_inputs = hidden_input(params, batch.features)
         scouts = v[self.num_chains :]
-        jump = self._plan_jump(random.fold(seed, 2), params, data, state, scouts, row_inputs)
+        jump = self._plan_jump(random.fold(seed, 2), params, data, state, scouts)
 
         # The gradient needs the chains' hidden inputs, and so does a sweep. So a large model takes
         # its last sweep after the gradient, and computes them once for both.
         is_sweep_left = _is_large(params) and self.gibbs_steps > 1
-        num_sweeps = self.gibbs_steps - is_sweep_left
+        num_sweeps = self.gibbs_steps - 1 if is_sweep_left else self.gibbs_steps
         v, h = _run_chains(random.fold(seed, 1), params, v, num_sweeps, jump)
-        last_seeds = random.spawn(random.fold(seed, 3), len(v))
-        half = tempered.draw_hidden(last_seeds, params, v)
-
-        chains = slice(self.num_chains)
-        hidden_inputs = jnp.concatenate([row_inputs, half.hidden_input[chains]])
-        estimate = _estimate_from_chains(params, batch, v[chains], h[chains], hidden_inputs)
+        estimate, to_hidden = _contrast(params, batch, v, h[: self.num_chains])
         if is_sweep_left:
-            v = tempered.draw_visible(last_seeds, params, half).visible
+            seeds = random.spawn(random.fold(seed, 3), len(v))
+            half = tempered.draw_hidden_from(seeds, params, to_hidden)
+            v = tempered.draw_visible(seeds, params, half).visible
         return estimate, dataclasses.replace(state, chains=v)
 
     @property
@@ -209,18 +210,9 @@ class PersistentChains(Method):
         return lax.cond(steps_into_trip == 0, start_next_trip, lambda: v)
 
     def _plan_jump(
-        self,
-        seed: Array,
-        params: RBM,
-        data: Dataset,
-        state: FitState,
-        scouts: Array,
-        row_inputs: Array,
+        self, seed: Array, params: RBM, data: Dataset, state: FitState, scouts: Array
     ) -> jumps.Jump | None:
-        """Returns this step's jump between modes. Plain persistent chains take none.
-
-        `row_inputs` holds the hidden inputs of the batch.
-        """
+        """Returns this step's jump between modes. Plain persistent chains take none."""
         return None
 
 
@@ -228,25 +220,15 @@ class JumpingChains(PersistentChains):
     """Persistent chains that also jump between the modes that rows of data and scouts mark."""
 
     def _plan_jump(
-        self,
-        seed: Array,
-        params: RBM,
-        data: Dataset,
-        state: FitState,
-        scouts: Array,
-        row_inputs: Array,
+        self, seed: Array, params: RBM, data: Dataset, state: FitState, scouts: Array
     ) -> jumps.Jump:
         rows = data.draw(seed, _NUM_ANCHORS, params.layer, state.visible_offset)
         jump = jumps.Jump(jnp.concatenate([rows, scouts]), chains=slice(self.num_chains))
         if not _is_large(params):
             return jump
-
-        def is_worth_trying(half: HalfSweep) -> Array:
-            # Chains may also be in a light mode far from the data, or a scout in a heavy one.
-            ends_trip = (state.step + 1) % self._steps_per_trip == 0
-            return ends_trip | jumps.are_within_reach(params, half, row_inputs)
-
-        return jump._replace(is_worth_trying=is_worth_trying)
+        # A scout may have settled in a heavy mode, to which any chain would jump.
+        ends_trip = (state.step + 1) % self._steps_per_trip == 0
+        return jump._replace(is_forced=ends_trip)
 
 
 class ParallelTempering(Method):
@@ -258,9 +240,12 @@ class ParallelTempering(Method):
 
     figure_names = ("flip_rate", "swap_rate")
 
+    def sweeps_per_step(self, params: RBM, num_rows: int) -> float:
+        hotter_chains = (_count_temperatures(params) - 1) * self.num_chains
+        return super().sweeps_per_step(params, num_rows) + hotter_chains * self.gibbs_steps
+
     def init(self, seed: Array, params: RBM, data: Dataset, state: FitState) -> FitState:
-        num_temperatures = round(math.sqrt(sum(params.weights.shape)))
-        num_temperatures = min(max(num_temperatures, _MIN_TEMPERATURES), _MAX_TEMPERATURES)
+        num_temperatures = _count_temperatures(params)
         rows = data.draw(seed, self.num_chains, params.layer, state.visible_offset)
         return dataclasses.replace(
             state,
@@ -277,10 +262,15 @@ class ParallelTempering(Method):
         sweeps_so_far = state.step * self.gibbs_steps
         end = run_ladder(seed, path, state.betas, state.chains, sweeps_so_far, self.gibbs_steps)
 
-        estimate = _estimate_from_chains(params, batch, end.visible[0], end.coldest_hidden)
+        estimate, _ = _contrast(params, batch, end.visible[0], end.coldest_hidden)
         estimate.figures["swap_rate"] = jnp.mean(end.swap_rates)
         betas = tune_ladder(state.betas, end.swap_rates)
         return estimate, dataclasses.replace(state, chains=end.visible, betas=betas)
+
+
+def _count_temperatures(params: RBM) -> int:
+    count = round(math.sqrt(sum(params.weights.shape)))
+    return min(max(count, _MIN_TEMPERATURES), _MAX_TEMPERATURES)
 
 
 class ExactGradient(Method):

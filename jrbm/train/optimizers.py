@@ -51,10 +51,12 @@ class Optimizer(abc.ABC):
         holds_model: Whether its state holds a copy of the parameters, as a schedule-free
             optimizer's does. Their coordinates must then stay put, so they are not centred.
         has_tracers: Whether it closes over traced values, as under `vmap` over its rate.
+        is_averaged: Whether the user gets a running average of the parameters that it moves.
     """
 
     holds_model: bool = False
     has_tracers: bool = False
+    is_averaged: bool = False
 
     @abc.abstractmethod
     def init(self, params: RBM) -> OptimizerState:
@@ -123,10 +125,12 @@ class DefaultOptimizer(Optimizer):
         weight_decay: The strength of the penalty, or None. As a leaf, it may be traced, and a new
             value compiles nothing.
         adam: Adam's own settings.
+        is_averaged: True wherever the gradient is noisy.
     """
 
     weight_decay: Array | None
     adam: AdamSettings = dataclasses.field(metadata={"static": True})
+    is_averaged: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def _transformation(self) -> "optax.GradientTransformation":
         import optax
@@ -153,15 +157,19 @@ class DefaultOptimizer(Optimizer):
         return _optax_update(self._transformation(), params, state, objective)
 
     def step_size(self, params: RBM, step: Array, last_step: Array) -> Array:
-        """Returns minus the learning rate, which falls from its peak at step 0 to 0 at the last.
-
-        The square gives a long tail of small steps, in which chains can catch up with the model.
-        """
+        """Returns minus the learning rate, which falls from its peak at step 0 to 0 at the last."""
         relative_size = max(len(params.hidden_bias), _LEAST_HIDDEN_UNITS) / _TUNED_HIDDEN_UNITS
         relative_length = jnp.maximum(last_step, _LEAST_STEPS) / _TUNED_STEPS
         peak = _PEAK_RATE / math.sqrt(relative_size) * relative_length**-0.25
-        cosine = (1 + jnp.cos(jnp.pi * (step / last_step))) / 2
-        return -peak * jnp.square(cosine)
+        return -peak * share_of_peak_rate(step / last_step)
+
+
+def share_of_peak_rate(progress: Array) -> Array:
+    """Returns the default schedule, which falls from 1 to 0 as `progress` rises from 0 to 1.
+
+    The square gives a long tail of small steps, in which chains can catch up with the model.
+    """
+    return jnp.square((1 + jnp.cos(jnp.pi * progress)) / 2)
 
 
 def default_optimizer(
@@ -175,9 +183,9 @@ def default_optimizer(
     else:
         adam = _ADAM_FOR_REAL_HIDDEN_UNITS
     if weight_decay is None and not has_chains:
-        return DefaultOptimizer(None, adam)
+        return DefaultOptimizer(None, adam, is_averaged=is_noisy)
     strength = _check_weight_decay(_WEIGHT_DECAY if weight_decay is None else weight_decay)
-    return DefaultOptimizer(strength.astype(params.weights.dtype), adam)
+    return DefaultOptimizer(strength.astype(params.weights.dtype), adam, is_averaged=is_noisy)
 
 
 def _check_weight_decay(weight_decay: ArrayLike) -> Array:

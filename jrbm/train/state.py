@@ -27,7 +27,8 @@ class EarlyStoppingState(NamedTuple):
 
     Attributes:
         best: The model that scored best.
-        average: The mean of the parameters over the steps since the last check.
+        average: The mean of the parameters over the steps since the last check. A run that
+            averages its parameters anyway leaves it as it is.
         scores: The best score of a model and the best score of an average, shaped `(2,)`.
         stale: The number of checks since either score rose.
         patience_ended: The step at which patience ran out. Until then it is the largest int32.
@@ -45,6 +46,18 @@ class EarlyStoppingState(NamedTuple):
     def best_score(self) -> Array:
         """The score of the model `best`."""
         return self.scores[0]
+
+
+class Iterate(NamedTuple):
+    """Where the optimizer of an unfinished run stands, while the user has the run's average.
+
+    Attributes:
+        params: The optimizer's own parameters.
+        lag: Those less their average.
+    """
+
+    params: RBM
+    lag: RBM
 
 
 @jax.tree_util.register_dataclass
@@ -71,6 +84,8 @@ class FitState:
         origin: The visible layer with its Gaussian columns standardised on the data. The optimizer
             sees their parameters relative to these. None if the layer has no parameters.
         watch: What the validation rows have shown, or None if there are none.
+        iterate: The optimizer's own parameters, if the result's are their average. That is so only
+            before the last step of a run with the default optimizer. Otherwise it is None.
     """
 
     step: Array
@@ -83,23 +98,29 @@ class FitState:
     guesses: Array | None
     origin: Layer | None = None
     watch: EarlyStoppingState | None = None
+    iterate: Iterate | None = None
 
 
 class LoopState(NamedTuple):
     """The carry of the training loop, which is also what a checkpoint holds.
 
     Attributes:
-        params: The model, in plain parameters.
-        state: The rest of what a later call needs.
+        params: The optimizer's own parameters, as plain ones.
+        state: The rest of what a later call needs. Its `iterate` is None.
         diverged: Whether a step has given parameters that were not finite.
         history_sums: A row for each entry of this call's history. It holds the sum of each of the
             method's figures over the entry's steps, and then the validation score.
+        lag: `params` less their running average, or None if the run keeps no average.
+        verdicts: A row for each entry, if validation is estimated, and otherwise None. It holds the
+            score's standard error, and then 1 if it is reliable, -1 if not, or 0 if none was taken.
     """
 
     params: RBM
     state: FitState
     diverged: Array
     history_sums: Array
+    lag: RBM | None = None
+    verdicts: Array | None = None
 
 
 class StaticFields(NamedTuple):

@@ -10,7 +10,6 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jrbm.layers import standardisation
 from jrbm.layers.gaussian import Gaussian
@@ -24,14 +23,14 @@ from jrbm.runtime import random
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import sum_of_rows
-from jrbm.train import early_stopping
+from jrbm.train import averaging, early_stopping, self_couplings
 from jrbm.train.batches import Batching, draw_batch, fill_holes, initial_guesses
 from jrbm.train.centring import Centring
-from jrbm.train.early_stopping import Validation
 from jrbm.train.losses import weighted_sum
 from jrbm.train.methods import GradientEstimate, Method
-from jrbm.train.optimizers import Objective, Optimizer, UserOptimizer
+from jrbm.train.optimizers import DefaultOptimizer, Objective, Optimizer
 from jrbm.train.state import FitState, LoopState, OptimizerState, tree_where
+from jrbm.train.validation import Validation
 
 # The hidden offset follows the mean over about a hundred batches.
 _OFFSET_RATE = 0.01
@@ -47,12 +46,11 @@ class FitConfig:
 
     Attributes:
         data: The training rows.
-        validation: The held-out rows, or None.
+        validation: The held-out rows, or None. They are scored between steps, by checks.py.
         optimizer: What turns gradients into updates.
         first_step: The number of steps that earlier calls have taken.
         num_steps: The number of steps in this call.
-        steps_per_entry: The steps in an entry of the history. Each entry ends with any validation
-            and callback.
+        steps_per_entry: The steps in an entry of the history. Each entry ends with any callback.
         method: Where the gradient comes from.
         batching: How batches are made.
         center: Whether the optimizer sees centred parameters.
@@ -72,6 +70,11 @@ class FitConfig:
     def last_step(self) -> Array:
         """The number of steps after this call, unless it stops early."""
         return self.first_step + self.num_steps
+
+    @property
+    def num_entries(self) -> int:
+        """The number of entries in the history of this call, unless it stops early."""
+        return -(-self.num_steps // self.steps_per_entry)
 
     @property
     def figure_names(self) -> tuple[str, ...]:
@@ -141,6 +144,11 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
     # A plateau rule needs a loss that falls as the model improves, and chains give none.
     loss = -pseudolikelihood if estimate.loss is None else estimate.loss
     new_params, optimizer_state, gradient_norm = _descend(config, params, state, estimate, loss)
+    is_default = isinstance(config.optimizer, DefaultOptimizer)
+    if is_default:
+        # Unlike the state's own count, this is the same for all runs of a `vmap`.
+        step = config.first_step + index.astype(np.int32)
+        new_params = self_couplings.reset_if_due(new_params, state.visible_offset, step)
 
     # A line search needs its coordinates to stay put, and so does a copy of the model.
     hidden_offset = state.hidden_offset
@@ -149,34 +157,41 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
         hidden_offset = hidden_offset + _OFFSET_RATE * (batch_mean - hidden_offset)
 
     # A traced loop cannot end early. So a run that has stopped or diverged stands still.
-    is_running = ~(loop_state.diverged | early_stopping.has_stopped(config.validation, state))
+    is_running = ~(loop_state.diverged | early_stopping.has_stopped(state))
     is_taken = is_running & _is_finite(new_params)
-    params = tree_where(is_taken, new_params, params)
+    new_params = tree_where(is_taken, new_params, params)
     # A run may go on from here with a lower rate. The default optimizer has none to lower, and is
     # spared these passes over the weights.
-    if isinstance(config.optimizer, UserOptimizer):
+    if not is_default:
         optimizer_state = tree_where(is_taken, optimizer_state, state.optimizer)
-    hidden_offset = tree_where(is_taken, hidden_offset, state.hidden_offset)
-    state = dataclasses.replace(
+    new_state = dataclasses.replace(
         state,
         step=state.step + is_taken.astype(state.step.dtype),
         optimizer=optimizer_state,
-        hidden_offset=hidden_offset,
+        hidden_offset=tree_where(is_taken, hidden_offset, state.hidden_offset),
     )
-    state, validation_score = _validate(config, index, params, state)
+
+    lag = loop_state.lag
+    if lag is not None:
+        is_last = (new_state.step == config.last_step) | early_stopping.has_stopped(new_state)
+        lag = averaging.next_lag(lag, params, new_params, state.step, is_last)
+    elif state.watch is not None:
+        steps_into_entry = index % config.steps_per_entry + 1
+        watch = early_stopping.update_average(state.watch, new_params, steps_into_entry)
+        new_state = dataclasses.replace(new_state, watch=watch)
 
     figures = estimate.figures | {
         "log_pseudolikelihood": pseudolikelihood,
         "gradient_norm": gradient_norm,
     }
-    ordered_figures = [figures[name] for name in config.figure_names]
-    history_row = jnp.stack([*ordered_figures, validation_score])
-    entry = jnp.asarray(loop_state.history_sums).at[index // config.steps_per_entry]
-    return LoopState(
-        params,
-        state,
+    history_row = jnp.stack([figures[name] for name in config.figure_names])
+    entry = jnp.asarray(loop_state.history_sums).at[index // config.steps_per_entry, :-1]
+    return loop_state._replace(
+        params=new_params,
+        state=new_state,
         diverged=loop_state.diverged | (is_running & ~is_taken),
         history_sums=entry.add(jnp.where(is_taken, history_row, 0)),
+        lag=lag,
     )
 
 
@@ -205,7 +220,7 @@ def _descend(
     objective = Objective(loss, gradient, loss_function)
     updates, optimizer_state = config.optimizer.update(centred, state.optimizer, objective)
     step_size = config.optimizer.step_size(params, state.step, config.last_step)
-    step_size = step_size * early_stopping.annealing_factor(config.validation, state)
+    step_size = step_size * early_stopping.finishing_factor(state)
     updates = optax.tree.cast_like(updates, centred)
     updates = optax.tree.scale(jnp.asarray(step_size, params.weights.dtype), updates)
     # An optimizer that adds noise would move the absent weights too.
@@ -247,24 +262,3 @@ def _is_finite(params: RBM) -> Array:
     other_values = jnp.concatenate([leaf.ravel() for leaf in other_leaves])
     # Zero times anything but a finite number is NaN.
     return jnp.isfinite(jnp.square(params.weights).sum() + (0 * other_values).sum())
-
-
-def _validate(
-    config: FitConfig, index: Array, params: RBM, state: FitState
-) -> tuple[FitState, Array]:
-    """Returns the state after step `index`, and the score if an entry ends there, or else 0."""
-    validation = config.validation
-    no_score = jnp.zeros((), params.weights.dtype)
-    if validation is None:
-        return state, no_score
-    assert state.watch is not None
-    steps_into_entry = index % config.steps_per_entry + 1
-    watch = early_stopping.update_average(state.watch, params, steps_into_entry)
-    state = dataclasses.replace(state, watch=watch)
-    ends_entry = (steps_into_entry == config.steps_per_entry) | (index + 1 == config.num_steps)
-    watch, score = lax.cond(
-        ends_entry,
-        lambda: early_stopping.run_check(validation, params, state, config.steps_per_entry),
-        lambda: (state.watch, no_score),
-    )
-    return dataclasses.replace(state, watch=watch), score

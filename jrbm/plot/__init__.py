@@ -18,6 +18,7 @@ from jrbm.mcmc.annealing.diagnostics import Estimate
 from jrbm.model.checks import check_params
 from jrbm.model.rbm import RBM
 from jrbm.model.schemas import TableSchema
+from jrbm.plot.curves import draw_validation
 from jrbm.plot.images import NamedColumn, draw_grid, draw_heat_map, make_grid
 from jrbm.plot.logos import draw_logos
 from jrbm.runtime import maths
@@ -36,6 +37,8 @@ _MOST_BARS = 256
 _MOST_TICKS = 32
 # The bins of a histogram of log weights.
 _NUM_BINS = 30
+# A history is drawn by the first of these that it has. A true likelihood says the most.
+_DEFAULT_FIGURES = ("log_likelihood", "validation", "log_pseudolikelihood")
 
 _Run = FitResult | History
 
@@ -185,21 +188,26 @@ def history(
 ) -> "Axes":
     """Plots one field of some runs' histories against their steps, and any validation score dashed.
 
+    An estimated score has a band of two standard errors, and a cross wherever it is unreliable.
+
     Args:
         run: The result of `fit`, or its `.history`. Several are overlaid: pass a list, or a
             dictionary from their names.
-        figure: The field to plot. The default is `log_likelihood` if all runs have it, and
-            otherwise `log_pseudolikelihood`.
+        figure: The field to plot. The default is the first that all runs have of `log_likelihood`,
+            `validation` and `log_pseudolikelihood`.
         ax: The axes to draw on.
     """
     histories = _histories_by_name(run)
     figures = _shared_figures(list(histories.values()))
     if figure is None:
-        figure = "log_likelihood" if "log_likelihood" in figures else "log_pseudolikelihood"
+        figure = next(name for name in _DEFAULT_FIGURES if name in figures)
     check_choice(figure, "figure", figures)
 
     ax = _axes(ax)
     for name, record in histories.items():
+        if figure == "validation":
+            draw_validation(ax, record, str(name), color=None)
+            continue
         # A history from `vmap` has a row for each model, and matplotlib draws a line per column.
         steps = np.transpose(record.step)
         values = np.transpose(getattr(record, figure))
@@ -210,8 +218,9 @@ def history(
         label = f"{name}, validation" if len(histories) > 1 else "validation"
         if record.validation_metric != figure:
             label += f" ({str(record.validation_metric).replace('_', ' ')})"
-        dashed = ax.plot(steps, np.transpose(record.validation), "--", color=line.get_color())[0]
-        dashed.set_label(label)
+        draw_validation(ax, record, label, line.get_color())
+    if figure == "validation":
+        figure = f"held-out {record.validation_metric}"
     ax.set(xlabel="step", ylabel=figure.replace("_", " "))
     _, labels = ax.get_legend_handles_labels()
     if len(labels) > 1:
@@ -334,8 +343,9 @@ def _history_of(run: _Run) -> History:
 
 
 def _shared_figures(histories: Sequence[History]) -> tuple[str, ...]:
-    """Returns the names of the fields, other than `step`, that hold an array in every history."""
-    names = [field.name for field in dataclasses.fields(histories[0]) if field.name != "step"]
+    """Returns the names of the fields, that every history has a curve of."""
+    fields = dataclasses.fields(histories[0])
+    names = [x.name for x in fields if x.name != "step" and not x.name.startswith("validation_")]
     return tuple(
         name for name in names if all(np.ndim(getattr(record, name, 0)) > 0 for record in histories)
     )

@@ -1,4 +1,4 @@
-"""What `fit` reaches at its defaults, scored on test data."""
+"""What `fit` reaches at its defaults, scored on test data. large_training.py has 784×500."""
 
 import itertools
 import time
@@ -15,6 +15,7 @@ from sklearn.neural_network import BernoulliRBM
 import jrbm
 from benchmarks import harness, solvable
 from benchmarks.harness import reference
+from benchmarks.large_training import mnist
 
 KEY = jax.random.key(0)
 
@@ -41,14 +42,9 @@ def _mean_log_p(params, data, log_z=None):
     return float(jrbm.log_marginal(params, data, log_z=log_z).mean())
 
 
-def _mnist():
-    """Returns the training rows and the test rows."""
-    return np.load(reference("mnist_train.npz"))["x"], np.load(reference("mnist_test.npy"))
-
-
 def against_sklearn():
     """Time to reach the best of BernoulliRBM in 20 epochs, compilation included: 5 times less."""
-    train, test = _mnist()
+    train, test = mnist()
     train_floats = np.float32(train)
     their_runs = []
     for rate in (0.05, 0.1, 0.2):
@@ -77,18 +73,9 @@ def against_sklearn():
 
 def mnist_20():
     """MNIST, 20 hidden units, 60,000 steps: at least -132."""
-    train, test = _mnist()
+    train, test = mnist()
     params, seconds = _train(train, 20, 60_000)
     yield {"log p": _mean_log_p(params, test), "seconds": seconds}
-
-
-def mnist_500():
-    """MNIST, 500 hidden units, 80,000 steps: at least -83.5, and reliable."""
-    train, test = _mnist()
-    params, seconds = _train(train, 500, 80_000)
-    estimate = jrbm.estimate_log_partition(KEY, params, data=train)
-    log_p = _mean_log_p(params, test, estimate.log_z)
-    yield {"log p": log_p, "seconds": seconds, "estimate": str(estimate)}
 
 
 def mushrooms():
@@ -133,6 +120,27 @@ def ising():
             "ruined": is_ruined.sum(),
             "of those, warned": (is_ruined & has_warned).sum(),
             "others warned": (~is_ruined & has_warned).sum(),
+        }
+
+
+def lattice():
+    """Couplings of ±0.9 on a 7×7 lattice, by Gaussian hidden units: at least 0.93 of their size."""
+    places = np.arange(49).reshape(7, 7)
+    starts = np.concatenate([places[:, :-1].ravel(), places[:-1].ravel()])
+    ends = np.concatenate([places[:, 1:].ravel(), places[1:].ravel()])
+    for seed in range(3):
+        truth = np.zeros((49, 49))
+        truth[starts, ends] = np.random.default_rng(seed).choice([-0.9, 0.9], len(starts))
+        edges = np.column_stack([starts, ends])
+        model = jrbm.ising.Ising(truth[starts, ends], np.full(49, 0.1), edges=edges)
+        data = (jrbm.ising.sample(jax.random.key(seed), model, 10_000) + 1) / 2
+        params, seconds = _train(data, jrbm.Gaussian(49), 5000, seed)
+        learnt = np.asarray(jrbm.to_ising(params)[0])
+        yield {
+            "seed": seed,
+            "slope": (learnt * truth).sum() / np.square(truth).sum(),
+            "RMS error": np.sqrt(np.square(learnt - truth)[np.triu_indices(49, 1)].mean()),
+            "seconds": seconds,
         }
 
 
@@ -232,9 +240,9 @@ if __name__ == "__main__":
         __doc__,
         against_sklearn,
         mnist_20,
-        mnist_500,
         mushrooms,
         ising,
+        lattice,
         proteins,
         sweeps,
         real,

@@ -19,7 +19,7 @@ from jrbm.runtime.maths import dot
 
 # With less, the couplings learn slowly. With more, each unit holds itself in place, and chains
 # freeze.
-_LEAST_EIGENVALUE = 0.7
+_LEAST_EIGENVALUE = 1.0
 # A decomposition costs about as much as one step for each hundred visible features. So many of
 # them lengthen the interval by a step.
 _MIN_INTERVAL = 10

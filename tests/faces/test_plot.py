@@ -119,6 +119,27 @@ def test_histories_overlay_with_their_validation(ax):
     assert lines[0].get_color() == lines[1].get_color() != lines[2].get_color()
 
 
+def test_an_estimated_validation_has_its_band_and_its_doubts(ax):
+    steps = np.arange(100, 700, 100)
+    history = jrbm.History(
+        steps,
+        log_pseudolikelihood=-np.ones(6),
+        gradient_norm=np.ones(6),
+        validation=np.array([-9.0, -5, -6]),
+        validation_steps=steps[1::2],
+        validation_stderr=np.array([0.5, 0.25, 0.1]),
+        validation_reliable=np.array([True, False, True]),
+        validation_metric="estimated_log_likelihood",
+    )
+    curve, crosses = jrbm.plot.history(history, ax=ax).lines
+    assert curve.get_xydata().tolist() == [[200, -9], [400, -5], [600, -6]]
+    assert crosses.get_xydata().tolist() == [[400, -5]]
+    (band,) = ax.collections
+    corners = band.get_paths()[0].vertices
+    assert set(corners[corners[:, 0] == 200, 1]) == {-10, -8}
+    assert ax.get_ylabel() == "held-out estimated log likelihood"
+
+
 def model_of_words():
     """Without its schema, this model would be drawn as logos."""
     frame = pandas.DataFrame({"tree": ["ash", "elm", "oak"], "band": ["$_$", "low", "top"]})

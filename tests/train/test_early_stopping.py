@@ -27,12 +27,17 @@ def test_validation_keeps_the_best_model_and_patience_stops_near_it():
     scores = [score(result.params) for result in [*seen, full]]
     assert_close(full.history.validation, scores)
     assert full.history.validation_metric == "log_likelihood"
+    np.testing.assert_array_equal(full.history.validation_steps, full.history.step)
+    assert full.history.validation_reliable.all()
+    assert not full.history.validation_stderr.any()
     assert score(full.best_params) == max(scores) > scores[-1] + 0.5
 
     seen.clear()
     stopped = fit(num_steps=1010, validation=HELD_OUT, patience=3, callback=seen.append)
     assert stopped.step == stopped.history.step[-1] < 400
     assert score(stopped.best_params) > max(scores) - 0.05
+    # It has gone back to its best model, and so ends better than where its patience ran out.
+    assert score(stopped.params) > score(seen[stopped.state.watch.patience_ended // 20 - 1].params)
     moves = abs(np.diff([result.params.weights for result in seen], axis=0)).mean((1, 2))
     assert moves[-1] < moves[len(moves) // 2] / 5
 
@@ -65,11 +70,10 @@ def test_validation_with_holes():
     assert_close(result.history.validation, [expected])
 
 
-def test_a_sum_that_costs_too_much_gives_a_figure_with_its_own_name():
+def test_a_sum_that_costs_too_much_is_estimated():
     result = fit(num_steps=20, validation=HELD_OUT, max_units=4)
-    assert result.history.validation_metric == "log_pseudolikelihood"
-    expected = jrbm.log_pseudolikelihood(result.params, HELD_OUT).mean()
-    assert_close(result.history.validation, [expected], atol=0.12)
+    assert result.history.validation_metric == "estimated_log_likelihood"
+    assert_close(result.history.validation, [score(result.params)], atol=0.03)
     without = fit(num_steps=0, max_units=4, state=result.state)
     assert without.history.validation is None
     assert without.best_params is without.params

@@ -24,11 +24,11 @@ from jrbm.train.state import FitState, Iterate, LoopState
 _STEPS_PER_STEP_REMEMBERED = 12
 
 
-def next_lag(lag: RBM, before: RBM, after: RBM, step: Array, is_last: Array) -> RBM:
-    """Returns the lag once step number `step`, from 0, has moved the iterate to `after`."""
-    steps_before = step.astype(before.weights.dtype)
+def next_lag(lag: RBM, change: RBM, step: Array, is_last: Array) -> RBM:
+    """Returns the lag once step number `step`, from 0, has made that change to the iterate."""
+    steps_before = step.astype(change.weights.dtype)
     kept_share = xp.where(is_last, 0, steps_before / (steps_before + _STEPS_PER_STEP_REMEMBERED))
-    return jax.tree.map(lambda old, a, b: kept_share * (old + (b - a)), lag, before, after)
+    return jax.tree.map(lambda old, move: kept_share * (old + move), lag, change)
 
 
 def average(iterate: RBM, lag: RBM | None) -> RBM:

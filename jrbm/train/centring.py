@@ -11,6 +11,9 @@ relative to the data's own mean and deviation, so that training does not depend 
 
 from typing import NamedTuple
 
+import jax
+from jax import lax
+
 from jrbm.layers import standardisation
 from jrbm.layers.base import Layer
 from jrbm.model.rbm import RBM
@@ -55,6 +58,14 @@ class Centring(NamedTuple):
             layer = standardisation.absolute_from(centred.layer, self.origin)
             centred = centred.replace(visible=layer)
         return _shift_biases(centred, -self.visible_offset, -self.hidden_offset)
+
+    def gradient_to_centred(self, centred: RBM, gradient: RBM) -> RBM:
+        """Returns the gradient at `centred`, for one that is in plain parameters."""
+        # Without the barrier, XLA would store each offset as a matrix, to share it with `to_plain`.
+        visible, hidden = lax.optimization_barrier((self.visible_offset, self.hidden_offset))
+        copy = self._replace(visible_offset=visible, hidden_offset=hidden)
+        _, pull_back = jax.vjp(copy.to_plain, centred)
+        return pull_back(gradient)[0]
 
 
 def _shift_biases(params: RBM, visible_offset: Array, hidden_offset: Array) -> RBM:

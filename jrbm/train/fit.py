@@ -122,7 +122,7 @@ def fit(
             traced run sets `diverged` instead.
         KeyboardInterrupt: On Ctrl-C. Its `.result` holds the run so far.
         OSError: The checkpoint could not be written. Once the run has begun, its `.result` holds
-            the run so far.
+            the run so far. So does that of a `ValueError` for a model that cannot be scored.
 
     Examples:
         >>> import jax, jrbm

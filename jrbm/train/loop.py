@@ -185,7 +185,7 @@ def run_interruptibly(
             if checkpoint is not None and is_worth_saving and not latest.diverged:
                 checkpoint.save(point_to_keep())
         latest, is_best = checks.score_last_entry(config, latest, steps_taken())
-    except (FloatingPointError, KeyboardInterrupt, OSError) as error:
+    except (FloatingPointError, KeyboardInterrupt, OSError, ValueError) as error:
         vars(error)["result"] = result_so_far()
         raise
     return dataclasses.replace(result_so_far(), is_best=is_best)

@@ -51,6 +51,8 @@ _MIN_CHAINS_FOR_SCOUTS = 50
 _SWEEPS_PER_TRIP = 30
 # The rows of data that mark the modes for a jump. They cost about as much as a sweep.
 _NUM_ANCHORS = 120
+# A large model whose chains seem unable to jump still tries, once in so many trips.
+_TRIPS_PER_FORCED_JUMP = 3
 
 # Neighbouring temperatures stay close enough to swap if their number grows as the root of the
 # number of units, within these bounds.
@@ -129,6 +131,8 @@ def _contrast(params: RBM, batch: Batch, v: Array, h: Array) -> tuple[GradientEs
     inputs of all of `v`.
     """
     num_rows = len(batch.features)
+    # The barrier has XLA draw `v` once, and not again for each use.
+    v = lax.optimization_barrier(v)
     inputs = hidden_input(params, jnp.concatenate([batch.features, v]))
     counted_inputs = inputs[: num_rows + len(h)]
     gradient = contrastive_gradient(params, batch, v[: len(h)], counted_inputs)
@@ -137,7 +141,8 @@ def _contrast(params: RBM, batch: Batch, v: Array, h: Array) -> tuple[GradientEs
     return GradientEstimate(gradient, inputs[:num_rows], figures), inputs[num_rows:]
 
 
-def _is_large(params: RBM) -> bool:
+def is_large(params: RBM) -> bool:
+    """Returns whether a model's steps are dear enough to be worth some savings."""
     return params.weights.size >= _WEIGHTS_OF_LARGE_MODEL
 
 
@@ -181,7 +186,7 @@ class PersistentChains(Method):
 
         # The gradient needs the chains' hidden inputs, and so does a sweep. So a large model takes
         # its last sweep after the gradient, and computes them once for both.
-        is_sweep_left = _is_large(params) and self.gibbs_steps > 1
+        is_sweep_left = is_large(params) and self.gibbs_steps > 1
         num_sweeps = self.gibbs_steps - 1 if is_sweep_left else self.gibbs_steps
         v, h = _run_chains(random.fold(seed, 1), params, v, num_sweeps, jump)
         estimate, to_hidden = _contrast(params, batch, v, h[: self.num_chains])
@@ -224,11 +229,11 @@ class JumpingChains(PersistentChains):
     ) -> jumps.Jump:
         rows = data.draw(seed, _NUM_ANCHORS, params.layer, state.visible_offset)
         jump = jumps.Jump(jnp.concatenate([rows, scouts]), chains=slice(self.num_chains))
-        if not _is_large(params):
+        if not is_large(params):
             return jump
-        # A scout may have settled in a heavy mode, to which any chain would jump.
-        ends_trip = (state.step + 1) % self._steps_per_trip == 0
-        return jump._replace(is_forced=ends_trip)
+        # At the end of a trip a scout may be in a heavy mode, to which any chain would jump.
+        is_forced = (state.step + 1) % (_TRIPS_PER_FORCED_JUMP * self._steps_per_trip) == 0
+        return jump._replace(is_forced=is_forced)
 
 
 class ParallelTempering(Method):

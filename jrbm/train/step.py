@@ -10,6 +10,7 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jrbm.layers import standardisation
 from jrbm.layers.gaussian import Gaussian
@@ -24,16 +25,18 @@ from jrbm.runtime.arrays import Array
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.maths import sum_of_rows
 from jrbm.train import averaging, early_stopping, self_couplings
-from jrbm.train.batches import Batching, draw_batch, fill_holes, initial_guesses
+from jrbm.train.batches import Batch, Batching, draw_batch, fill_holes, initial_guesses
 from jrbm.train.centring import Centring
 from jrbm.train.losses import weighted_sum
-from jrbm.train.methods import GradientEstimate, Method
+from jrbm.train.methods import GradientEstimate, Method, is_large
 from jrbm.train.optimizers import DefaultOptimizer, Objective, Optimizer
 from jrbm.train.state import FitState, LoopState, OptimizerState, tree_where
 from jrbm.train.validation import Validation
 
 # The hidden offset follows the mean over about a hundred batches.
 _OFFSET_RATE = 0.01
+# The rows of a large model's batch whose pseudo-likelihood is taken.
+_ROWS_SCORED = 32
 
 
 @jax.tree_util.register_dataclass
@@ -137,10 +140,7 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
         state = dataclasses.replace(state, guesses=guesses)
     estimate, state = method.estimate(chain_seed, params, config.data, state, batch)
 
-    row_scores = sampled_pseudolikelihood(
-        score_seed, params, batch.features, estimate.hidden_inputs
-    )
-    pseudolikelihood = weighted_sum(row_scores, batch.weights)
+    pseudolikelihood = _pseudolikelihood(score_seed, params, batch, estimate.hidden_inputs)
     # A plateau rule needs a loss that falls as the model improves, and chains give none.
     loss = -pseudolikelihood if estimate.loss is None else estimate.loss
     new_params, optimizer_state, gradient_norm = _descend(config, params, state, estimate, loss)
@@ -159,6 +159,7 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
     # A traced loop cannot end early. So a run that has stopped or diverged stands still.
     is_running = ~(loop_state.diverged | early_stopping.has_stopped(state))
     is_taken = is_running & _is_finite(new_params)
+    change = jax.tree.map(lambda new, old: jnp.where(is_taken, new - old, 0), new_params, params)
     new_params = tree_where(is_taken, new_params, params)
     # A run may go on from here with a lower rate. The default optimizer has none to lower, and is
     # spared these passes over the weights.
@@ -174,7 +175,7 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
     lag = loop_state.lag
     if lag is not None:
         is_last = (new_state.step == config.last_step) | early_stopping.has_stopped(new_state)
-        lag = averaging.next_lag(lag, params, new_params, state.step, is_last)
+        lag = averaging.next_lag(lag, change, state.step, is_last)
     elif state.watch is not None:
         steps_into_entry = index % config.steps_per_entry + 1
         watch = early_stopping.update_average(state.watch, new_params, steps_into_entry)
@@ -195,6 +196,17 @@ def train_step(config: FitConfig, index: Array, loop_state: LoopState) -> LoopSt
     )
 
 
+def _pseudolikelihood(seed: Array, params: RBM, batch: Batch, hidden_inputs: Array) -> Array:
+    """Estimates the batch's mean. Rows that were drawn are alike, so a large model takes a few."""
+    rows = slice(None)
+    weights = batch.weights
+    if is_large(params) and batch.batching.size is not None:
+        rows = slice(_ROWS_SCORED)
+        weights = weights[rows] / weights[rows].sum()
+    row_scores = sampled_pseudolikelihood(seed, params, batch.features[rows], hidden_inputs[rows])
+    return weighted_sum(row_scores, weights)
+
+
 def _descend(
     config: FitConfig, params: RBM, state: FitState, estimate: GradientEstimate, loss: Array
 ) -> tuple[RBM, OptimizerState, Array]:
@@ -209,8 +221,7 @@ def _descend(
     centred = centring.to_centred(params)
     # Updates are mapped, and not the parameters, so that a small step is not lost in rounding.
     _, updates_to_plain = jax.linearize(centring.to_plain, centred)
-    (gradient,) = jax.linear_transpose(updates_to_plain, centred)(estimate.gradient)
-    gradient = mask_weights(gradient)
+    gradient = mask_weights(centring.gradient_to_centred(centred, estimate.gradient))
 
     def loss_function(point: RBM) -> Array:
         if estimate.loss_function is None:
@@ -225,6 +236,8 @@ def _descend(
     updates = optax.tree.scale(jnp.asarray(step_size, params.weights.dtype), updates)
     # An optimizer that adds noise would move the absent weights too.
     updates = mask_weights(updates)
+    # The barrier has XLA store them once, and not compute them again for each use.
+    updates = lax.optimization_barrier(updates)
     new_params = optax.apply_updates(params, updates_to_plain(updates))
 
     if standardisation.triangle(params.layer) is not None:

@@ -348,3 +348,11 @@ def write_sixth():
         "scores": estimator.score_samples(frame),
     }
     (FILES / "classes-3.pickle").write_bytes(pickle.dumps(objects))
+
+
+def write_averaged():
+    """Checkpoint 1.2 and a pickle, of a stopped run with an average and an estimated validation."""
+    path = FILES / "checkpoint-1.2-wide.safetensors"
+    stopped = train_wide(wide_model(), num_steps=30, checkpoint=path, callback=lambda _: True)
+    objects = {"stopped": stopped, "unbroken": train_wide(wide_model(), num_steps=30).params}
+    (FILES / "run-averaged.pickle").write_bytes(pickle.dumps(objects))

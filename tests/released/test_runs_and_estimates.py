@@ -78,3 +78,28 @@ def test_an_estimator_answers_as_it_did_and_sheds_its_chains(source, pickled, tm
     assert chain in (runs.FILES / "classes-3.pickle").read_bytes()
     assert chain not in (tmp_path / "again").read_bytes()
     assert chain not in pickle.dumps(model)
+
+
+def test_an_averaged_run_resumes_from_its_checkpoint_and_its_pickle(tmp_path):
+    stored = pickle.loads((runs.FILES / "run-averaged.pickle").read_bytes())
+    stopped = stored["stopped"]
+    assert stopped.history.validation_steps.tolist() == [10]
+    path = tmp_path / "run"
+    path.write_bytes((runs.FILES / "checkpoint-1.2-wide.safetensors").read_bytes())
+    seen = []
+    from_file = train("wide", num_steps=30, checkpoint=path, callback=seen.append)
+    from_pickle = train(
+        "wide", stopped.params, state=stopped.state, num_steps=20, callback=seen.append
+    )
+    assert [so_far.step for so_far in seen] == [20, 30, 20, 30]
+    chex.assert_trees_all_equal(seen[0].params, seen[2].params)
+    for result in (from_file, from_pickle):
+        chex.assert_trees_all_close(result.params, stored["unbroken"], atol=1e-3)
+
+
+def test_an_early_checkpoint_sheds_its_pseudolikelihoods(tmp_path):
+    path = tmp_path / "run"
+    path.write_bytes((runs.FILES / "checkpoint-1.1-wide.safetensors").read_bytes())
+    result = train("wide", num_steps=30, checkpoint=path)
+    assert result.history.validation_steps.tolist() == [30]
+    assert result.state.watch.best_score == result.history.validation[0]

@@ -3,6 +3,7 @@
 from functools import partial
 
 import chex
+import jax
 import numpy as np
 import pytest
 
@@ -81,6 +82,22 @@ def test_a_stopped_run_is_scored_at_its_end_and_goes_on_as_if_unbroken(tmp_path)
     chex.assert_trees_all_equal(call(START, num_steps=400, checkpoint=path), whole)
 
 
+def test_a_traced_run_has_the_same_checks(monkeypatch):
+    # A sum stands in for the estimate, which takes long to compile.
+    def estimate(key, params, **options):
+        return jrbm.Measured(jrbm.log_partition(params), np.float32(0), np.array(True))
+
+    monkeypatch.setattr(validation, "estimate_log_partition", estimate)
+    call = partial(fit, START, num_steps=400, patience=1)
+    expected = call()
+    traced = jax.jit(lambda rows: call(validation=rows))(HELD_OUT)
+    is_taken = ~np.isnan(traced.history.validation)
+    assert traced.step == expected.step < 400
+    assert_close(traced.history.validation_steps[is_taken], expected.history.validation_steps)
+    assert_close(traced.history.validation[is_taken], expected.history.validation, atol=1e-2)
+    chex.assert_trees_all_close(traced.params, expected.params, atol=1e-2)
+
+
 def test_an_unreliable_estimate_never_makes_a_model_the_best(flattery):
     honest = fit(START, num_steps=400, validation=FEW_ROWS, patience=1)
     last = len(honest.history.validation) - 1
@@ -113,7 +130,9 @@ def test_a_best_score_does_not_outlive_its_rows():
     same = fit(first.params, state=first.state, num_steps=0, validation=FEW_ROWS)
     chex.assert_trees_all_equal(same.state.watch, first.state.watch)
     other = fit(first.params, state=first.state, num_steps=20)
-    assert other.state.watch.best_score == other.history.validation[0] < first.history.validation[-1]
+    assert (
+        other.state.watch.best_score == other.history.validation[0] < first.history.validation[-1]
+    )
 
 
 @pytest.mark.parametrize("num_rows", [20, 300])

@@ -35,7 +35,6 @@ def train(rows, observed, weights):
         validation=rows,
         validation_observed=observed,
         patience=2,
-        max_units=0,
         **SMALL,
     )
 
@@ -106,6 +105,18 @@ def test_every_method_traces_under_strict_promotion(method, dtype):
 
     with jax.numpy_dtype_promotion("strict"):
         assert jax.eval_shape(run, ROWS, WEIGHTS).weights.dtype == dtype
+
+
+@pytest.mark.usefixtures("x64")
+def test_estimated_validation_traces_under_strict_promotion():
+    def run(rows, observed):
+        options = {"validation": rows, "validation_observed": observed, "max_units": 0}
+        return jrbm.fit(KEY, START, rows, num_steps=100_000, patience=2, **options).history
+
+    with jax.numpy_dtype_promotion("strict"):
+        history = jax.eval_shape(run, ROWS, OBSERVED)
+    assert 1 < history.validation.size == history.validation_steps.size < history.step.size
+    assert history.validation.dtype == history.validation_stderr.dtype == np.float32
 
 
 @pytest.mark.parametrize("mode", [jax.debug_infs, jax.debug_nans])

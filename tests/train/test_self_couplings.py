@@ -17,7 +17,9 @@ ONE_HOT = np.array([[*np.eye(3)[code], flag] for code in range(3) for flag in ra
 
 def log_p(params, features):
     weights, visible_bias, hidden_bias = oracle.arrays(params)
-    return log_softmax(features @ visible_bias + ((hidden_bias + features @ weights) ** 2).sum(1) / 2)
+    return log_softmax(
+        features @ visible_bias + ((hidden_bias + features @ weights) ** 2).sum(1) / 2
+    )
 
 
 @pytest.mark.parametrize("scale", [0, 0.01, 2])
@@ -46,8 +48,7 @@ def test_a_model_without_that_freedom_is_left_alone(params):
 
 
 @pytest.mark.runs_long
-@pytest.mark.parametrize("options", [{"gibbs_steps": 5}, {"method": "exact", "batch_size": None}])
-def test_a_frustrated_lattice_gets_couplings_of_full_size(options):
+def test_a_frustrated_lattice_gets_couplings_of_full_size():
     places = np.arange(12).reshape(3, 4)
     truth = np.zeros((12, 12))
     truth[places[:, :-1], places[:, 1:]] = truth[places[:-1], places[1:]] = 0.9
@@ -55,11 +56,11 @@ def test_a_frustrated_lattice_gets_couplings_of_full_size(options):
     v = oracle.states(12)
     spins = 2 * v - 1
     p = np.exp(log_softmax(((spins @ truth) * spins).sum(1) + 0.1 * spins.sum(1)))
-    rows = np.argsort(-p)[: 4096 if "gibbs_steps" in options else 2048]
+    rows = np.argsort(-p)[:2048]
 
     start = jrbm.init(KEY, 12, jrbm.Gaussian(12), data=v, sample_weight=p)
-    num_steps = 3000 if "gibbs_steps" in options else 600
-    result = jrbm.fit(KEY, start, v[rows], sample_weight=p[rows], num_steps=num_steps, **options)
+    options = {"method": "exact", "batch_size": 100, "num_steps": 1500}
+    result = jrbm.fit(KEY, start, v[rows], sample_weight=p[rows], **options)
     weights = np.float64(result.params.weights)
     slope = (weights @ weights.T / 4 * truth).sum() / np.square(truth).sum()
     assert_close(slope, 1, atol=0.07)

@@ -47,7 +47,8 @@ def hand_out(loop_state: LoopState) -> tuple[RBM, FitState]:
     """
     lag = to_host(loop_state.lag)
     state = loop_state.state
-    if not xp.has_tracers(lag) and any(leaf.any() for leaf in jax.tree.leaves(lag)):
+    is_lagging = not xp.has_tracers(lag) and any(leaf.any() for leaf in jax.tree.leaves(lag))
+    if lag is not None and is_lagging:
         state = dataclasses.replace(state, iterate=Iterate(loop_state.params, lag))
     return average(loop_state.params, lag), state
 

@@ -14,7 +14,7 @@ from jax import lax
 from jrbm.model.checks import mask_weights
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar, to_host
+from jrbm.runtime.arrays import Array, to_host
 from jrbm.runtime.compiling import jit
 from jrbm.train import early_stopping
 from jrbm.train.averaging import average
@@ -39,7 +39,7 @@ def checked_entries(config: FitConfig) -> range:
 
 
 def run_check(
-    config: FitConfig, loop_state: LoopState, entry: Scalar | int, *, is_last: bool
+    config: FitConfig, loop_state: LoopState, entry: Array | int, *, is_last: bool
 ) -> LoopState:
     """Scores the model that a user would get, for that `entry` of the history and for the watch."""
     validation = config.validation
@@ -57,7 +57,7 @@ def run_check(
 
 @jit
 def _run_exact_check(
-    validation: Validation, loop_state: LoopState, entry: Array, steps_per_check: Array
+    validation: Validation, loop_state: LoopState, entry: Array | int, steps_per_check: Array
 ) -> LoopState:
     watch = loop_state.state.watch
     assert watch is not None
@@ -89,7 +89,7 @@ def score_last_entry(
     return _with_score(loop_state, entry, score), bool(is_best)
 
 
-def _with_score(loop_state: LoopState, entry: Scalar | int, score: Score) -> LoopState:
+def _with_score(loop_state: LoopState, entry: Array | int, score: Score) -> LoopState:
     """Writes a score into that `entry` of the history, and leaves the watch as it is."""
     sums = xp.put(to_host(loop_state.history_sums), (entry, -1), score.value)
     verdicts = to_host(loop_state.verdicts)
@@ -148,8 +148,10 @@ def resume_watch(config: FitConfig, loop_state: LoopState) -> LoopState:
     # The model may have lost connections since.
     watch = watch._replace(best=mask_weights(watch.best))
     score = _score(config, watch.best, loop_state.state)
-    tolerance = _RESCORING_ERROR * (1 + abs(watch.best_score)) + _RESCORING_STDERRS * score.stderr
-    is_kept = is_unscored | (abs(score.value - watch.best_score) <= tolerance)
+    tolerance = (
+        _RESCORING_ERROR * (1 + xp.abs(watch.best_score)) + _RESCORING_STDERRS * score.stderr
+    )
+    is_kept = is_unscored | (xp.abs(score.value - watch.best_score) <= tolerance)
     new_watch = early_stopping.initial_watch(loop_state.params)
     return _with_watch(loop_state, tree_where(is_kept, watch, new_watch))
 

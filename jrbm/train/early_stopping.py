@@ -15,7 +15,7 @@ import numpy as np
 
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import Array, Scalar, to_host
+from jrbm.runtime.arrays import Array, to_host
 from jrbm.train.optimizers import share_of_peak_rate
 from jrbm.train.state import EarlyStoppingState, FitState, tree_where
 
@@ -88,14 +88,14 @@ def update_average(watch: EarlyStoppingState, params: RBM, count: Array) -> Earl
     return watch._replace(average=average)
 
 
-def finishing_steps(best_step: Scalar | int, steps_per_check: Scalar | int) -> Array:
+def finishing_steps(best_step: Array | int, steps_per_check: Array | int) -> Array:
     """Returns the length of the finish from a model of that step. It ends with a check."""
     num_checks = -(-best_step // (_SCHEDULE_PER_FINISH - 1) // steps_per_check)
     return xp.maximum(num_checks, _MIN_FINISHING_CHECKS) * steps_per_check
 
 
 def plan_finish(
-    watch: EarlyStoppingState, patience: int, step: Array, steps_per_check: Scalar | int
+    watch: EarlyStoppingState, patience: int, step: Array, steps_per_check: Array | int
 ) -> EarlyStoppingState:
     """If patience runs out at this `step`, gives the watch the step at which the run is to stop."""
     patience_ends = (watch.stale >= patience) & (watch.patience_ended == _NEVER)

@@ -160,13 +160,15 @@ def fit_with_held_out(
     elif watch.best_score <= _score(validation, untrained, best, training_data).value:
         return train(start_for(weights), weights, num_steps=0)
 
-    steps_left = early_stopping.finishing_steps(
-        int(best.step), _ENTRIES_PER_CHECK * steps_per_entry
-    )
-    if int(best.step) == last_checked_step:
-        steps_left = num_steps - last_checked_step
+    best_step = int(best.step)
+    if best_step == last_checked_step:
+        steps_left = num_steps - best_step
+    else:
+        steps_per_check = _ENTRIES_PER_CHECK * steps_per_entry
+        steps_left = int(early_stopping.finishing_steps(best_step, steps_per_check))
+    # The finish starts from the average that was scored.
     state = dataclasses.replace(best.state, iterate=None)
-    finished = train(best.params, weights, state=state, num_steps=int(steps_left))
+    finished = train(best.params, weights, state=state, num_steps=steps_left)
     history = jax.tree.map(np.append, best.history, finished.history)
     return dataclasses.replace(finished, history=to_device(history))
 

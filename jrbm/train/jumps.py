@@ -16,7 +16,6 @@ seed for each, shaped `(N, 2)`. `to_visible` holds the visible inputs `b + W·h`
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -76,7 +75,8 @@ def sweep(
     if jump is not None:
         if jump.is_forced is not True:
             is_due = is_due & (jump.is_forced | _are_within_reach(params, half))
-        half = xp.switch(is_due, [lambda: half, partial(_jump, seeds, params, half, jump)])
+        drawn = half
+        half = xp.switch(is_due, [lambda: drawn, lambda: _jump(seeds, params, drawn, jump)])
     return tempered.draw_visible(seeds, params, half).visible, half.hidden
 
 
@@ -86,7 +86,7 @@ def _are_within_reach(params: RBM, half: HalfSweep) -> Array:
     inputs = half.hidden_input
     # Entry (i, j) is log p(h of chain i | v of chain j), less a term that depends on i alone.
     log_ps = dot(h, inputs.T) - params.hidden_layer.total_normaliser(inputs)[None]
-    is_own = np.eye(*log_ps.shape, dtype=bool)
+    is_own = np.eye(len(h), len(inputs), dtype=np.bool_)
     is_near = ~is_own & (log_ps > jnp.diagonal(log_ps)[:, None] - _REACH)
     return is_near.any(1).sum() >= math.ceil(_MIN_SHARE_IN_REACH * len(h))
 

@@ -110,7 +110,7 @@ def _rows_at(data: Dataset, row_numbers: Array) -> tuple[Array, Array | None]:
 
 
 def _estimated_score(
-    key: Array, params: RBM, data: Dataset, log_z: Estimate, budget: EstimateBudget
+    key: jax.Array, params: RBM, data: Dataset, log_z: Estimate, budget: EstimateBudget
 ) -> Score:
     """Scores as many rows as the budget allows, which are spread evenly over the table."""
     table_length = len(data.rows)

@@ -88,7 +88,9 @@ def test_a_traced_run_has_the_same_checks(monkeypatch):
         return jrbm.Measured(jrbm.log_partition(params), np.float32(0), np.array(True))
 
     monkeypatch.setattr(validation, "estimate_log_partition", estimate)
-    call = partial(fit, START, num_steps=400, patience=1)
+    # Rounding could change a chain's draw, and so the run has none.
+    monkeypatch.setattr("jrbm.train.fit._TERMS_WORTH_A_CHECK", 0)
+    call = partial(fit, START, num_steps=400, patience=1, method="exact", max_units=32)
     expected = call()
     traced = jax.jit(lambda rows: call(validation=rows))(HELD_OUT)
     is_taken = ~np.isnan(traced.history.validation)

@@ -8,6 +8,7 @@ like degree, each with its own table and colours, and a hub pads no other row.
 """
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,8 @@ from jrbm.runtime.arrays import Array
 
 # Spins with up to so many edges share the first tier. Each further one doubles that.
 _FIRST_TIER_DEGREE = 4
+# XLA stores the terms of a reduction. So it gets sums of up to so many, which are written out.
+_MAX_UNROLLED = 16
 
 
 class Blocks(NamedTuple):
@@ -29,7 +32,7 @@ class Blocks(NamedTuple):
     Attributes:
         rows: Their numbers, shaped `(blocks, size)`. Padding is past the last row.
         fields: Shaped likewise.
-        neighbours: Shaped `(blocks, size, degree)`.
+        neighbours: Shaped `(blocks, terms of a sum, sums, size)`.
         couplings: Shaped likewise, with 0 for padding.
     """
 
@@ -57,9 +60,7 @@ class ColourSweep(NamedTuple):
         """Offers each spin a flip."""
 
         def update(spins: jax.Array, block: Blocks) -> tuple[jax.Array, None]:
-            around = spins.at[block.neighbours].get(mode="promise_in_bounds")
-            pulls = block.couplings[..., None] * around.astype(block.couplings.dtype)
-            local_fields = block.fields[:, None] + pulls.sum(1)
+            local_fields = block.fields[:, None] + _pulls(spins, block)
             updated = rule.apply(spins.at[block.rows].get(mode="clip"), local_fields, block.rows)
             return spins.at[block.rows].set(updated, mode="drop", unique_indices=True), None
 
@@ -67,6 +68,16 @@ class ColourSweep(NamedTuple):
         for blocks in self.tiers:
             swept, _ = lax.scan(update, swept, blocks)
         return swept
+
+
+def _pulls(spins: jax.Array, block: Blocks) -> jax.Array:
+    """Returns `Σ over neighbours of coupling·s'` for the spins of one block."""
+
+    def terms(neighbours: Array, couplings: Array) -> jax.Array:
+        around = spins.at[neighbours].get(mode="promise_in_bounds")
+        return around.astype(couplings.dtype) * couplings[..., None]
+
+    return reduce(jnp.add, map(terms, block.neighbours, block.couplings)).sum(0)
 
 
 def _colour(adjacency: Adjacency, tiers: np.ndarray) -> np.ndarray:
@@ -104,10 +115,12 @@ def _cut_into_blocks(spins: np.ndarray, colours: np.ndarray, padding: int) -> np
 
 
 def _fill_tables(form: SpinForm, adjacency: Adjacency, rows: np.ndarray) -> Blocks:
-    degrees = take_or_zero(adjacency.degrees, rows)[..., None]
+    degrees = take_or_zero(adjacency.degrees, rows)[:, None, None]
     first_entries = take_or_zero(np.cumsum(adjacency.degrees) - adjacency.degrees, rows)
-    ranks = np.arange(int(degrees.max()))
-    entries = np.where(ranks < degrees, first_entries[..., None] + ranks, len(adjacency.spins))
+    width = max(int(degrees.max()), 1)
+    num_sums = math.ceil(width / _MAX_UNROLLED)
+    ranks = np.arange(math.ceil(width / num_sums) * num_sums).reshape(-1, num_sums, 1)
+    entries = np.where(ranks < degrees, first_entries[:, None, None] + ranks, len(adjacency.spins))
     edge_numbers = np.append(adjacency.edge_numbers, len(form.edges))[entries]
     return Blocks(
         rows=rows,

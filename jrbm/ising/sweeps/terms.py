@@ -63,11 +63,17 @@ class Terms(NamedTuple):
         return lax.platform_dependent(spins, cpu=self._total_by_chunks, default=self._total_at_once)
 
     def _total_at_once(self, spins: Array) -> jax.Array:
-        products = jnp.ones((), np.int8)
-        for rows in jnp.unstack(self.factors, axis=-1):
-            products *= jnp.asarray(spins).at[rows].get(mode="promise_in_bounds")
-        changes = products.astype(self.origins.dtype) - self.origins[..., None]
-        return (self.coefficients[..., None] * changes).sum((0, 1))
+        """XLA stores the terms of a reduction, so those of a chunk are added one by one first."""
+        dtype = self.coefficients.dtype
+        sums = jnp.zeros((), dtype)
+        for term in range(_TERMS_PER_CHUNK):
+            first, *others = (
+                jnp.asarray(spins).at[rows].get(mode="promise_in_bounds").astype(dtype)
+                for rows in self.factors[:, term].T
+            )
+            changes = math.prod(others, start=first) - self.origins[:, term, None]
+            sums += self.coefficients[:, term, None] * changes
+        return sums.sum(0)
 
     def _total_by_chunks(self, spins: Array) -> jax.Array:
         zeros = jnp.zeros(spins.shape[1], self.coefficients.dtype)

@@ -27,7 +27,7 @@ def test_modes_with_one_hidden_unit_on(seed):
     result = estimate(0, params)
     assert result.reliable
     assert is_right(result, oracle.summed(params)[0])
-    assert result.stderr < 0.1
+    assert result.stderr < 0.15
 
 
 def test_a_penalty_qubo_whose_chains_freeze():

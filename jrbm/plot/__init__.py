@@ -206,7 +206,7 @@ def history(
     ax = _axes(ax)
     for name, record in histories.items():
         if figure == "validation":
-            draw_validation(ax, record, str(name), color=None)
+            draw_validation(ax, record, str(name) if len(histories) > 1 else figure, color=None)
             continue
         # A history from `vmap` has a row for each model, and matplotlib draws a line per column.
         steps = np.transpose(record.step)

@@ -113,7 +113,8 @@ def mixture_base(seed: Array, params: RBM, survey: Survey) -> Base:
     """Returns a mixture of the survey's mean, clusters of its mean fields, and its peaks."""
     peaks = survey.peaks
     # States far lighter than the best pilot's would only waste the chains that start there.
-    shares = survey.shares * xp.where(survey.fields.bounds >= survey.least_bound, 1, 1e-6)
+    is_heavy = survey.fields.bounds >= survey.least_bound
+    shares = xp.where(is_heavy, survey.shares, 1e-6 * survey.shares)
     cluster_log_shares, cluster_means = _cluster(
         seed, params, survey.fields.means, shares / shares.sum()
     )

@@ -46,11 +46,12 @@ class LongRun(NamedTuple):
 
 def make_long_run(annealer: Annealer, params: RBM, budget: Budget, leads: Leads | None) -> LongRun:
     """Makes the searches, the pilots and the long run, for a model from `tempered.as_constant`."""
-    # Reverse chains start from a search of their own, to which the base was not fitted.
+    # Reverse chains start from a search of their own, which led the base to no mode.
     searched = _search(annealer, params, budget, leads, first_row=0)
     held_out = _search(annealer, params, budget, leads, first_row=budget.num_chains // 2)
     probes = search.probes(params, searched)
-    survey = first_survey(params, searched, probes, None if leads is None else leads.mean)
+    data_mean = None if leads is None else leads.mean
+    survey = first_survey(params, searched, held_out, probes, data_mean)
     choice = pilots.choose_route(annealer, params, budget, survey)
 
     peaks = modes.find_peaks(params, modes.concatenate([choice.survey.peaks, held_out]))
@@ -63,7 +64,7 @@ def make_long_run(annealer: Annealer, params: RBM, budget: Budget, leads: Leads 
     particles = annealer.run_with_resampling(
         path, schedule, particles, budget.final_steps, budget.num_reverse
     )
-    others = modes.concatenate([peaks, held_out, probes])
+    others = modes.concatenate([peaks, probes])
     summary = _summarise(params, particles, reverse_starts.bounds, choice, others, budget.num_peaks)
     return LongRun(path, schedule, particles, summary)
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jrbm.mcmc.annealing import importance
+from jrbm.mcmc.budget import NUM_SEARCHES
 from jrbm.mcmc.modes import MeanFields, concatenate, find_peaks
 from jrbm.model.rbm import RBM
 from jrbm.runtime import xp
@@ -25,7 +26,7 @@ class Survey(NamedTuple):
     """What the searches and the pilot runs have shown so far.
 
     Attributes:
-        fields: The mean fields around the last states of a search, and of each pilot. There is a
+        fields: The mean fields around the last states of each search and pilot. There is a
             block of rows for each from the start, so that no shape changes.
         shares: How much each of `fields` counts in the fit of a base. They add up to 1.
         mean: The best guess at the means of both layers side by side, shaped `(V + H,)`.
@@ -46,15 +47,23 @@ class Survey(NamedTuple):
 
 @host_or_jit
 def first_survey(
-    params: RBM, searched: MeanFields, probes: MeanFields, data_mean: Array | None
+    params: RBM,
+    searched: MeanFields,
+    held_out: MeanFields,
+    probes: MeanFields,
+    data_mean: Array | None,
 ) -> Survey:
-    """Returns the survey after a search. The `probes` only add to the peaks."""
+    """Returns the survey after the searches. The `probes` only add to the peaks.
+
+    The `held_out` search has no share and adds no peak, so it leads no base to its modes. It only
+    gives the fit of a product's bend more states.
+    """
     num_chains = len(searched.bounds)
     shares = (1 / num_chains + importance.flattened_shares(searched.bounds)) / 2
     mean = dot(shares, searched.means) if data_mean is None else data_mean
     return Survey(
-        fields=concatenate([searched] * (1 + _NUM_SURVEYED_PILOTS)),
-        shares=xp.pad(shares, (0, _NUM_SURVEYED_PILOTS * num_chains)),
+        fields=concatenate([held_out] + [searched] * (1 + _NUM_SURVEYED_PILOTS)),
+        shares=xp.pad(shares, (num_chains, _NUM_SURVEYED_PILOTS * num_chains)),
         mean=mean,
         peaks=find_peaks(params, concatenate([searched, probes])),
         log_z=xp.full_like(mean[0], -np.inf),
@@ -71,8 +80,8 @@ def update_survey(
 
     `pilot_number` counts from 0, and names the block of the survey's rows that they take.
     """
-    block_size = len(survey.shares) // (1 + _NUM_SURVEYED_PILOTS)
-    start = (1 + pilot_number) * block_size
+    block_size = len(survey.shares) // (NUM_SEARCHES + _NUM_SURVEYED_PILOTS)
+    start = (NUM_SEARCHES + pilot_number) * block_size
     block = slice(start, start + len(log_weights))
 
     log_z = importance.logmeanexp(log_weights)

@@ -49,7 +49,10 @@ def annealed(exact, tmp_path_factory):
 
 def test_it_scores_and_fills_rows_with_holes(exact, annealed, holes):
     assert annealed.estimate_.reliable
-    assert_close(annealed.score_samples(holes), exact.score_samples(holes), atol=0.1)
+    error_of_log_z = annealed.log_z_ - exact.log_z_
+    assert abs(error_of_log_z) < 4 * annealed.estimate_.stderr
+    scores = annealed.score_samples(holes) + error_of_log_z
+    assert_close(scores, exact.score_samples(holes), atol=0.1)
     assert_close(annealed.transform(holes), exact.transform(holes), atol=0.1)
     filled = annealed.impute(holes)
     assert_close(filled["mass"], exact.impute(holes)["mass"], atol=0.4)

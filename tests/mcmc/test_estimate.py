@@ -108,6 +108,19 @@ def test_a_stiff_model_is_trusted_only_when_it_is_right(reference):
     assert_covers(estimate(KEY, params, num_sweeps=1_000_000), 277.0607, 0.2)
 
 
+@pytest.mark.parametrize("scale", [0.6, 3], ids=["sweeps", "flips"])
+def test_numpy_promotes_nothing_to_float64(scale, monkeypatch):
+    dtypes = set()
+
+    def record(_, run, particles, _first, _num_steps, _on_host):
+        dtypes.update(leaf.dtype.name for leaf in jax.tree.leaves((run, particles)))
+        return particles
+
+    monkeypatch.setattr(Annealer, "_advance", record)
+    estimate(KEY, oracle.random_model(48, 8, scale), data=np.eye(48))
+    assert dtypes == {"float32", "int32", "uint32"}
+
+
 def test_progress_changes_nothing():
     quiet = estimate(KEY, PARAMS, progress=False)
     shown = estimate(KEY, PARAMS, progress=True)

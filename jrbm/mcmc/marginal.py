@@ -26,7 +26,7 @@ from jrbm.model.centring import CentredModel
 from jrbm.model.rbm import RBM
 from jrbm.model.rows import CheckedRows, check_rows
 from jrbm.runtime import checks, meshes, random, xp
-from jrbm.runtime.arrays import Array, ArrayLike, to_host
+from jrbm.runtime.arrays import Array, ArrayLike, Scalar, to_host
 from jrbm.runtime.compiling import host_or_jit
 from jrbm.runtime.public import public_function
 from jrbm.runtime.trees import static_partial
@@ -193,7 +193,7 @@ def _measured(estimate: Estimate) -> Measured:
 def _difference(of_known: Measured, total: Measured, value: Array) -> Measured:
     """Gives `value`, which is the first log weight less the second, its error bar and verdict."""
 
-    def spread(field: Array) -> Array:
+    def spread(field: Scalar) -> Array:
         return xp.broadcast_to(field, value.shape)
 
     def shared_part(term: Measured) -> Array:

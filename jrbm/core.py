@@ -161,7 +161,7 @@ def log_marginal(
         check_holes(model.params, options, condition.mask, remedy, "columns that are not given")
         return marginal.log_conditionals(model, rows, condition, options)
     if log_z is None:
-        log_z = choose_solver(model, options, remedy).log_z()
+        log_z = choose_solver(model, options, f"{remedy}, or pass log_z=").log_z()
     else:
         log_z = marginal.centred_log_z(model, log_z)
     return marginal.log_probabilities(model, rows, log_z, options)

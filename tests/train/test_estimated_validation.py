@@ -47,7 +47,7 @@ def flattery(monkeypatch):
     return errors
 
 
-def test_the_scores_are_those_of_the_models_that_a_callback_sees():
+def test_the_scores_are_those_of_the_models_that_a_callback_sees(request):
     seen = {}
     result = fit(START, num_steps=310, callback=lambda x: seen.update({int(x.step): x.params}))
     history = result.history
@@ -62,7 +62,12 @@ def test_the_scores_are_those_of_the_models_that_a_callback_sees():
     assert (abs(errors) < 4 * history.validation_stderr).all()
     assert (history.validation_stderr < 0.1).all()
     chex.assert_trees_all_equal(result.best_params, models[np.argmax(history.validation)])
-    chex.assert_trees_all_equal(result.params, fit(START, num_steps=310, validation=None).params)
+
+    # The scores do not steer the run. With no validation it is another program, and rounds apart.
+    request.getfixturevalue("flattery").update({0: 5, 2: 1})
+    chex.assert_trees_all_equal(result.params, fit(START, num_steps=310).params)
+    unwatched = fit(START, num_steps=310, validation=None)
+    chex.assert_trees_all_close(result.params, unwatched.params, atol=0.05)
 
 
 def test_a_stopped_run_is_scored_at_its_end_and_goes_on_as_if_unbroken(tmp_path):

@@ -15,7 +15,7 @@ from jrbm.runtime.checks import check_count
 
 DEFAULT_SWEEPS = 1_000_000
 _MIN_SWEEPS = 1000
-_MAX_SWEEPS = 10**12
+MAX_SWEEPS = 10**12
 # What each sample adds to the default budget, and the least that it needs.
 _DEFAULT_SWEEPS_PER_SAMPLE = 500
 _MIN_SWEEPS_PER_SAMPLE = 20
@@ -90,7 +90,7 @@ class Budget(NamedTuple):
 
 def check_sweeps(num_sweeps: int) -> int:
     """Returns a budget that a user gave, if it is within the limits."""
-    return check_count(num_sweeps, "num_sweeps", minimum=_MIN_SWEEPS, maximum=_MAX_SWEEPS)
+    return check_count(num_sweeps, "num_sweeps", minimum=_MIN_SWEEPS, maximum=MAX_SWEEPS)
 
 
 def least_for(num_samples: int, num_rows: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from jrbm.ising.annealing import chains
 from jrbm.ising.annealing.pilot import PilotSize
 from jrbm.ising.sweeps.form import SpinForm
+from jrbm.mcmc.budget import MAX_SWEEPS
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.checks import check_count
@@ -90,7 +91,7 @@ def divide_budget(
         affordable = _MAX_STARTING_WORK / chains.work_of_sweep(form)
         least = max(_MIN_DEFAULT_SWEEPS, min_chains * (_DEFAULT_SWEEPS_PER_SAMPLE + 4 * min_steps))
         num_sweeps = int(max(min(_SWEEPS_PER_SPIN * form.num_spins, affordable), least))
-    num_sweeps = check_count(num_sweeps, "num_sweeps", maximum=chains.MAX_SWEEPS)
+    num_sweeps = check_count(num_sweeps, "num_sweeps", maximum=MAX_SWEEPS)
     if num_sweeps < min_chains * min_steps:
         raise ValueError(
             f"num_sweeps={num_sweeps:,} is too few for num_samples={num_samples:,}, since it "

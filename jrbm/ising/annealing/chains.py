@@ -9,7 +9,6 @@ from jrbm.runtime.batches import padded_count
 from jrbm.runtime.loops import Progress
 from jrbm.runtime.machine import count_cores, default_device
 
-MAX_SWEEPS = 10**12
 # So many chains fill the vector loops of a sweep. Fewer take nearly as long.
 FULL_GROUP = 64
 # The rows of a larger group no longer stay in the nearest cache.

@@ -11,6 +11,7 @@ from jrbm.ising.states import as_spins, check_states, in_own_values
 from jrbm.ising.sweeps.form import SpinForm
 from jrbm.ising.weights import at_temperature
 from jrbm.mcmc.annealing import schedules
+from jrbm.mcmc.budget import MAX_SWEEPS
 from jrbm.runtime import random
 from jrbm.runtime.arrays import Array, ArrayLike
 from jrbm.runtime.checks import check_count
@@ -98,7 +99,7 @@ def estimate_lowest(
         num_sweeps = int(
             max(min(_SWEEPS_PER_SPIN * form.num_spins, affordable), _MIN_DEFAULT_SWEEPS)
         )
-    num_sweeps = check_count(num_sweeps, "num_sweeps", maximum=chains.MAX_SWEEPS)
+    num_sweeps = check_count(num_sweeps, "num_sweeps", maximum=MAX_SWEEPS)
     given = np.asarray(as_spins(given))
 
     with Progress("Annealing", num_sweeps, progress) as bar:

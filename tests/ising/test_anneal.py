@@ -1,9 +1,6 @@
 """Populations of Ising models against tables of all states, and how often their error bars hold."""
 
 import inspect
-import signal
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -16,6 +13,7 @@ from benchmarks.solvable import kaufman
 from jrbm import ising
 from jrbm.ising.annealing import bounds, chains
 from jrbm.ising.sweeps.form import SpinForm
+from tests.interrupting import output_after_ctrl_c
 from tests.ising.oracle import Table, assignment, glass, random_model, with_hub
 
 pytestmark = pytest.mark.runs_long
@@ -233,17 +231,7 @@ except KeyboardInterrupt:
 
 @pytest.mark.slow
 def test_ctrl_c_stops_every_thread():
-    command = [sys.executable, "-c", INTERRUPTED]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        try:
-            # The bar is drawn at the start, and again after some blocks.
-            frames = 0
-            while frames < 2 and (byte := child.stderr.read(1)):
-                frames += byte == b"\r"
-            child.send_signal(signal.SIGINT)
-            assert child.communicate(timeout=120)[0].startswith(b"stopped")
-        finally:
-            child.kill()
+    assert output_after_ctrl_c(INTERRUPTED, num_frames=2).startswith(b"stopped")
 
 
 REFUSED = {

@@ -1,12 +1,9 @@
-import signal
-import subprocess
-import sys
-
 import jax
 import pytest
 
 import jrbm
 from tests import oracle
+from tests.interrupting import output_after_ctrl_c
 
 pytestmark = pytest.mark.slow
 INTERRUPTED = """
@@ -21,17 +18,7 @@ except KeyboardInterrupt:
 
 @pytest.mark.optimised
 def test_ctrl_c_stops_the_work_and_frees_the_device():
-    command = [sys.executable, "-c", INTERRUPTED]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        try:
-            # The bar is drawn at the start, and again after each block.
-            frames = 0
-            while frames < 3 and (byte := child.stderr.read(1)):
-                frames += byte == b"\r"
-            child.send_signal(signal.SIGINT)
-            assert child.communicate(timeout=120)[0].startswith(b"1.38629")
-        finally:
-            child.kill()
+    assert output_after_ctrl_c(INTERRUPTED, num_frames=3).startswith(b"1.38629")
 
 
 def test_a_bar_shows_only_when_it_is_wanted(capsys):

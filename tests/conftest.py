@@ -6,8 +6,8 @@ import jax
 import pytest
 from hypothesis import settings
 from jax._src import compiler
-from jax.experimental.compilation_cache import compilation_cache
 
+from tests.compiling import options_at, with_light_options, with_quick_options
 from tests.joint import KINDS, Truth
 
 # Otherwise the first process to use a GPU reserves most of it.
@@ -15,19 +15,21 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Most of the time goes on making programs, which is quicker with few threads and collections.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000, 20, 100)
+# Workers inherit these, by which glibc keeps freed memory and so need not fault it in again.
+os.environ.setdefault("MALLOC_MMAP_MAX_", "0")
+os.environ.setdefault("MALLOC_TOP_PAD_", str(2**26))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
     os.sched_setaffinity(0, cores[int(worker[2:]) :: count] or cores)
+    # XLA has a thread for each device. Left to interrupt one another, they make loops much slower.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Pytest's stacks are deep, and JAX would write one into a program for each operation.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
-
-USUAL_OPTIONS = compiler.get_compile_options
-# The older code generator takes half the time. Later releases refuse its name.
-QUICK_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -40,15 +42,11 @@ def reference():
     return Path(os.environ["JRBM_REFERENCE_DIR"]).resolve()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def programs_on_disk(tmp_path_factory):
-    """Many tests trace the same program anew. With JAX's cache, one run compiles each once."""
-    folder = tmp_path_factory.getbasetemp()
-    if worker:
-        folder = folder.parent
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
-    compilation_cache.set_cache_dir(str(folder / "programs"))
-    compilation_cache.reset_cache()
+@pytest.fixture(autouse=True)
+def small_heap():
+    """JAX's caches grow to millions of objects, which each full collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -62,38 +60,12 @@ def quick_compile(request, monkeypatch):
         monkeypatch.setattr(compiler, "get_compile_options", with_options)
 
 
-def with_light_options(*args, env_options_overrides=None, **options):
-    """The library's own programs have options that suit their length, and keep them."""
-    overrides = env_options_overrides or QUICK_GENERATOR | optimiser_at(level=1)
-    return USUAL_OPTIONS(*args, env_options_overrides=overrides, **options)
-
-
-def with_quick_options(*args, env_options_overrides=None, **options):
-    """JAX has no setting for these that one test could change, or that outranks a program's own."""
-    overrides = QUICK_GENERATOR | dict(env_options_overrides or {}) | optimiser_at(level=0)
-    return USUAL_OPTIONS(*args, env_options_overrides=overrides, **options)
-
-
-def optimiser_at(level):
-    # By default XLA cuts a program in many parts, each of which costs time of its own.
-    return {"xla_backend_optimization_level": level, "xla_cpu_parallel_codegen_split_count": 1}
-
-
 @pytest.fixture
-def small_heap():
-    """`checking_leaks` collects garbage after each trace, which is slow among many old objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
-@pytest.fixture
-def quick_children(monkeypatch):
-    """The same for the processes that a test starts."""
-    is_quick = jax.config.read("jax_disable_most_optimizations")
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
-    if is_quick and jax.__version_info__ < (0, 11):
-        monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false", prepend=" ")
+def quick_children(request, monkeypatch):
+    """The same for the processes that a test starts, but for the library's own programs."""
+    level = 1 if request.node.get_closest_marker("runs_long") else 0
+    flags = [f"--{name}={str(value).lower()}" for name, value in options_at(level).items()]
+    monkeypatch.setenv("XLA_FLAGS", " ".join(flags), prepend=" ")
 
 
 @pytest.fixture

@@ -29,7 +29,6 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         exec(compile(example, page.name, "exec"), namespace)
 
 
-@pytest.mark.runs_long
 def test_the_cluster_example(tmp_path, quick_children):
     if not hosts.host_name_is_loopback():
         pytest.skip("the host name does not resolve to loopback, so the processes would leave it")

@@ -39,7 +39,6 @@ traced_log_partition = jax.jit(jrbm.log_partition)
 traced_sample = jax.jit(jrbm.sample, static_argnums=2)
 
 
-@pytest.mark.runs_long
 @pytest.mark.parametrize("name", KERNELS)
 @settings(max_examples=12)
 @given(log_scale=st.floats(-2, 1.5), seed=st.integers(0, 1000))

@@ -8,7 +8,7 @@ import jrbm
 from tests.joint import Joint
 from tests.oracle import assert_close
 
-pytestmark = [pytest.mark.slow, pytest.mark.runs_long]
+pytestmark = pytest.mark.slow
 
 MODELS = {"mixed": (["g"] * 20 + [4] * 10 + ["b"] * 70, "b" * 14), "gaussian": ("b" * 16, "g" * 70)}
 

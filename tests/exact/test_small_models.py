@@ -8,7 +8,7 @@ import jrbm
 from tests import oracle
 from tests.oracle import assert_close
 
-pytestmark = [pytest.mark.slow, pytest.mark.runs_long]
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("shape", [(7, 4), (4, 7)])

@@ -16,7 +16,6 @@ from jrbm.ising.sweeps.form import SpinForm
 from tests.interrupting import output_after_ctrl_c
 from tests.ising.oracle import Table, assignment, glass, random_model, with_hub
 
-pytestmark = pytest.mark.runs_long
 KEY = jax.random.key(0)
 BETAS = np.array([0, 0.4, 1, 3])
 MODEL = glass(np.random.default_rng(0), 3, 4, field=0.5).replace(offset=2.5)
@@ -60,6 +59,7 @@ def test_every_answer_at_every_beta():
         np.testing.assert_allclose(log_probs, table.log_p[table.rows_of(states)], atol=0.15)
 
 
+@pytest.mark.runs_long
 def test_error_bars_are_neither_too_narrow_nor_too_wide():
     of_log_z, of_means = [], []
     for seed in range(16):
@@ -247,6 +247,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.runs_long
 def test_a_refusal_names_a_call_that_answers_the_question(name):
     table = Table(MODEL, 0.5)
     names = {"key": KEY, "model": MODEL, "states": table.states[:3], "num_samples": 1000, "k": 1}

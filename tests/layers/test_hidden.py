@@ -175,7 +175,6 @@ def test_divergences(kind):
 
 
 @models
-@pytest.mark.runs_long
 @pytest.mark.slow
 def test_chains_and_estimates(kind):
     truth = MODELS[kind]()
@@ -200,7 +199,6 @@ def test_chains_and_estimates(kind):
     [(kind, None) for kind in MODELS if kind != "binary"]
     + [("mixed", method) for method in ("pcd", "cd", "tempered", "exact")],
 )
-@pytest.mark.runs_long
 @pytest.mark.slow
 def test_training_at_the_defaults_nears_the_truth(kind, method):
     # Seeds at which the columns are far from independent.

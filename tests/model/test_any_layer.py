@@ -35,6 +35,7 @@ def test_energies_and_means(truth):
     assert_close(jrbm.visible_mean(params, H), truth.table(truth.unknown)[1])
 
 
+@pytest.mark.runs_long
 def test_every_sampler(truth):
     params, start = truth.params, truth.draw(60_000)
     assert_drawn_from(truth, jrbm.sample(KEY, params, 60_000))

@@ -40,6 +40,7 @@ def test_new_row_counts_seldom_compile():
     ],
     ids=["fit", "gibbs", "sample", "log_marginal", "impute"],
 )
+@pytest.mark.runs_long
 def test_twelve_nearby_counts_share_their_programs(call):
     assert 1 <= sum(count_compilations(call, count) for count in range(1000, 1120, 10)) <= 3
 

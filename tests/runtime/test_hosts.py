@@ -12,7 +12,7 @@ from tests.oracle import assert_close
 pytestmark = pytest.mark.slow
 
 
-def test_two_processes_sum_together(quick_children):
+def test_two_processes_sum_together():
     if not hosts.host_name_is_loopback():
         pytest.skip("the host name does not resolve to loopback, so the processes would leave it")
     params = oracle.random_model(67, 14, 0.5)

@@ -101,7 +101,6 @@ def test_no_function_gets_the_program_of_another(cpu_devices):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("small_heap")
 def test_a_gradient_in_what_a_function_closes_over_leaks_no_tracer():
     with jax.checking_leaks():
         gradient = jax.grad(lambda w: jrbm.expectation(lambda v: v @ w, PARAMS))(jnp.ones(6))

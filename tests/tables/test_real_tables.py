@@ -14,7 +14,6 @@ from tests.oracle import assert_close
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.runs_long,
     pytest.mark.filterwarnings("ignore:Some cells are not among"),  # test_notices.py tests it.
 ]
 

@@ -125,7 +125,6 @@ def test_validation_gives_no_infinity_or_nan(mode, expected):
         assert_same_run(train(ROWS, OBSERVED, WEIGHTS), expected)
 
 
-@pytest.mark.usefixtures("small_heap")
 def test_vmap_over_rates_leaks_no_tracer():
     def run(rate):
         return jrbm.fit(KEY, START, ROWS, optimizer=optax.sgd(rate), method="cd", **SMALL).params
@@ -136,7 +135,6 @@ def test_vmap_over_rates_leaks_no_tracer():
     assert (batch.weights[1] != START.weights).all()
 
 
-@pytest.mark.usefixtures("small_heap")
 def test_vmap_over_keys_leaks_no_tracer_and_works_with_jit_disabled():
     run = jax.vmap(lambda key: jrbm.fit(key, START, ROWS, method="cd", **SMALL).params)
     keys = jax.random.split(KEY, 2)

@@ -143,7 +143,6 @@ def test_an_unchanged_optimizer_compiles_once(optimizer):
     assert counts[1] == 0
 
 
-@pytest.mark.usefixtures("small_heap")
 def test_a_new_weight_decay_compiles_nothing_and_may_be_traced():
     def train(strength):
         return fit(None, num_steps=2, method="exact", weight_decay=strength).params.weights

@@ -63,8 +63,11 @@ def quick_compile(request, monkeypatch):
 @pytest.fixture
 def quick_children(request, monkeypatch):
     """The same for the processes that a test starts, but for the library's own programs."""
-    level = 1 if request.node.get_closest_marker("runs_long") else 0
-    flags = [f"--{name}={str(value).lower()}" for name, value in options_at(level).items()]
+    options = options_at(level=0)
+    if request.node.get_closest_marker("runs_long"):
+        # The older generator would reach the library's heavy programs too, and slow them down.
+        options = {"xla_backend_optimization_level": 1}
+    flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
     monkeypatch.setenv("XLA_FLAGS", " ".join(flags), prepend=" ")
 
 

@@ -35,12 +35,17 @@ def test_new_row_counts_seldom_compile():
         lambda n: jrbm.fit(KEY, WIDE, ROWS[:n], num_steps=1),
         lambda n: jrbm.gibbs(KEY, WIDE, ROWS[:n], num_steps=2),
         lambda n: jrbm.sample(KEY, WIDE, 3 * n),
-        lambda n: jrbm.log_marginal(WIDE, ROWS[: n // 10], observed=ROWS[-n // 10 :]),
-        lambda n: jrbm.impute(WIDE, ROWS[: n // 10], ROWS[-n // 10 :]),
+        pytest.param(
+            lambda n: jrbm.log_marginal(WIDE, ROWS[: n // 10], observed=ROWS[-n // 10 :]),
+            marks=pytest.mark.runs_long,
+        ),
+        pytest.param(
+            lambda n: jrbm.impute(WIDE, ROWS[: n // 10], ROWS[-n // 10 :]),
+            marks=pytest.mark.runs_long,
+        ),
     ],
     ids=["fit", "gibbs", "sample", "log_marginal", "impute"],
 )
-@pytest.mark.runs_long
 def test_twelve_nearby_counts_share_their_programs(call):
     assert 1 <= sum(count_compilations(call, count) for count in range(1000, 1120, 10)) <= 3
 

@@ -27,7 +27,7 @@ from jrbm.runtime.arrays import Array, key_words
 from jrbm.runtime.compiling import jit
 from jrbm.runtime.writing import write_atomically
 from jrbm.train.centring import Centring
-from jrbm.train.optimizers import Optimizer, update_on_toy_loss
+from jrbm.train.optimizers import DefaultOptimizer, Optimizer, default_optimizer, update_on_toy_loss
 from jrbm.train.state import LoopState, OptimizerState, restore_leaf
 from jrbm.train.step import FitConfig, initial_state
 
@@ -90,6 +90,7 @@ class Checkpoint:
         self._config = config
         self._start = start
         self._call = _describe_call(config, start, arguments)
+        self._optimizer = _optimizer_to_probe(config, start.params, arguments.weight_decay)
         self._probe = self._probe_from(start.state.optimizer)
         self._next_write_time = 0.0
 
@@ -198,7 +199,7 @@ class Checkpoint:
         """Probes the optimizer as it would be at the start, the middle and the end of the call."""
         num_steps = self._config.num_steps
         step_counts = np.array([0, num_steps // 2, num_steps], np.int32)
-        return np.asarray(_probe(self._config.optimizer, self._start.params, state, step_counts))
+        return np.asarray(_probe(self._optimizer, self._start.params, state, step_counts))
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(
@@ -270,6 +271,19 @@ def _digest_of_file(call_text: str, tensors: Mapping[str, np.ndarray]) -> str:
         digest.update(f"{name}{array.dtype}{array.shape}".encode())
         digest.update(array.tobytes())
     return digest.hexdigest()
+
+
+def _optimizer_to_probe(config: FitConfig, params: RBM, weight_decay: float | None) -> Optimizer:
+    """Files know the default optimizer by its settings for a small model, at any size."""
+    if not isinstance(config.optimizer, DefaultOptimizer):
+        return config.optimizer
+    return default_optimizer(
+        params,
+        weight_decay,
+        has_chains=config.method.has_chains,
+        is_noisy=config.optimizer.is_averaged,
+        is_early=False,
+    )
 
 
 @functools.partial(jit, level=0)

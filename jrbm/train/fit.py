@@ -279,9 +279,12 @@ def _make_optimizer(
 ) -> Optimizer:
     """Returns the user's optimizer, checked, or else the default one for that kind of gradient."""
     if transformation is None:
-        is_noisy = not method.is_exact or batch_size is not None
         return default_optimizer(
-            params, weight_decay, has_chains=method.has_chains, is_noisy=is_noisy
+            params,
+            weight_decay,
+            has_chains=method.has_chains,
+            is_noisy=not method.is_exact or batch_size is not None,
+            is_early=method.is_gradient_early(params),
         )
     if weight_decay is not None:
         raise ValueError(

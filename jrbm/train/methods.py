@@ -99,6 +99,10 @@ class Method(abc.ABC):
         """Returns about what a step on so many rows is worth, in sweeps of one chain."""
         return self.num_chains * self.gibbs_steps + num_rows + _COST_OF_UPDATE
 
+    def is_gradient_early(self, params: RBM) -> bool:
+        """Returns whether a step takes its gradient before its last sweep, and not after it."""
+        return False
+
     def init(self, seed: Array, params: RBM, data: Dataset, state: FitState) -> FitState:
         """Returns a run's first `state`, with any chains that the method keeps between steps."""
         return state
@@ -169,6 +173,11 @@ class PersistentChains(Method):
     modes far from the data. Scouts add nothing to the gradient, unless one finds such a mode.
     """
 
+    def is_gradient_early(self, params: RBM) -> bool:
+        # The gradient needs the chains' hidden inputs, and so does a sweep. So a large model takes
+        # its last sweep after the gradient, and computes them once for both.
+        return not self.is_exact and is_large(params) and self.gibbs_steps > 1
+
     def init(self, seed: Array, params: RBM, data: Dataset, state: FitState) -> FitState:
         num_scouts = _NUM_SCOUTS if self.num_chains >= _MIN_CHAINS_FOR_SCOUTS else 0
         chains = data.draw(seed, self.num_chains + num_scouts, params.layer, state.visible_offset)
@@ -184,9 +193,7 @@ class PersistentChains(Method):
         scouts = v[self.num_chains :]
         jump = self._plan_jump(random.fold(seed, 2), params, data, state, scouts)
 
-        # The gradient needs the chains' hidden inputs, and so does a sweep. So a large model takes
-        # its last sweep after the gradient, and computes them once for both.
-        is_sweep_left = is_large(params) and self.gibbs_steps > 1
+        is_sweep_left = self.is_gradient_early(params)
         num_sweeps = self.gibbs_steps - 1 if is_sweep_left else self.gibbs_steps
         v, h = _run_chains(random.fold(seed, 1), params, v, num_sweeps, jump)
         estimate, to_hidden = _contrast(params, batch, v, h[: self.num_chains])

@@ -103,10 +103,15 @@ class AdamSettings(NamedTuple):
 # Little momentum keeps the model from running ahead of its chains. An epsilon as large as a
 # batch's noise keeps the weights of rare units from wandering.
 _ADAM_FOR_NOISY_GRADIENTS = AdamSettings(b1=0.5, eps=0.01)
+# Chains that give the gradient before their last sweep trail the model further. With momentum on
+# top of that, MNIST at 784×500 scores 0.6 nats less.
+_ADAM_FOR_EARLY_GRADIENTS = AdamSettings(b1=0.0, eps=0.01)
 # The gradient of a real unit shrinks with its weights, and a long memory would stall a weak one.
 _ADAM_FOR_REAL_HIDDEN_UNITS = AdamSettings(b2=0.9)
 # Without it, weights grow until the chains freeze, and a longer run ends worse.
 _WEIGHT_DECAY = 1e-4
+# Chains stay steady with less where there is no momentum.
+_WEIGHT_DECAY_FOR_EARLY_GRADIENTS = 7.5e-5
 # The peak rate was tuned on a model and a run of these sizes. Larger ones need smaller steps.
 _PEAK_RATE = 0.06
 _TUNED_HIDDEN_UNITS = 20
@@ -173,10 +178,20 @@ def share_of_peak_rate(progress: Array) -> Array:
 
 
 def default_optimizer(
-    params: RBM, weight_decay: ArrayLike | None, *, has_chains: bool, is_noisy: bool
+    params: RBM, weight_decay: ArrayLike | None, *, has_chains: bool, is_noisy: bool, is_early: bool
 ) -> DefaultOptimizer:
-    """Returns the default optimizer for a run that has chains or none, and noise or none."""
-    if is_noisy:
+    """Returns the default optimizer for a kind of gradient.
+
+    Args:
+        params: The model.
+        weight_decay: The user's, or None for the default.
+        has_chains: Whether the method runs chains.
+        is_noisy: Whether the gradient comes from chains, or from rows that are drawn.
+        is_early: Whether it is taken before the chains' last sweep.
+    """
+    if is_early:
+        adam = _ADAM_FOR_EARLY_GRADIENTS
+    elif is_noisy:
         adam = _ADAM_FOR_NOISY_GRADIENTS
     elif params.hidden_layer.layout.is_discrete:
         adam = AdamSettings()
@@ -184,7 +199,9 @@ def default_optimizer(
         adam = _ADAM_FOR_REAL_HIDDEN_UNITS
     if weight_decay is None and not has_chains:
         return DefaultOptimizer(None, adam, is_averaged=is_noisy)
-    strength = _check_weight_decay(_WEIGHT_DECAY if weight_decay is None else weight_decay)
+    if weight_decay is None:
+        weight_decay = _WEIGHT_DECAY_FOR_EARLY_GRADIENTS if is_early else _WEIGHT_DECAY
+    strength = _check_weight_decay(weight_decay)
     return DefaultOptimizer(strength.astype(params.weights.dtype), adam, is_averaged=is_noisy)
 
 

@@ -10,6 +10,7 @@ from jrbm.mcmc import tempered
 from jrbm.runtime import random
 from jrbm.train import jumps, methods
 from tests import oracle
+from tests.released import runs
 from tests.train.shared import KEY, SPY
 
 pytestmark = pytest.mark.slow
@@ -38,6 +39,28 @@ def test_the_mean_gradient_is_the_exact_one(is_bimodal):
     in_data = rows.T @ h / 2, rows.mean(0), h.mean(0)
     expected = [a - b for a, b in zip(oracle.summed(params)[1], in_data, strict=True)]
     oracle.assert_fields_close(jax.tree.map(lambda x: x / 199, total), expected, atol=0.03)
+
+
+@pytest.mark.usefixtures("all_are_large")
+def test_a_checkpoint_from_a_run_with_momentum_goes_on_without(tmp_path):
+    path = tmp_path / "run"
+    path.write_bytes((runs.FILES / "checkpoint-1.1-wide.safetensors").read_bytes())
+    with pytest.raises(ValueError, match="another optimizer"):
+        runs.train_wide(runs.wide_model(), num_steps=30, checkpoint=path, optimizer=SPY)
+    seen = []
+    runs.train_wide(runs.wide_model(), num_steps=30, checkpoint=path, callback=seen.append)
+    assert [so_far.step for so_far in seen] == [20, 30]
+
+
+@pytest.mark.usefixtures("all_are_large")
+@pytest.mark.parametrize(("gibbs_steps", "has_momentum"), [(1, True), (2, False)])
+def test_an_early_gradient_gets_no_momentum(gibbs_steps, has_momentum):
+    options = {"num_steps": 1, "num_chains": 3, "gibbs_steps": gibbs_steps}
+    result = jrbm.fit(KEY, oracle.random_model(4, 3), np.eye(4), **options)
+    _, adam = result.state.optimizer
+    # After one step the moments are (1 - b1) times the gradient, and 0.001 times its square.
+    share = abs(adam.mu.hidden_bias) / np.sqrt(1000 * adam.nu.hidden_bias)
+    oracle.assert_close(share, np.full(3, 0.5 if has_momentum else 1), 1e-3)
 
 
 @pytest.mark.parametrize(("num_modes", "is_tried"), [(1, True), (40, True), (10_000, False)])

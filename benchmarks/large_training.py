@@ -193,10 +193,42 @@ def gibbs():
         yield {"chains": num_chains, "µs a sweep": microseconds, "ratio": plain.over(ours)}
 
 
+@jax.jit
+def _products_in_limbs(forward, backward, v):
+    """The products of 100 sweeps, with weights whose limbs lie side by side. It draws nothing."""
+    total_dtype = "int32" if v.dtype == "int8" else "float32"
+
+    def threshold(states, limbs, level):
+        inputs = jnp.matmul(states, limbs, precision="highest", preferred_element_type=total_dtype)
+        num_limbs = limbs.shape[1] * len(limbs) // (len(forward) * len(backward))
+        return (sum(jnp.split(inputs, num_limbs, axis=1)) > level).astype(states.dtype)
+
+    def sweep(index, v):
+        return threshold(threshold(v, forward, index), backward, index)
+
+    return jax.lax.fori_loop(0, 100, sweep, v)
+
+
+def limbs():
+    """A sweep's two products with 100 chains, as times their speed in float32."""
+    random = np.random.default_rng(0)
+    weights = random.integers(-9, 10, (784, NUM_HIDDEN))
+    v = random.random((100, 784)) < 0.2
+
+    def products(dtype, num_limbs):
+        arrays = np.tile(weights, num_limbs), np.tile(weights.T, num_limbs), v
+        return partial(_products_in_limbs, *(jnp.asarray(array, dtype) for array in arrays))
+
+    for dtype, num_limbs in [("int8", 3), ("int8", 2), ("bfloat16", 3), ("bfloat16", 1)]:
+        split, whole = harness.interleave(products(dtype, num_limbs), products("float32", 1))
+        yield {"dtype": dtype, "limbs": num_limbs, "ratio": whole.over(split)}
+
+
 def curve():
     """The reported log p, within 2 of a million sweeps' and 0.5 at the end. Step 6,000: -100."""
     train, test = mnist()
     snapshots, result = by_jrbm(train, validation=test)
+    yield {"step": NUM_STEPS, "seconds": snapshots[-1].seconds}
     models = {snapshot.step: snapshot.params for snapshot in snapshots}
     yield {"step": 6000, "a million sweeps": str(held_out_log_p(models[6000]))}
     history = result.history
@@ -258,4 +290,4 @@ def long_run():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, speed, gibbs, curve, race, long_run)
+    harness.main(__doc__, speed, gibbs, limbs, curve, race, long_run)

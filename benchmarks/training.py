@@ -128,7 +128,7 @@ def lattice():
     places = np.arange(49).reshape(7, 7)
     starts = np.concatenate([places[:, :-1].ravel(), places[:-1].ravel()])
     ends = np.concatenate([places[:, 1:].ravel(), places[1:].ravel()])
-    for seed in range(3):
+    for seed in range(8):
         truth = np.zeros((49, 49))
         truth[starts, ends] = np.random.default_rng(seed).choice([-0.9, 0.9], len(starts))
         edges = np.column_stack([starts, ends])

@@ -17,9 +17,9 @@ from jrbm.model.rbm import RBM
 from jrbm.runtime.arrays import Array
 from jrbm.runtime.maths import dot
 
-# With less, the couplings learn slowly. With more, each unit holds itself in place, and chains
-# freeze.
-_LEAST_EIGENVALUE = 1.0
+# With less, the couplings learn slowly. With much more, each unit would hold itself in place, and
+# chains would freeze.
+_LEAST_EIGENVALUE = 4.0
 # A decomposition costs about as much as one step for each hundred visible features. So many of
 # them lengthen the interval by a step.
 _MIN_INTERVAL = 10

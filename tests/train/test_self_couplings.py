@@ -31,7 +31,7 @@ def test_the_move_changes_no_probability(visible, features, scale):
     params = oracle.random_model(4, 6, scale).replace(visible=visible, hidden=jrbm.Gaussian(6))
     moved = jax.jit(reset_if_due)(params, np.float32(features.mean(0)), 0)
     assert_close(log_p(moved, features), log_p(params, features), atol=2e-4)
-    assert_close(np.linalg.eigvalsh(moved.weights @ moved.weights.T)[0], 1, atol=1e-4)
+    assert_close(np.linalg.eigvalsh(moved.weights @ moved.weights.T)[0], 4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -224,14 +224,22 @@ def limbs():
         yield {"dtype": dtype, "limbs": num_limbs, "ratio": whole.over(split)}
 
 
+def _share_of_estimates(snapshots):
+    """Returns the share of a run that is not steps. Most snapshots have only steps before them."""
+    steps, seconds, _ = zip(*snapshots, strict=True)
+    seconds_per_step = np.median(np.diff(seconds) / np.diff(steps))
+    return 1 - seconds_per_step * steps[-1] / seconds[-1]
+
+
 def curve():
     """The reported log p, within 2 of a million sweeps' and 0.5 at the end. Step 6,000: -100."""
     train, test = mnist()
     snapshots, result = by_jrbm(train, validation=test)
-    yield {"step": NUM_STEPS, "seconds": snapshots[-1].seconds}
-    models = {snapshot.step: snapshot.params for snapshot in snapshots}
-    yield {"step": 6000, "a million sweeps": str(held_out_log_p(models[6000]))}
     history = result.history
+    yield {"share of the time": _share_of_estimates(snapshots)}
+    models = {snapshot.step: snapshot.params for snapshot in snapshots}
+    if 6000 not in history.validation_steps:
+        yield {"step": 6000, "a million sweeps": str(held_out_log_p(models[6000]))}
     for index, step in enumerate(history.validation_steps.tolist()):
         reported = jrbm.Measured(
             history.validation[index],

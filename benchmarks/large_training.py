@@ -197,10 +197,10 @@ def gibbs():
 def _products_in_limbs(forward, backward, v):
     """The products of 100 sweeps, with weights whose limbs lie side by side. It draws nothing."""
     total_dtype = "int32" if v.dtype == "int8" else "float32"
+    num_limbs = forward.shape[1] // NUM_HIDDEN
 
     def threshold(states, limbs, level):
         inputs = jnp.matmul(states, limbs, precision="highest", preferred_element_type=total_dtype)
-        num_limbs = limbs.shape[1] * len(limbs) // (len(forward) * len(backward))
         return (sum(jnp.split(inputs, num_limbs, axis=1)) > level).astype(states.dtype)
 
     def sweep(index, v):

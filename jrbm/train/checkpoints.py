@@ -90,7 +90,7 @@ class Checkpoint:
         self._config = config
         self._start = start
         self._call = _describe_call(config, start, arguments)
-        self._optimizer = _optimizer_to_probe(config, start.params, arguments.weight_decay)
+        self._probed_optimizer = _optimizer_to_probe(config, start.params, arguments.weight_decay)
         self._probe = self._probe_from(start.state.optimizer)
         self._next_write_time = 0.0
 
@@ -199,7 +199,8 @@ class Checkpoint:
         """Probes the optimizer as it would be at the start, the middle and the end of the call."""
         num_steps = self._config.num_steps
         step_counts = np.array([0, num_steps // 2, num_steps], np.int32)
-        return np.asarray(_probe(self._optimizer, self._start.params, state, step_counts))
+        norms = _probe(self._probed_optimizer, self._start.params, state, step_counts)
+        return np.asarray(norms)
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(

@@ -42,7 +42,7 @@ def test_the_mean_gradient_is_the_exact_one(is_bimodal):
 
 
 @pytest.mark.usefixtures("all_are_large")
-def test_a_checkpoint_from_a_run_with_momentum_goes_on_without(tmp_path):
+def test_a_checkpoint_from_a_run_with_momentum_resumes(tmp_path):
     path = tmp_path / "run"
     path.write_bytes((runs.FILES / "checkpoint-1.1-wide.safetensors").read_bytes())
     with pytest.raises(ValueError, match="another optimizer"):

@@ -27,10 +27,11 @@ def first_holes(observed: Array, count: int) -> Array:
     `observed` is a mask `(..., columns)`. If a row has fewer holes, the spare places equal the
     number of columns.
     """
-    holes_so_far = xp.cumsum((~observed).astype(np.int32), -1)[..., None, :]
-    ranks = match_rank(np.arange(count, dtype=np.int32)[:, None], holes_so_far)
-    # The hole of rank k comes after all the columns that have passed at most k holes.
-    return (holes_so_far <= ranks).sum(-1)
+    num_columns = observed.shape[-1]
+    columns = match_rank(np.arange(num_columns, dtype=np.int32), observed)
+    places = xp.where(observed, num_columns, columns)
+    # XLA compiles a sort sooner than a cumulative sum, and an unstable one runs faster.
+    return xp.sort(places, axis=-1, stable=False)[..., :count]
 
 
 def hole_basis(triangle: Array, holes: Array) -> tuple[Array, Array]:

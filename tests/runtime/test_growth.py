@@ -35,19 +35,22 @@ def test_new_row_counts_seldom_compile():
         lambda n: jrbm.fit(KEY, WIDE, ROWS[:n], num_steps=1),
         lambda n: jrbm.gibbs(KEY, WIDE, ROWS[:n], num_steps=2),
         lambda n: jrbm.sample(KEY, WIDE, 3 * n),
-        pytest.param(
-            lambda n: jrbm.log_marginal(WIDE, ROWS[: n // 10], observed=ROWS[-n // 10 :]),
-            marks=pytest.mark.runs_long,
-        ),
-        pytest.param(
-            lambda n: jrbm.impute(WIDE, ROWS[: n // 10], ROWS[-n // 10 :]),
-            marks=pytest.mark.runs_long,
-        ),
+        lambda n: jrbm.log_marginal(WIDE, ROWS[: n // 10], observed=ROWS[-n // 10 :]),
+        lambda n: jrbm.impute(WIDE, ROWS[: n // 10], ROWS[-n // 10 :]),
     ],
     ids=["fit", "gibbs", "sample", "log_marginal", "impute"],
 )
 def test_twelve_nearby_counts_share_their_programs(call):
     assert 1 <= sum(count_compilations(call, count) for count in range(1000, 1120, 10)) <= 3
+
+
+def test_finding_holes_takes_work_in_step_with_the_columns(cpu_devices):
+    def operations(num_columns):
+        fill = jax.jit(partial(jrbm.impute, oracle.random_model(num_columns, 1)))
+        rows = np.zeros((16, num_columns), bool)
+        return fill.lower(rows, rows).cost_analysis()["flops"]
+
+    assert operations(4000) < 15 * operations(400)
 
 
 def test_a_small_model_compiles_nothing():

@@ -269,9 +269,12 @@ def take_or_fill(values: Array, index: np.ndarray, axis: int = -1, fill: float =
         filler = xp.full_like(values[(*leading, slice(1))], fill)
         values = xp.concatenate([values, filler], axis)
     # XLA fuses a few slices into what reads them, where a gather would transpose and copy.
-    runs = np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)
-    if len(runs) > _MOST_SLICES:
+    jumps = np.flatnonzero(index[1:] != index[:-1] + 1)
+    if len(jumps) >= _MOST_SLICES:
         entries: tuple = (*leading, index)
         return values[entries]
-    pieces = [values[(*leading, slice(int(run[0]), int(run[-1]) + 1))] for run in runs]
+    firsts = [index[0], *index[jumps + 1]]
+    lasts = [*index[jumps], index[-1]]
+    runs = [slice(int(first), int(last) + 1) for first, last in zip(firsts, lasts, strict=True)]
+    pieces = [values[(*leading, run)] for run in runs]
     return pieces[0] if len(pieces) == 1 else xp.concatenate(pieces, axis)

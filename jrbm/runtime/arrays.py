@@ -118,6 +118,8 @@ def stays_on_device(rows: object) -> bool:
 
 def to_host(tree: Tree) -> Tree:
     """Returns `tree` with each array in NumPy, unless it is traced or split among devices."""
+    if not any(hasattr(leaf, "aval") for leaf in jax.tree.leaves(tree)):
+        return tree
 
     def fetch(leaf: Any) -> Any:
         if not hasattr(leaf, "aval") or is_spread(leaf):

@@ -37,11 +37,15 @@ def register_leaves(*leaf_names: str) -> Callable[[Class], Class]:
         field_names = [field.name for field in dataclasses.fields(cls)]
         static_names = [name for name in field_names if name not in leaf_names]
 
-        def flatten(tree: object) -> tuple[list[tuple[GetAttrKey, Any]], Hashable]:
-            leaves = [(GetAttrKey(name), getattr(tree, name)) for name in leaf_names]
+        def flatten(tree: object) -> tuple[list[Any], Hashable]:
+            leaves = [getattr(tree, name) for name in leaf_names]
             values = [getattr(tree, name) for name in static_names]
             static = [_StaticArray(x) if isinstance(x, np.ndarray) else x for x in values]
             return leaves, tuple(static)
+
+        def flatten_with_keys(tree: object) -> tuple[list[tuple[GetAttrKey, Any]], Hashable]:
+            leaves, static = flatten(tree)
+            return list(zip(map(GetAttrKey, leaf_names), leaves, strict=True)), static
 
         def unflatten(static: Any, leaves: Iterable[Any]) -> object:
             values = [x.array if isinstance(x, _StaticArray) else x for x in static]
@@ -52,7 +56,7 @@ def register_leaves(*leaf_names: str) -> Callable[[Class], Class]:
                     vars(tree)[name] = value
             return tree
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
         return cls
 
     return register

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 
 Tree = TypeVar("Tree")
 Result = TypeVar("Result")
@@ -28,6 +29,9 @@ _ROUGH_BY_DEFAULT = ("exp", "expm1", "log", "log1p")
 
 def _holds_jax_array(values: Sequence[object]) -> bool:
     for value in values:
+        # This runs for every operation in NumPy, and the other two tests are much slower.
+        if isinstance(value, np.ndarray):
+            continue
         if isinstance(value, jax.Array):
             return True
         if isinstance(value, list | tuple) and _holds_jax_array(value):
@@ -66,7 +70,7 @@ def is_host(*trees: object) -> bool:
 
 def has_tracers(*trees: object) -> bool:
     """Whether `jit`, `grad` or `vmap` is tracing any leaf of the pytrees."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def is_staging() -> bool:

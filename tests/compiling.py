@@ -1,9 +1,14 @@
-"""Options for XLA under which programs compile quickly, and run slowly."""
+"""Settings under which programs compile quickly, and run slowly."""
+
+import functools
+import threading
 
 import jax
 from jax._src import compiler
+from jax._src.interpreters import mlir
 
 USUAL_OPTIONS = compiler.get_compile_options
+USUAL_CONTEXT = mlir.make_ir_context
 # The older code generator takes half the time. Later releases refuse its name.
 QUICK_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
@@ -18,6 +23,12 @@ def with_quick_options(*args, env_options_overrides=None, **options):
     """JAX has no setting for these that one test could change, or that outranks a program's own."""
     overrides = dict(env_options_overrides or {}) | options_at(level=0)
     return USUAL_OPTIONS(*args, env_options_overrides=overrides, **options)
+
+
+def one_context_per_thread():
+    """Older releases make an MLIR context for each program, which takes longer than a small one."""
+    context_of = functools.cache(lambda thread: USUAL_CONTEXT())
+    return lambda: context_of(threading.get_ident())
 
 
 def options_at(level):

@@ -6,15 +6,17 @@ import jax
 import pytest
 from hypothesis import settings
 from jax._src import compiler
+from jax._src.interpreters import mlir
 
-from tests.compiling import options_at, with_light_options, with_quick_options
+from tests import compiling
 from tests.joint import KINDS, Truth
 
 # Otherwise the first process to use a GPU reserves most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Most of the time goes on making programs, which is quicker with few threads and collections.
+# Most of the time goes on making programs, which is quicker with few threads.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-gc.set_threshold(100_000, 20, 100)
+# JAX's caches grow to millions of objects, of which a collection would free hardly any.
+gc.disable()
 # Workers inherit these, by which glibc keeps freed memory and so need not fault it in again.
 os.environ.setdefault("MALLOC_MMAP_MAX_", "0")
 os.environ.setdefault("MALLOC_TOP_PAD_", str(2**26))
@@ -44,8 +46,7 @@ def reference():
 
 @pytest.fixture(autouse=True)
 def small_heap():
-    """JAX's caches grow to millions of objects, which each full collection would walk again."""
-    gc.collect()
+    """A test that asks for a collection then walks only its own objects."""
     gc.freeze()
 
 
@@ -55,15 +56,16 @@ def quick_compile(request, monkeypatch):
     is_optimised = request.node.get_closest_marker("optimised") is not None
     runs_long = request.node.get_closest_marker("runs_long") is not None
     jax.config.update("jax_disable_most_optimizations", not (is_optimised or runs_long))
+    monkeypatch.setattr(mlir, "make_ir_context", compiling.one_context_per_thread())
     if not is_optimised:
-        with_options = with_light_options if runs_long else with_quick_options
+        with_options = compiling.with_light_options if runs_long else compiling.with_quick_options
         monkeypatch.setattr(compiler, "get_compile_options", with_options)
 
 
 @pytest.fixture
 def quick_children(request, monkeypatch):
     """The same for the processes that a test starts, but for the library's own programs."""
-    options = options_at(level=0)
+    options = compiling.options_at(level=0)
     if request.node.get_closest_marker("runs_long"):
         # The older generator would reach the library's heavy programs too, and slow them down.
         options = {"xla_backend_optimization_level": 1}

@@ -14,7 +14,7 @@ from scipy.special import expit, logsumexp, softmax
 from scipy.stats import norm
 
 import jrbm
-from tests.oracle import states
+from tests.oracle import softplus, states
 
 LEAF_NAMES = {"g": ["loc", "log_scale"], "d": ["log_curvature", "threshold"]}
 LOG_NORMAL_AT_ZERO = -np.log(2 * np.pi) / 2
@@ -289,7 +289,7 @@ class Truth:
         if kind == "g":
             return x[:, 0] ** 2 / 2, self.loc[column] + np.exp(self.log_scale[column]) * x
         if kind == "b":
-            return np.logaddexp(0, x[:, 0]), expit(x)
+            return softplus(x[:, 0]), expit(x)
         return logsumexp(x, axis=1), softmax(x, axis=1)
 
     def table(self, row):

@@ -3,8 +3,6 @@
 Nothing here calls the library's arithmetic. joint.py has the answers for other layers.
 """
 
-import itertools
-
 import numpy as np
 from scipy.special import logsumexp
 from scipy.stats import chi2
@@ -29,11 +27,18 @@ def arrays(params):
 
 
 def states(count):
-    return np.array(list(itertools.product([0.0, 1.0], repeat=count)))
+    """Every state of so many binary units, in the order of the numbers that they spell."""
+    places = np.arange(count)[::-1]
+    return ((np.arange(2**count)[:, None] >> places) & 1).astype(float)
 
 
 def _linear(rows, bias):
     return np.where(rows == 1, bias, 0).sum(-1)
+
+
+def softplus(x):
+    # Unlike `logaddexp`, these functions are vectorised.
+    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
 
 
 def joint_table(params):
@@ -66,12 +71,11 @@ def summed(params):
     w, b, c = arrays(params)
     h = states(len(c))
     inputs = b + h @ w.T
-    # Unlike `logaddexp` and `expit`, these functions are vectorised.
-    softplus = np.maximum(inputs, 0) + np.log1p(np.exp(-abs(inputs)))
-    log_weights = _linear(h, c) + softplus.sum(1)
+    normalisers = softplus(inputs)
+    log_weights = _linear(h, c) + normalisers.sum(1)
     total = logsumexp(log_weights)
     p = np.exp(log_weights - total)
-    weighted = p[:, None] * np.exp(inputs - softplus)
+    weighted = p[:, None] * np.exp(inputs - normalisers)
     return total, (weighted.T @ h, weighted.sum(0), p @ h)
 
 

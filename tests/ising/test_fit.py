@@ -3,6 +3,7 @@
 import pickle
 
 import jax
+import networkx
 import numpy as np
 import pandas as pd
 import pytest
@@ -125,7 +126,6 @@ def test_whole_weights_are_copies(method):
 
 
 def test_a_frame_and_a_graph_meet_by_label():
-    networkx = pytest.importorskip("networkx")
     data = draws(5)
     graph = networkx.Graph([("a", "f"), ("c", "a")])
     result = ising.fit(pd.DataFrame(data, columns=list("fedcba")), edges=graph)

@@ -3,6 +3,7 @@
 from collections import UserDict
 
 import jax
+import networkx
 import numpy as np
 import pandas as pd
 import pytest
@@ -97,7 +98,6 @@ def test_dimods_sample_sets_and_views(vartype, labels):
 
 
 def test_networkx_graphs():
-    networkx = pytest.importorskip("networkx")
     graph = networkx.Graph([(*pair, {"weight": value}) for pair, value in BY_NAME.items()])
     weights = [weight for _, _, weight in graph.edges(data="weight")]
     for model in ising.Ising(graph, NAMED_FIELDS), ising.Ising(weights, NAMED_FIELDS, edges=graph):

@@ -27,7 +27,7 @@ class Options:
         progress: Whether to show a bar. With None, one appears if a person is kept waiting.
         listed: The layer whose states must be listed. With None it is the one that has fewer.
         limits: The shape of tile to use, or None until the platform is known.
-        own_limits: The parts of that shape that the user has set.
+        user_limits: The parts of that shape that the user has set.
     """
 
     method: str = "auto"

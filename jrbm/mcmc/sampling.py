@@ -18,7 +18,7 @@ from jrbm.layers.standardisation import CastStates, to_features
 from jrbm.mcmc import budget, leads
 from jrbm.mcmc.annealing.diagnostics import diagnose
 from jrbm.mcmc.annealing.importance import logmeanexp
-from jrbm.mcmc.annealing.population import Population
+from jrbm.mcmc.annealing.population import COPIES_OF_SAMPLES, Population
 from jrbm.mcmc.driver import Effort, anneal_centred
 from jrbm.mcmc.holes import anneal_row, describe_annealing
 from jrbm.model.centring import CentredLayer, CentredModel
@@ -35,8 +35,6 @@ from jrbm.runtime.trees import static_partial
 # There are so many far states for each value of the widest column, up to a limit.
 _FAR_STATES_PER_VALUE = 12
 _MAX_FAR_STATES = 128
-# The states are held by their batches, by the joined result, and by its copy on the device.
-_COPIES_OF_RESULT = 3
 
 
 @public_function
@@ -118,7 +116,7 @@ def _check_result_fits(params: RBM, num_samples: int, num_rows: int) -> None:
     bytes_per_state = (params.layer.num_columns + 3) * params.weights.dtype.itemsize
     subject = f"num_samples={num_samples:,} for each of {num_rows:,} rows"
     remedy = "Ask for fewer samples, or pass fewer rows at a time."
-    check_memory(_COPIES_OF_RESULT * num_states * bytes_per_state, subject, remedy)
+    check_memory(COPIES_OF_SAMPLES * num_states * bytes_per_state, subject, remedy)
 
 
 def _anneal_whole_model(

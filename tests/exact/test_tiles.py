@@ -43,9 +43,9 @@ def test_tiles_at_the_far_end_of_a_huge_range(num_units):
     total = RunningSum.empty(np.float32)
     expected = []
     for tile in (tiling.num_tiles // 2 + 1, tiling.num_tiles - 1):
-        numbers = tile * size + np.arange(size, dtype=np.int64)
-        h = (numbers[:, None] >> np.asarray(plan.unit_places)) & 1
-        expected.append(h @ c + oracle.softplus(b + h @ w.T).sum(1))
+        for numbers in np.split(tile * size + np.arange(size, dtype=np.int64), 256):
+            h = np.float64((numbers[:, None] >> np.asarray(plan.unit_places)) & 1)
+            expected.append(h @ c + oracle.softplus(b + h @ w.T).sum(1))
         total = jax.jit(sums.add_weight)(plan, jnp.int32(tile), total)
     assert_close(total.scale + np.log(total.sums[0]), logsumexp(expected), rtol=2e-6)
 

@@ -20,7 +20,7 @@ from jrbm.ising.sweeps.form import SpinForm
 from jrbm.ising.weights import LogWeight, at_temperature
 from jrbm.mcmc.annealing.diagnostics import diagnose
 from jrbm.mcmc.annealing.importance import logmeanexp
-from jrbm.mcmc.annealing.population import Population
+from jrbm.mcmc.annealing.population import COPIES_OF_SAMPLES, Population
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array, ArrayLike
 from jrbm.runtime.checks import check_count, first_index, nan_unless
@@ -32,8 +32,6 @@ from jrbm.runtime.public import public_function
 # The squares of larger coefficients, added up, could overflow float32.
 _MAX_COEFFICIENT = 1e15
 _NUM_FAR_STATES = 24
-# The samples are held as they are drawn, in the joined result, and in its copy on the device.
-_COPIES_OF_RESULT = 3
 
 
 @public_function
@@ -137,7 +135,7 @@ def _check_range(form: SpinForm) -> SpinForm:
 
 def _check_room(budget: Budget, form: SpinForm, num_samples: int, num_betas: int) -> None:
     of_chains = chains.BYTES_PER_SPIN * budget.num_chains
-    of_result = _COPIES_OF_RESULT * num_betas * num_samples * form.fields.dtype.itemsize
+    of_result = COPIES_OF_SAMPLES * num_betas * num_samples * form.fields.dtype.itemsize
     subject = f"num_samples={num_samples:,} at each of {num_betas:,} temperatures"
     # A chain has its gains, its seed and its family beside its spins.
     num_bytes = (of_chains + of_result) * (form.num_spins + 32)

@@ -24,6 +24,8 @@ from jrbm.runtime.trees import static_partial
 
 # `average`, or a function with its arguments.
 Measure: TypeAlias = Callable[..., Average]
+# Samples are held as they are drawn, in the joined result, and in its copy on the device.
+COPIES_OF_SAMPLES = 3
 
 
 @jax.tree_util.register_dataclass

@@ -1,6 +1,6 @@
 """This tree against an earlier release. The target is 0.9 of its speed, and no more memory.
 
-JRBM_RELEASED_DIR names a checkout of commit 11a3fba, as from `git worktree add DIR 11a3fba`.
+JRBM_RELEASED_DIR names a checkout of commit fbfdff2, as from `git worktree add DIR fbfdff2`.
 Later calls run in one process, and first calls in fresh ones.
 """
 
@@ -145,11 +145,23 @@ def questions():
     yield from _compare((name, call, stiff, jax.jit, 5) for name, call in cases.items())
 
     def sparse(lib, params):
-        if lib is jrbm:
-            return lib.moments(params.replace(connections=ring)).visible
-        return lib.moments(params, connections=ring).visible
+        return lib.moments(params.replace(connections=ring)).visible
 
     yield from _compare([("sparse ring", sparse, random_model(250, 250), jax.jit, 5)])
+
+
+def ising():
+    """Small Ising models without jit, whose time goes on Python."""
+    for num_spins in (6, 14, 20):
+        upper = np.triu(np.random.default_rng(0).normal(size=(num_spins, num_spins)), 1)
+        for name in ("log_partition", "means", "covariance", "entropy"):
+            calls = [
+                partial(getattr(lib.ising, name), lib.ising.Ising(upper + upper.T, 0.1))
+                for lib in (jrbm, _released())
+            ]
+            ours, theirs = interleave(*calls, rounds=31, repeats=[21, 21])
+            call = f"{name}, {num_spins} spins"
+            yield {"call": call, "ms": 1e3 * ours.seconds, "speed": theirs.over(ours)}
 
 
 def chains():
@@ -192,4 +204,4 @@ def first():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, exact, layers, questions, chains, first)
+    harness.main(__doc__, exact, layers, questions, ising, chains, first)

@@ -17,6 +17,7 @@ import numpy as np
 from jrbm.layers.gaussian import LOG_ROOT_TAU
 from jrbm.runtime import random, xp
 from jrbm.runtime.arrays import Array
+from jrbm.runtime.compiling import host_or_jit
 
 
 class _Limits(NamedTuple):
@@ -65,6 +66,8 @@ def _fraction_tails(t: Array, depth: int) -> tuple[Array, Array]:
     return 1 / (t + tail), tail
 
 
+# It is long, and JAX then traces it once for all its uses.
+@host_or_jit
 def _cumulants(u: Array) -> _Cumulants:
     limits = _LIMITS[u.dtype.itemsize]
     is_tail = u < -limits.fraction_from

@@ -116,9 +116,14 @@ def stays_on_device(rows: object) -> bool:
     return is_spread(rows) or any(device.platform != "cpu" for device in rows.devices())
 
 
+def has_jax_values(tree: object) -> bool:
+    """Whether any leaf is one of JAX's arrays, or a constant that it has wrapped while tracing."""
+    return any(hasattr(leaf, "aval") for leaf in jax.tree.leaves(tree))
+
+
 def to_host(tree: Tree) -> Tree:
     """Returns `tree` with each array in NumPy, unless it is traced or split among devices."""
-    if not any(hasattr(leaf, "aval") for leaf in jax.tree.leaves(tree)):
+    if not has_jax_values(tree):
         return tree
 
     def fetch(leaf: Any) -> Any:

@@ -10,7 +10,7 @@ import jaxlib.version
 import numpy as np
 
 from jrbm.runtime import xp
-from jrbm.runtime.arrays import to_host
+from jrbm.runtime.arrays import has_jax_values, to_host
 from jrbm.runtime.machine import default_device, has_avx512
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -128,11 +128,12 @@ def host_or_jit(function: Any = None, **options: Any) -> Any:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        if xp.has_tracers(args):
-            return compiled(*args)
-        args = to_host(args)
-        if not xp.is_host(args):
-            return compiled(*args)
+        if has_jax_values(args):
+            if xp.has_tracers(args):
+                return compiled(*args)
+            args = to_host(args)
+            if not xp.is_host(args):
+                return compiled(*args)
         with np.errstate(all="ignore"):
             return function(*args)
 

@@ -63,6 +63,8 @@ def _scramble(word: Array) -> Array:
     return word ^ (word >> 16)
 
 
+# A program calls it many times, and JAX then traces it once for each shape.
+@host_or_jit
 def _hash(seeds: Array, counters: Array) -> Array:
     """Returns a random word for each seed and counter, shaped `(..., counters)`."""
     return _scramble(_scramble(match_rank(counters, seeds) + seeds[..., :1]) ^ seeds[..., 1:])

@@ -310,6 +310,9 @@ def _keep_compiled_programs() -> None:
             return
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # These releases log a false error about the CPU's features for each program that they load.
+    if jax.__version_info__ < (0, 11) and "JAX_LOGGING_LEVEL" not in os.environ:
+        jax.config.update("jax_logging_level", "CRITICAL")
 
 
 if __name__ == "__main__":

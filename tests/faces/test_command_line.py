@@ -43,13 +43,21 @@ def assert_refused(outcome, *parts):
 
 
 @pytest.mark.slow
-def test_the_built_in_example(tmp_path):
-    out = subprocess.check_output(
-        [sys.executable, "-m", "jrbm"],
-        text=True,
-        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
-    )
-    assert "sum of p(v) = 1.0000" in out
+def test_the_built_in_example_and_a_second_run_from_its_cache(tmp_path):
+    def output():
+        return subprocess.check_output(
+            [sys.executable, "-m", "jrbm"],
+            text=True,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+        )
+
+    first = output()
+    assert "sum of p(v) = 1.0000" in first
+    assert any((tmp_path / "jrbm").iterdir())
+    second = output()
+    assert "sum of p(v) = 1.0000" in second
+    assert second.count("\n") <= first.count("\n")
 
 
 def test_npy(run):

@@ -5,8 +5,6 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
-from jax._src import compiler
-from jax._src.interpreters import mlir
 
 from tests import compiling
 from tests.joint import KINDS, Truth
@@ -29,9 +27,10 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Pytest's stacks are deep, and JAX would write one into a program for each operation.
-jax.config.update("jax_traceback_in_locations_limit", 0)
-jax.config.update("jax_include_full_tracebacks_in_locations", False)
+# Fixtures that outlive a test are made between tests, and so compile with this.
+compiling.set_effort("quick")
+# It is in the key of JAX's caches, or an `optimised` test could reuse another's quick program.
+for_users = jax.make_user_context(False)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -51,26 +50,17 @@ def small_heap():
 
 
 @pytest.fixture(autouse=True)
-def quick_compile(request, monkeypatch):
+def compiler_effort(request):
     """Skips LLVM's optimiser. A test that `runs_long` gets a little, and an `optimised` one all."""
-    is_optimised = request.node.get_closest_marker("optimised") is not None
-    runs_long = request.node.get_closest_marker("runs_long") is not None
-    jax.config.update("jax_disable_most_optimizations", not (is_optimised or runs_long))
-    monkeypatch.setattr(mlir, "make_ir_context", compiling.one_context_per_thread())
-    if not is_optimised:
-        with_options = compiling.with_light_options if runs_long else compiling.with_quick_options
-        monkeypatch.setattr(compiler, "get_compile_options", with_options)
-
-
-@pytest.fixture
-def quick_children(request, monkeypatch):
-    """The same for the processes that a test starts, but for the library's own programs."""
-    options = compiling.options_at(level=0)
+    effort = "quick"
     if request.node.get_closest_marker("runs_long"):
-        # The older generator would reach the library's heavy programs too, and slow them down.
-        options = {"xla_backend_optimization_level": 1}
-    flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
-    monkeypatch.setenv("XLA_FLAGS", " ".join(flags), prepend=" ")
+        effort = "light"
+    if request.node.get_closest_marker("optimised"):
+        effort = "usual"
+    compiling.set_effort(effort)
+    with for_users(effort == "usual"):
+        yield
+    compiling.set_effort("quick")
 
 
 @pytest.fixture

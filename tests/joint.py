@@ -11,10 +11,9 @@ import itertools
 
 import numpy as np
 from scipy.special import expit, logsumexp, softmax
-from scipy.stats import norm
 
 import jrbm
-from tests.oracle import softplus, states
+from tests.oracle import log_sum_and_shares, softplus, states
 
 LEAF_NAMES = {"g": ["loc", "log_scale"], "d": ["log_curvature", "threshold"]}
 LOG_NORMAL_AT_ZERO = -np.log(2 * np.pi) / 2
@@ -276,9 +275,9 @@ class Truth:
         """Returns what a column's value adds to -E for each row of inputs `x`, and its features."""
         kind = self.kinds[column]
         if kind == "g":
-            loc = self.loc[column]
-            scale = np.exp(self.log_scale[column])
-            return norm.logpdf(value, loc, scale) + (value - loc) / scale * x[:, 0], [value]
+            standard = (value - self.loc[column]) / np.exp(self.log_scale[column])
+            log_density = LOG_NORMAL_AT_ZERO - standard**2 / 2 - self.log_scale[column]
+            return log_density + standard * x[:, 0], [value]
         if kind == "b":
             return (x[:, 0] if value else np.zeros(len(x))), [value]
         return x[:, int(value)], np.eye(kind)[int(value)]
@@ -290,7 +289,7 @@ class Truth:
             return x[:, 0] ** 2 / 2, self.loc[column] + np.exp(self.log_scale[column]) * x
         if kind == "b":
             return softplus(x[:, 0]), expit(x)
-        return logsumexp(x, axis=1), softmax(x, axis=1)
+        return log_sum_and_shares(x)
 
     def table(self, row):
         """Returns, for each h, the log weight of a row with its holes summed out, and its means."""

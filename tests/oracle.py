@@ -4,7 +4,7 @@ Nothing here calls the library's arithmetic. joint.py has the answers for other 
 """
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import expit, logsumexp
 from scipy.stats import chi2
 
 import jrbm
@@ -37,8 +37,16 @@ def _linear(rows, bias):
 
 
 def softplus(x):
-    # Unlike `logaddexp`, these functions are vectorised.
-    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+    # It takes half the time of `logaddexp` or `log1p`, and is off by at most 2e-16.
+    return np.maximum(x, 0) + np.log(1 + np.exp(-abs(x)))
+
+
+def log_sum_and_shares(x):
+    """`logsumexp` and `softmax` of each row. SciPy's take far longer over a small array."""
+    largest = x.max(1, keepdims=True)
+    weights = np.exp(x - largest)
+    total = weights.sum(1, keepdims=True)
+    return (largest + np.log(total))[:, 0], weights / total
 
 
 def joint_table(params):
@@ -71,12 +79,11 @@ def summed(params):
     w, b, c = arrays(params)
     h = states(len(c))
     inputs = b + h @ w.T
-    normalisers = softplus(inputs)
-    log_weights = _linear(h, c) + normalisers.sum(1)
+    log_weights = _linear(h, c) + softplus(inputs).sum(1)
     total = logsumexp(log_weights)
     p = np.exp(log_weights - total)
-    weighted = p[:, None] * np.exp(inputs - normalisers)
-    return total, (weighted.T @ h, weighted.sum(0), p @ h)
+    means = expit(inputs)
+    return total, (means.T @ (p[:, None] * h), p @ means, p @ h)
 
 
 def given(params, row, observed):

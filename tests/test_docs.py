@@ -7,10 +7,12 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from jupyter_client import KernelManager
 from nbclient import NotebookClient
 
 import jrbm
 from benchmarks import hosts
+from tests import compiling
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
@@ -29,23 +31,36 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         exec(compile(example, page.name, "exec"), namespace)
 
 
-def test_the_cluster_example(tmp_path, quick_children):
+def test_the_cluster_example():
     if not hosts.host_name_is_loopback():
         pytest.skip("the host name does not resolve to loopback, so the processes would leave it")
     (example,) = examples(ROOT / "docs/devices.md", 'python title="cluster.py"')
-    (tmp_path / "cluster.py").write_text(example, encoding="utf-8")
-    first, second = hosts.launch([str(tmp_path / "cluster.py")], 2)
+    first, second = hosts.launch(["-c", compiling.first_line("quick") + example], 2)
     assert float(first) == float(second) > 0
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """The notebooks share it, since their imports take as long as a short one does."""
+    manager = KernelManager()
+    manager.start_kernel(cwd=ROOT)
+    yield manager
+    manager.shutdown_kernel(now=True)
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-@pytest.mark.runs_long
-def test_notebooks_run_and_keep_their_pictures(path, quick_children, request):
+def test_notebooks_run_and_keep_their_pictures(path, kernel, request):
     notebook = nbformat.read(path, as_version=4)
     if "JRBM_REFERENCE_DIR" in str(notebook):
         request.getfixturevalue("reference")
     assert "image/png" in str(notebook)
-    NotebookClient(notebook, resources={"metadata": {"path": ROOT}}).execute()
+    forget_names = nbformat.v4.new_code_cell(compiling.first_line("light") + "%reset -f")
+    notebook.cells.insert(0, forget_names)
+    client = NotebookClient(notebook, km=kernel)
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
 
 
 def test_the_reference_lists_every_public_name():

@@ -8,6 +8,7 @@ NumPy array, so pass it a dtype.
 The functions below stand in for the parts of JAX that NumPy lacks.
 """
 
+import builtins
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -40,7 +41,11 @@ def _holds_jax_array(values: Sequence[object]) -> bool:
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
-    return _dispatcher(name)
+    function = _dispatcher(name)
+    # Python takes as long to get here as NumPy takes over a small array, so the name is kept.
+    if not hasattr(builtins, name):
+        globals()[name] = function
+    return function
 
 
 @functools.cache

@@ -47,6 +47,7 @@ def test_every_kernel_in_float64(kinds, x64):
 
 
 @wide
+@pytest.mark.optimised
 def test_extreme_biases_in_the_kernels(kinds):
     truth = Truth(kinds, 12, 0.2)
     truth.c[:2] = -np.inf, 1e4

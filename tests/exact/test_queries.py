@@ -105,15 +105,15 @@ def conditional(params, row, observed):
     return log_z + b[observed] @ row[observed], means[1]
 
 
-@pytest.mark.parametrize("one_by_one", [False, True])
-def test_rows_that_share_a_mask_among_rows_that_do_not(one_by_one, monkeypatch):
-    if one_by_one:
-        monkeypatch.setattr(holes, "_MOST_TERMS_UNINTERRUPTED", 1)
+def test_rows_that_share_a_mask_among_rows_that_do_not(monkeypatch):
     params, rng = oracle.random_model(400, 15, 0.2), np.random.default_rng(0)
     rows = rng.integers(2, size=(12, 400))
     masks = np.array([rng.permutation(400) < 200 for _ in range(3)])[[0] * 4 + [1, 2] + [0] * 6]
     expected = [conditional(params, *row)[0] for row in zip(rows, masks, strict=True)]
-    assert_close(jrbm.log_marginal(params, rows, observed=masks, log_z=0), expected, rtol=2e-6)
+    in_batches = jrbm.log_marginal(params, rows, observed=masks, log_z=0)
+    monkeypatch.setattr(holes, "_MOST_TERMS_UNINTERRUPTED", 1)
+    one_by_one = jrbm.log_marginal(params, rows, observed=masks, log_z=0)
+    assert_close([in_batches, one_by_one], [expected] * 2, rtol=2e-6)
 
 
 @pytest.mark.runs_long

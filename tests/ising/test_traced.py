@@ -37,11 +37,10 @@ def every_answer(key, model, beta, max_units):
 def test_jit_and_vmap_change_no_answer_and_no_draw(max_units):
     ask = partial(every_answer, max_units=max_units)
     betas = np.float32([0, 0.7, 6])
-    sweep = jax.jit(jax.vmap(ask, (None, None, 0)))
+    sweep = jax.numpy_dtype_promotion("strict")(jax.jit(jax.vmap(ask, (None, None, 0))))
     # With no fields, half of all choices are ties, which rounding must not turn round.
     for model in (LARGER, LARGER.replace(fields=0)):
-        with jax.numpy_dtype_promotion("strict"):
-            found = sweep(KEY, model, betas)
+        found = sweep(KEY, model, betas)
         for index, beta in enumerate(betas):
             for name, expected in ask(KEY, model, beta).items():
                 assert_close(found[name][index], expected, 5e-5, 1e-5)

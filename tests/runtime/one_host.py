@@ -4,16 +4,14 @@ import json
 from functools import partial
 
 import jax
-from jax._src import compiler
 
 import jrbm
 from benchmarks import hosts
-from tests import oracle
-from tests.compiling import with_quick_options
+from tests import compiling, oracle
 
 
 def main():
-    compiler.get_compile_options = with_quick_options
+    compiling.set_effort("quick")
     mesh = hosts.join()
     params = oracle.random_model(67, 14, 0.5)
     log_partition = partial(jrbm.log_partition, mesh=mesh)

@@ -95,6 +95,7 @@ def exact():
             ("log Z, times 10", value, jax.tree.map(lambda x: 10 * x, stiff), jit, 5),
             ("log Z, scale 30", value, random_model(784, 17, 30), jit, 5),
             ("gradient", gradient, stiff, jit, 9),
+            ("gradient, 784×16, untraced", gradient, random_model(784, 16), plain, 9),
             ("10,000 samples", lambda lib, p: lib.sample(KEY, p, 10_000), stiff, jit, 9),
             (
                 "own masks",

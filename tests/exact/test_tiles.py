@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import compiler
 from scipy.special import logsumexp
 
 import jrbm
@@ -48,6 +49,24 @@ def test_tiles_at_the_far_end_of_a_huge_range(num_units):
             expected.append(h @ c + oracle.softplus(b + h @ w.T).sum(1))
         total = jax.jit(sums.add_weight)(plan, jnp.int32(tile), total)
     assert_close(total.scale + np.log(total.sums[0]), logsumexp(expected), rtol=2e-6)
+
+
+def test_a_lone_tile_stores_none_of_its_kernels_terms(monkeypatch):
+    programs = []
+    compile_program = compiler.backend_compile_and_load
+
+    def compile_and_keep(*args, **options):
+        programs.append(compile_program(*args, **options))
+        return programs[-1]
+
+    monkeypatch.setattr(compiler, "backend_compile_and_load", compile_and_keep)
+    params = oracle.random_model(200, 14, 0.3)
+    assert kernel_of(params) in ("Factored", "Fused")
+    assert plan_of(params).tiling.num_tiles == 1
+    assert_close(jrbm.moments(params).visible_hidden, oracle.summed(params)[1][0])
+    stored = max(program.get_compiled_memory_stats().temp_size_in_bytes for program in programs)
+    bytes_of_all_terms = 4 * 200 * 2**14
+    assert stored < bytes_of_all_terms
 
 
 def work_for(params):

@@ -14,7 +14,7 @@ import jrbm
 from benchmarks.growth import count_compilations
 from jrbm.exact.enumeration import loop
 from jrbm.exact.enumeration.kernels.choice import make_plan
-from jrbm.runtime import machine
+from jrbm.runtime import compiling, machine
 from tests import oracle
 from tests.joint import Joint
 from tests.oracle import M, assert_close
@@ -197,17 +197,19 @@ def test_export_with_a_symbolic_batch_size(function):
 
 
 @pytest.mark.slow
-def test_a_gradient_without_jit_runs_where_its_arguments_are(cpu_devices, monkeypatch):
+@pytest.mark.parametrize("state_bits", [14, 10], ids=["one tile", "a loop"])
+def test_a_gradient_without_jit_runs_where_its_arguments_are(state_bits, cpu_devices, monkeypatch):
+    monkeypatch.setenv("JRBM_TILES", f"state_bits={state_bits}")
     device = jax.devices("cpu")[3]
     used = set()
-    wait = jax.block_until_ready
+    run_program = compiling._apply_compiled
 
-    def note_devices(tree):
-        used.update(*(x.devices() for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)))
-        return wait(tree)
+    def note_devices(*args):
+        results = run_program(*args)
+        used.update(*(x.devices() for x in jax.tree.leaves(results)))
+        return results
 
-    # The loop over tiles waits for each block of them.
-    monkeypatch.setattr(jax, "block_until_ready", note_devices)
+    monkeypatch.setattr(compiling, "_apply_compiled", note_devices)
     gradient = jax.grad(jrbm.log_partition)(jax.device_put(oracle.random_model(131, 14), device))
     assert used == gradient.weights.devices() == {device}
 

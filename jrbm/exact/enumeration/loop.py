@@ -115,8 +115,14 @@ def over_tiles(
     description = f"2^{plan.tiling.num_bits:.3g} states"
     if mesh is None:
         with Progress(description, num_tiles, options.progress) as bar:
-            on_host = plan.suits_host(extra_terms)
-            return run_loop(step, carry, num_tiles, bar, on_host, plan.is_heavy)
+            on_host = plan.suits_host(extra_terms) and xp.is_host(step, carry)
+            if on_host or num_tiles > 1:
+                return run_loop(step, carry, num_tiles, bar, on_host, plan.is_heavy)
+            # A lone tile does not depend on its number. XLA would lift a kernel's terms out of a
+            # loop over it, and compile and store each of them apart.
+            carry = call_compiled(step, np.zeros((), np.int32), carry, is_heavy=plan.is_heavy)
+            bar.advance(1)
+            return to_host(carry)
 
     num_turns = math.ceil(num_tiles / mesh.size)
     carries = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (mesh.size, *leaf.shape)), carry)

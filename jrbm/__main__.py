@@ -134,7 +134,7 @@ def _run(options: argparse.Namespace) -> Report:
         notes += _notes_on_unreliable_rows(scores, rows)
         report = _describe(estimate) | {
             "mean_log_p_stderr": float(scores.mean().stderr),
-            "unreliable_rows": int(np.logical_not(scores.reliable).sum()),
+            "unreliable_rows": int((~np.asarray(scores.reliable, bool)).sum()),
         }
     else:
         log_z = _sum_log_z(params, options.max_units)
@@ -253,7 +253,7 @@ def _estimate_scores(
 
 
 def _notes_on_unreliable_rows(scores: jrbm.Measured, rows: FileRows) -> list[str]:
-    numbers = rows.numbers[np.logical_not(scores.reliable)].tolist()
+    numbers = rows.numbers[~np.asarray(scores.reliable, bool)].tolist()
     if not numbers:
         return []
     first = ", ".join(map(str, numbers[:_MOST_ROWS_LISTED]))

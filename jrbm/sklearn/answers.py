@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -83,6 +83,7 @@ class Answers(NamedTuple):
     def sample(self, key: jax.Array, count: int, evidence: np.ndarray) -> np.ndarray:
         """Returns states that agree with one row of evidence."""
         observed = ~np.isnan(evidence)
+        given: dict[str, Any]
         if observed.any():
             given = {"v": evidence, "observed": observed}
             is_large = bool(are_too_large(self.model, observed, self.max_units))

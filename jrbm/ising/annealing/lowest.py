@@ -183,7 +183,8 @@ def _with_neighbours(form: SpinForm, states: np.ndarray, k: int) -> np.ndarray:
         # Some of these lead to states that are among the best already, and many to the same one.
         moves = np.flatnonzero(after_flip > to_beat)
         moves = moves[np.argsort(-after_flip[moves], stable=True)]
-        neighbours = _first_new(best, *np.divmod(moves, form.num_spins), k)
+        rows, spins = np.divmod(moves, form.num_spins)
+        neighbours = _first_new(best, rows, spins, k)
         if not len(neighbours):
             break
         rounds_left -= len(best) == k

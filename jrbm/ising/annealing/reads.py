@@ -149,7 +149,8 @@ def _in_float32(form: SpinForm, schedule: np.ndarray) -> tuple[SpinForm, np.ndar
     _, exponent = np.frexp(np.median(sizes[sizes > 0]) if sizes.any() else 1)
 
     def shift(values: Array, bits: int) -> np.ndarray:
-        return np.clip(np.ldexp(values, bits), -_MAX_FACTOR, _MAX_FACTOR).astype(np.float32)
+        shifted = np.ldexp(np.asarray(values), bits)
+        return np.clip(shifted, -_MAX_FACTOR, _MAX_FACTOR).astype(np.float32)
 
     return jax.tree.map(lambda leaf: shift(leaf, -exponent), form), shift(schedule, exponent)
 

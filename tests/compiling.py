@@ -43,9 +43,7 @@ def _quick_options(*args, env_options_overrides=None, **options):
 
 def _light_options(*args, env_options_overrides=None, **options):
     """The library's own programs have options that suit their length, and keep them."""
-    overrides = _options_at(level=1)
-    if env_options_overrides:
-        overrides = dict(env_options_overrides) | ON_ONE_CORE
+    overrides = dict(env_options_overrides or _options_at(level=1)) | ON_ONE_CORE
     return USUAL_OPTIONS(*args, env_options_overrides=overrides, **options)
 
 

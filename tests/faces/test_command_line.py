@@ -160,7 +160,7 @@ def test_an_estimate_scores_rows_with_any_holes(run, monkeypatch):
 @pytest.mark.slow
 def test_the_published_likelihood_of_a_large_model(run, reference):
     files = reference / "mnist_784x500_cd25.safetensors", reference / "mnist_test.npy"
-    report = json.loads(run(*files, "--estimate", "--sweeps", "400000", "--json")[1])
+    report = json.loads(run(*files, "--estimate", "--json")[1])
     assert report["reliable"]
     assert_close(report["mean_log_p"], -86.34, atol=0.35)
 

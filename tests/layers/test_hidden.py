@@ -200,7 +200,7 @@ def test_chains_and_estimates(kind):
     + [("mixed", method) for method in ("pcd", "cd", "tempered", "exact")],
 )
 @pytest.mark.slow
-def test_training_nears_the_truth(kind, method):
+def test_training_at_the_defaults_nears_the_truth(kind, method):
     # Seeds at which the columns are far from independent.
     seed = {"correlated": 3, "double": 1}.get(kind, 4)
     truth = (
@@ -210,8 +210,8 @@ def test_training_nears_the_truth(kind, method):
     )
     data, layers = truth.draw(3000), (truth.params.layer, truth.params.hidden_layer)
     start = jrbm.init(KEY, *layers, data=data)
-    # With no method named, a number of sweeps asks for chains that jump.
-    trained = jrbm.fit(KEY, start, data, num_steps=1000, method=method, gibbs_steps=3).params
+    options = {"num_chains": 100} if method is None else {"method": method}
+    trained = jrbm.fit(KEY, start, data, num_steps=1000, **options).params
     first, last, best = (jrbm.log_marginal(x, data).mean() for x in (start, trained, truth.params))
     assert best - last < 0.25 * (best - first)
 

@@ -112,9 +112,9 @@ def test_devices_share_the_tiles_and_talk_only_at_the_end():
     assert turns == -(-num_tiles // 3) > 100
     talk = re.findall(r" (?:all-\w+|collective-permute)\(.*", text)
     assert 0 < len(talk) <= 3
-    in_a_loop = re.compile(r'op_name="[^"]*while')
-    assert in_a_loop.search(text)
-    assert not any(map(in_a_loop.search, talk))
+    # An operation inside a loop shows it only in its name.
+    assert re.search(r'op_name="[^"]*while', text)
+    assert not any("while" in line for line in talk)
 
 
 def test_chains_that_do_not_divide_among_the_devices():

@@ -70,9 +70,11 @@ def test_a_frozen_sweep_follows_each_local_field_in_turn(kind, density):
         order = np.concatenate([blocks.rows.ravel() for blocks in sweep.tiers])
         order = order[order < 45]
     assert sorted(order) == list(range(45))
+    # JAX may still be reading `spins`, in place.
+    expected = spins.copy()
     for spin in order:
-        spins[spin] = np.sign((matrix + matrix.T)[spin] @ spins[:45] + model.fields[spin])
-    np.testing.assert_array_equal(found, spins)
+        expected[spin] = np.sign((matrix + matrix.T)[spin] @ expected[:45] + model.fields[spin])
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_blocks_give_the_sweep_by_rows():

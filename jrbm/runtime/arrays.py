@@ -47,7 +47,8 @@ def _convert(values: ArrayLike, name: str) -> Array:
             labels.check_columns(**{f"{name}[0]": values[0], "row": row})
     values = _densify_and_unmask(values)
     try:
-        array = np.asarray(values)
+        # A bare buffer is copied, since `public_function` guards only arrays against later changes.
+        array = np.asarray(values) if hasattr(values, "__array__") else np.array(values)
         if array.dtype == object:
             pandas = sys.modules.get("pandas")
             if pandas is not None:

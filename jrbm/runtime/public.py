@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from jrbm.runtime import xp
 from jrbm.runtime.arrays import Array
@@ -24,6 +25,11 @@ Tree = TypeVar("Tree")
 # On CPUs this release fuses some sums of products into wrong code, unless the flag is set.
 _FAULTY_JAXLIB = "0.10.2"
 _FUSION_OFF = "--xla_cpu_experimental_ynn_fusion_type="
+
+# JAX's state outside `jit`, `grad` and `vmap`. The arguments of a call do not show whether it is
+# inside one, since its tracers may be in a list or in what a function closes over.
+with jax.core.eval_context():
+    _NOT_TRACING = get_opaque_trace_state()
 
 
 @overload
@@ -44,7 +50,7 @@ def public_function(function: Callable[..., Any]) -> Callable[..., Any]:
         # JAX runs a program after the call that starts it has returned, and on a CPU reads NumPy
         # arrays in place. So we wait for the result, or if it is traced we copy them first.
         has_buffers = any(_is_mutable_array(leaf) for leaf in leaves)
-        is_traced = xp.has_tracers([leaf for leaf in leaves if not isinstance(leaf, list)])
+        is_traced = get_opaque_trace_state() != _NOT_TRACING
         if has_buffers and is_traced:
             args, options = _copy_buffers((args, options))
         with on_device(device), np.errstate(all="ignore"):
@@ -52,7 +58,7 @@ def public_function(function: Callable[..., Any]) -> Callable[..., Any]:
             if _needs_auto_axes(leaves) and options.get("mesh") is None:
                 return _call_on_auto_axes(function, args, options)
             result = to_device(function(*args, **options), device)
-        if has_buffers and not xp.has_tracers(result):
+        if has_buffers and not is_traced:
             jax.block_until_ready(result)
         return result
 

@@ -42,7 +42,7 @@ def test_the_faulty_jaxlib_is_refused_unless_its_fusion_is_off(monkeypatch, cpu_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["plain", "vmap", "vmap of a mapped file"])
+@pytest.mark.parametrize("form", ["plain", "memoryview", "vmap", "vmap of a mapped file"])
 def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(form, tmp_path):
     params = oracle.random_model(300, 14, 0.1)
     batches = np.float32(np.random.default_rng(0).integers(2, size=(8, 4096, 300)))
@@ -51,6 +51,9 @@ def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(form, tmp_path):
         buffer = np.memmap(tmp_path / "rows", np.float32, "w+", shape=buffer.shape)
 
     def score(log_z):
+        if form == "memoryview":
+            # With a NumPy model the call would wait for its result in any case.
+            return -jrbm.free_energy(jax.device_put(params), memoryview(buffer))
         return jrbm.log_marginal(params, buffer, log_z=log_z)
 
     results = []
@@ -60,6 +63,23 @@ def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(form, tmp_path):
     weights, visible_bias, hidden_bias = oracle.arrays(params)
     expected = batches @ visible_bias + np.logaddexp(0, hidden_bias + batches @ weights).sum(-1)
     assert_close(np.reshape(results, expected.shape), expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_model_may_be_refilled_when_only_a_list_holds_tracers():
+    models = [oracle.random_model(3, 2000, 0.1, seed=seed) for seed in range(8)]
+    params = jax.tree.map(aligned, models[0])
+    states = oracle.states(3)
+    rows = jnp.tile(np.float32(states), (256, 1))
+
+    results = []
+    for model in models:
+        params.weights[:] = model.weights
+        results.append(jax.vmap(lambda row: jrbm.free_energy(params, list(row)))(rows))
+    for model, result in zip(models, results, strict=True):
+        inputs = params.hidden_bias + states @ model.weights
+        expected = states @ params.visible_bias + np.logaddexp(0, inputs).sum(-1)
+        assert_close(-result[-8:], expected, rtol=2e-6)
 
 
 def test_a_returned_model_shares_no_memory_with_its_input():

@@ -33,8 +33,8 @@ _PRODUCT, _MIXTURE, _UNIFORM = range(3)
 # if that is so large, and so far ahead of the product's.
 _MIXTURE_MIN_FRACTION = 0.2
 _MIXTURE_MIN_LEAD = 0.17
-# Or for an estimate that is so many nats above both others, unless its log weights are spread so
-# many times more widely than the product's.
+# Or for an estimate that is so many nats above both others and beyond the uniform base's reach,
+# unless its log weights are spread so many times more widely than the product's.
 _MIXTURE_MIN_EXCESS = 4
 _MIXTURE_MAX_SPREAD = 3
 # The uniform base's log weights may be spread so many times more widely than the product's. That
@@ -42,8 +42,8 @@ _MIXTURE_MAX_SPREAD = 3
 _UNIFORM_MAX_SPREAD = 1.1
 _UNIFORM_MAX_SPREAD_IF_MISSED = 2.5
 _NOTICEABLE_SHARE = 0.05
-# Its estimate may fall short of the product's by so much of that spread.
-_UNIFORM_MAX_SHORTFALL = 0.25
+# A long run from it is expected to gain so many times the variance of its pilot's log weights.
+_UNIFORM_GAIN = 0.15
 
 
 class Route(NamedTuple):
@@ -191,13 +191,22 @@ def _prefers_mixture(product: _Pilot, mixture: _Pilot, uniform: _Pilot) -> Array
 
     finds_more = mixture.log_z > xp.maximum(product.log_z, uniform.log_z) + _MIXTURE_MIN_EXCESS
     is_steady = mixture.log_weights.std() < _MIXTURE_MAX_SPREAD * product.log_weights.std()
-    return is_more_effective | (finds_more & is_steady)
+    is_beyond_reach = mixture.log_z > _reach(uniform)
+    return is_more_effective | (finds_more & is_steady & is_beyond_reach)
 
 
 def _prefers_uniform(product: _Pilot, uniform: _Pilot) -> Array:
     """Whether the uniform base, which favours no mode, does about as well as the product."""
-    spread = uniform.log_weights.std()
     product_misses = product.missed_share > _NOTICEABLE_SHARE
     max_ratio = xp.where(product_misses, _UNIFORM_MAX_SPREAD_IF_MISSED, _UNIFORM_MAX_SPREAD)
-    is_steady = spread < max_ratio * product.log_weights.std()
-    return is_steady & (uniform.log_z + _UNIFORM_MAX_SHORTFALL * spread > product.log_z)
+    is_steady = uniform.log_weights.std() < max_ratio * product.log_weights.std()
+    return is_steady & (_reach(uniform) > product.log_z)
+
+
+def _reach(uniform: _Pilot) -> Array:
+    """Returns an estimate that a long run from the uniform base is likely to reach.
+
+    A short run falls short by up to half the variance of its log weights. On a rugged model a
+    fitted base gets further at first, but then stays in the valleys that it was fitted to.
+    """
+    return uniform.log_z + _UNIFORM_GAIN * uniform.log_weights.var()

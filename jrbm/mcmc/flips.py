@@ -16,6 +16,10 @@ from jrbm.runtime.compiling import host_or_jit
 _FOR_FLIPS = 3
 # With this feedback, a Gibbs sweep flips a unit about as often as the flips would come round to it.
 _TRAPPING_FEEDBACK = 12
+# A unit that fewer others hold, as on a lattice, freezes no sooner than its neighbours do. Then
+# flips repay the sweeps that they cost only if they come round to it within so many steps.
+_MIN_HOLDERS = 5
+_MAX_STEPS_PER_ROUND = 8
 # So many flips take about as long as two sweeps. Where the units that are summed out are Gaussian,
 # a flip takes no exponentials.
 _FLIPS_PER_STEP = 4
@@ -30,10 +34,17 @@ def flips_per_step(params: RBM) -> int:
 
 @host_or_jit
 def has_trapped_units(params: RBM) -> Array:
-    """Says whether some hidden unit, by turning on, raises its own input enough to be trapped."""
+    """Says whether some hidden unit raises its own input so much that flips would pay for it."""
     weights = params.weights.T
     response = params.layer.mean(weights / 2) - params.layer.mean(-weights / 2)
-    return (weights * response).sum(1).max() > _TRAPPING_FEEDBACK
+    by_holder = weights * response
+    feedback = by_holder.sum(1)
+    is_trapped = feedback > _TRAPPING_FEEDBACK
+    if len(weights) <= _MAX_STEPS_PER_ROUND * flips_per_step(params):
+        return is_trapped.any()
+    # Holders are counted as effective samples are.
+    has_many_holders = xp.square(feedback) > _MIN_HOLDERS * xp.square(by_holder).sum(1)
+    return (is_trapped & has_many_holders).any()
 
 
 def flip_hidden_units(

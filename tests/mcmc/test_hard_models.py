@@ -8,6 +8,7 @@ from scipy.special import gammaln
 import jrbm
 from benchmarks import families, solvable
 from jrbm import ising
+from jrbm.mcmc.budget import divide_budget
 from tests import oracle
 
 pytestmark = [pytest.mark.slow, pytest.mark.runs_long]
@@ -55,3 +56,18 @@ def test_the_lower_bound_adds_up_distinct_states():
     params = families.sparse_code(np.random.default_rng(10)).model
     bound = estimate(0, params, num_sweeps=2000).lower_bound
     assert 17.5 < bound < oracle.summed(params)[0]
+
+
+def test_a_cold_glass_is_not_annealed_from_the_valleys_that_a_pilot_found():
+    """A fitted base often leads in the pilots, and then ends 5 to 30 nats too low."""
+    for seed in range(8):
+        params = solvable.grid_glass(12, 10, 100 + seed)
+        log_z = jrbm.log_partition(params.replace(connections=params.weights != 0))
+        assert abs(estimate(seed, params).log_z - log_z) < 7
+
+
+def test_a_large_lattice_spends_no_sweeps_on_flips():
+    lattice = solvable.grid_glass(20, 10)
+    dense = oracle.random_model(200, 200, 3)
+    assert not divide_budget(1_000_000, lattice, has_data=False, num_samples=0).num_flips
+    assert divide_budget(1_000_000, dense, has_data=False, num_samples=0).num_flips
